@@ -1,0 +1,1 @@
+"""The loop, its start and end, validation and snapshots."""

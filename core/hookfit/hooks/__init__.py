@@ -1,0 +1,1 @@
+"""The plugin system: hook specifications, the catalogue, checking and dispatch."""

@@ -1,0 +1,145 @@
+"""Finding each plugin's hooks, and refusing what pluggy would let pass in silence."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hookfit.hooks.catalogue import plugin as build_plugin
+from hookfit.values.errors import PluginError, did_you_mean
+
+REPLACEABLE = ("run_backward", "run_optimizer")
+
+
+@dataclass(frozen=True)
+class Implementation:
+    plugin: str
+    hook: str
+    function: Callable[..., Any]
+    arguments: tuple[str, ...]
+    wrapper: bool
+    tier: int  # -1 for tryfirst, 1 for trylast.
+
+
+def name_plugins(plugins: Any) -> dict[str, Any]:
+    """The `plugins` argument as objects by name. A second of one name is `Name#2`."""
+    if isinstance(plugins, (set, frozenset, Mapping)):
+        raise PluginError(f"plugins= is a {type(plugins).__name__}. Pass a list: order matters.")
+    if not isinstance(plugins, (list, tuple, Iterator)):
+        plugins = () if plugins is None else [plugins]
+    named: dict[str, Any] = {}
+    listed: list[Any] = []
+    for given in plugins:
+        if inspect.isclass(given):
+            raise PluginError(
+                f"Plugin {given.__name__!r} is a class. Pass an instance: {given.__name__}()."
+            )
+        plugin = build_plugin(given) if isinstance(given, str) else given
+        own_name = inspect.isroutine(plugin) or inspect.ismodule(plugin)
+        name = base = plugin.__name__ if own_name else type(plugin).__name__
+        if any(given is other or (isinstance(given, str) and given == other) for other in listed):
+            raise PluginError(
+                f"Plugin {name!r} is listed twice, so its hooks would run twice. List it once."
+            )
+        listed.append(given)
+        while name in named:
+            name = f"{base}#{int(name.partition('#')[2] or 1) + 1}"
+        named[name] = plugin
+    return named
+
+
+def find_implementations(
+    name: str, plugin: Any, specs: Mapping[str, tuple[str, ...]], core: Mapping[str, Any]
+) -> list[Implementation]:
+    """Check a plugin against `specs`, the arguments of each hook. `core` has the engine's hooks."""
+    found, marked = [], False
+    for member, function in _functions(plugin):
+        options = getattr(function, "hookfit_impl", None)
+        if not isinstance(options, dict):
+            if member in specs and not hasattr(function, "hookfit_spec"):
+                raise PluginError(
+                    f"Plugin {name!r} has {member!r} without @hookimpl, so it would never be "
+                    "called. Decorate it with @hookfit.hookimpl, or rename it."
+                )
+            continue
+        marked, hook = True, options.get("specname") or member
+        if hook not in specs:
+            if options.get("optionalhook"):
+                continue
+            advice = did_you_mean(hook, specs) or f" The hooks are: {', '.join(specs)}."
+            raise PluginError(f"Plugin {name!r} has a hook {hook!r}, which does not exist.{advice}")
+        where = f"Plugin {name!r}, hook {hook!r}:"
+        _check_form(where, hook, function, options, hook in core)
+        tier = bool(options.get("trylast")) - bool(options.get("tryfirst"))
+        arguments = _arguments(where, function, specs[hook])
+        found.append(Implementation(name, hook, function, arguments, options["wrapper"], tier))
+    if not (marked or hasattr(plugin, "hookspecs") or hasattr(plugin, "load_state_dict")):
+        raise PluginError(
+            f"Plugin {name!r} has no hooks. A plugin is an object or module with @hookimpl "
+            "members, a @hookimpl function named after its hook, or an installed plugin's name."
+        )
+    return found
+
+
+def check_replacements(implementations: list[Implementation]) -> None:
+    for hook in REPLACEABLE:
+        names = [repr(i.plugin) for i in implementations if i.hook == hook and not i.wrapper]
+        if len(names) > 1:
+            raise PluginError(
+                f"Plugins {' and '.join(names)} each replace {hook!r}, and only one can. "
+                "Leave one out, or make it a @hookimpl(wrapper=True)."
+            )
+
+
+def _functions(plugin: Any) -> Iterator[tuple[str, Any]]:
+    if inspect.isroutine(plugin):
+        yield plugin.__name__, plugin
+        return
+    for name in dir(plugin):
+        member = inspect.getattr_static(plugin, name, None)  # Runs no property.
+        if isinstance(member, (staticmethod, classmethod)):
+            if hasattr(member, "hookfit_impl"):  # @hookimpl stood above @staticmethod.
+                vars(member.__func__).update(hookfit_impl=member.hookfit_impl)
+            yield name, getattr(plugin, name)
+        elif callable(member) and not inspect.isclass(member):
+            yield name, getattr(plugin, name)
+
+
+def _check_form(where: str, hook: str, function: Any, options: dict[str, Any], core: bool) -> None:
+    wrapper, yields = options["wrapper"], inspect.isgeneratorfunction(function)
+    if options.get("hookwrapper"):
+        problem = "hookwrapper=True is not supported. Use wrapper=True and `return (yield)`."
+    elif options.get("tryfirst") and options.get("trylast"):
+        problem = "it is both tryfirst and trylast. Choose one."
+    elif inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        problem = "it is async, and nothing would await it. Use a plain def."
+    elif wrapper and hook.startswith(("transform_", "get_") if core else "transform_"):
+        problem = "this kind of hook cannot be wrapped. Drop wrapper=True and return the value."
+    elif wrapper and not yields:
+        problem = "a wrapper must yield once, where the wrapped work happens: `return (yield)`."
+    elif yields and not wrapper and core:
+        problem = "it yields, so its body would never run. Mark it @hookimpl(wrapper=True)."
+    elif core and not wrapper and hook.startswith("run_") and hook not in REPLACEABLE:
+        problem = "it can only be wrapped. Use @hookimpl(wrapper=True) and `return (yield)`."
+    else:
+        return
+    raise PluginError(f"{where} {problem}")
+
+
+def _arguments(where: str, function: Any, offered: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of the `offered` arguments that `function` asks for."""
+    wanted: list[str] = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            return offered
+        by_name = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY)
+        if by_name and name in offered:
+            wanted.append(name)
+            continue
+        advice = did_you_mean(name, set(offered) - {*wanted, name})
+        if parameter.default is parameter.empty or advice or name in offered:
+            raise PluginError(
+                f"{where} it cannot be given the argument {name!r}.{advice} "
+                f"It may take these by name: {', '.join(offered) or 'none'}."
+            )
+    return tuple(wanted)

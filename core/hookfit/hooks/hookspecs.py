@@ -1,0 +1,149 @@
+"""Every hook, in the order of a run. This file is the hook reference.
+
+The prefix gives the kind:
+
+    get_        returns a value, or None
+    transform_  is chained: each plugin gets what the one before returned, and None keeps it
+    run_        is the engine's own work: wrap it with `@hookimpl(wrapper=True)`
+    on_         is an event
+
+Implementations are called `tryfirst` first, then in the order of `plugins`, then `trylast`. The
+first wrapper is outermost. An implementation names only the arguments that it needs.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import pluggy
+from torch import Tensor, nn
+
+from hookfit.values.output import Output
+from hookfit.values.record import Record
+from hookfit.values.state import State
+from hookfit.values.world import World
+
+hookspec = pluggy.HookspecMarker("hookfit")
+hookimpl = pluggy.HookimplMarker("hookfit")
+
+
+@hookspec
+def get_world() -> World | None:
+    """Say which processes share the run. At most one plugin may answer."""
+
+
+@hookspec
+def transform_model(state: State, model: nn.Module) -> nn.Module | None:
+    """Wrap or change the module that batches go through. `state.model` stays the caller's own.
+
+    The move to the device comes after `tryfirst` implementations and before all others.
+    """
+
+
+@hookspec
+def get_modules(state: State) -> Mapping[str, nn.Module] | None:
+    """Give further modules by name, to be moved, trained and saved beside the model.
+
+    Parameters that no optimizer holds join the first optimizer's first group for this run.
+    """
+
+
+@hookspec
+def transform_data(state: State, data: Iterable[Any]) -> Iterable[Any] | None:
+    """Wrap or replace a re-iterable of batches, once for each set. `state.split` says which."""
+
+
+@hookspec
+def on_fit_setup(state: State) -> None:
+    """Reset what the plugin keeps for one run. Optimizers and totals are known by now."""
+
+
+@hookspec
+def get_snapshot(state: State) -> Mapping[str, Any] | None:
+    """Give a snapshot to continue from. It is not asked when the caller passed `resume=`."""
+
+
+@hookspec
+def on_fit_start(state: State) -> None:
+    """Training is about to start. If `state.resumed`, the snapshot has been loaded."""
+
+
+@hookspec
+def on_epoch_start(state: State) -> None:
+    """An epoch starts. An epoch that is resumed does not start again."""
+
+
+@hookspec
+def transform_batch(state: State, batch: Any) -> Any:
+    """Change a batch, which is on the device. Check `state.training`: validation calls it too."""
+
+
+@hookspec(firstresult=True)
+def run_forward(state: State, model: nn.Module, batch: Any) -> Output | None:
+    """The forward pass and loss of one batch, in any split. A wrapper must return an Output."""
+
+
+@hookspec(firstresult=True)
+def run_backward(state: State, loss: Tensor) -> None:
+    """`loss.backward()`, with the loss already weighted. One plugin may replace it."""
+
+
+@hookspec
+def on_batch_end(state: State, batch: Any, output: Output) -> None:
+    """A batch is done, in any split. The output is detached."""
+
+
+@hookspec
+def on_gradients(state: State) -> None:
+    """The step's gradients are complete, and no optimizer has seen them yet."""
+
+
+@hookspec(firstresult=True)
+def run_optimizer(state: State, closure: Callable[[], Tensor]) -> None:
+    """Step every optimizer. One plugin may replace it.
+
+    `closure()` recomputes the gradients of the step's batches, from `run_forward` to
+    `on_gradients`, and returns the loss.
+    """
+
+
+@hookspec
+def on_step_end(state: State, skipped: bool) -> None:
+    """A step is done. If `skipped`, a hook dropped its update."""
+
+
+@hookspec(firstresult=True)
+def run_validation(state: State) -> None:
+    """A pass over every validation set, and the hooks of its record.
+
+    It runs in eval mode under `no_grad`, and also surrounds the pass of `evaluate` and `predict`.
+    """
+
+
+@hookspec
+def transform_record(state: State, record: Record) -> Mapping[str, Any] | None:
+    """Derive values: return a new flat mapping, such as `{**record, "name": value}`."""
+
+
+@hookspec
+def on_record(state: State, record: Record) -> None:
+    """A record is final. A `val` or `epoch` record is already in `state.history`."""
+
+
+@hookspec
+def on_epoch_end(state: State, skipped: bool) -> None:
+    """An epoch and its record are done. If `skipped`, a hook cut it short with `SkipEpoch`."""
+
+
+@hookspec
+def get_stop_reason(state: State) -> str | None:
+    """Give a reason to stop. It is asked after each step and epoch, and once after a resume."""
+
+
+@hookspec
+def on_save_point(state: State) -> None:
+    """`snapshot(state)` is whole now: after each step and epoch, with `state.stop_reason` set."""
+
+
+@hookspec
+def on_fit_end(state: State, error: BaseException | None) -> None:
+    """The run has ended, by `error` if there is one. It comes whenever `on_fit_setup` completed."""

@@ -1,0 +1,1 @@
+"""What the engine is made of. Nothing here knows of hooks."""

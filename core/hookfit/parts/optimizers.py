@@ -1,0 +1,166 @@
+"""Building, checking, stepping and reloading optimizers."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from hookfit.parts.weights import sharded_like
+from hookfit.values.errors import HookfitWarning, UsageError
+
+_FACTORY = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3)"
+
+
+def build_optimizers(given: Any, model: nn.Module) -> tuple[Optimizer, ...]:
+    if given is None:
+        parameters = list(model.parameters())
+        fused = all(map(_can_fuse, parameters))
+        return (torch.optim.Adam(parameters, lr=1e-3, fused=fused or None),)
+    if callable(given) and not isinstance(given, (type, Optimizer)):
+        given = given(model)
+    optimizers = tuple(given) if isinstance(given, (list, tuple)) else (given,)
+    if not optimizers or not all(hasattr(each, "param_groups") for each in optimizers):
+        raise UsageError(
+            f"optimizer= gave {given!r}. Pass an optimizer, a list of them, or a function that "
+            f"builds either: {_FACTORY}"
+        )
+    if len(set(map(id, optimizers))) < len(optimizers):
+        raise UsageError("optimizer= lists one optimizer twice. List each once.")
+    return optimizers
+
+
+def _can_fuse(parameter: Tensor) -> bool:
+    if not parameter.is_floating_point() or parameter.device.type not in ("cpu", "cuda"):
+        return False
+    if is_lazy(parameter):
+        return True
+    # The fused kernels walk raw memory, so it must be dense.
+    layouts = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return any(parameter.is_contiguous(memory_format=layout) for layout in layouts)
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def check_optimizers(
+    optimizers: Sequence[Optimizer],
+    modules: Sequence[nn.Module],
+    others: Iterable[nn.Module],
+    earlier: Iterable[Tensor],
+) -> None:
+    """Refuse optimizers that would train nothing.
+
+    `modules` starts with the model, `others` may own parameters too, and `earlier` are the
+    model's parameters before plugins saw it.
+    """
+    known = {id(p) for owner in (*modules, *others) for p in owner.parameters()}
+    held = {id(p): p for p in parameters_of(optimizers)}
+    if any(id(p) in held and id(p) not in known for p in earlier):
+        raise UsageError(
+            "optimizer= holds parameters that a plugin or the device move has since replaced, so "
+            f"it would not train them. Pass a function, which is called afterwards: {_FACTORY}"
+        )
+    for optimizer in optimizers:
+        if not any(id(p) in known for p in parameters_of([optimizer])):
+            raise UsageError(
+                f"optimizer= has a {type(optimizer).__name__} with none of this model's "
+                "parameters: it was built for another model or a copy. Build it from "
+                "model.parameters(), or return the other module from a get_modules hook."
+            )
+    if not any(p.requires_grad for p in held.values()):
+        raise UsageError(
+            "optimizer= would train nothing: all its parameters have requires_grad=False. "
+            "Thaw some, as with model.requires_grad_(True)."
+        )
+    left_out = [
+        n for n, p in modules[0].named_parameters() if p.requires_grad and id(p) not in held
+    ]
+    if left_out and held.keys() - known:
+        warnings.warn(
+            f"optimizer= lacks {left_out[0]!r} and holds parameters that are not the model's. "
+            "If a layer was replaced after the optimizer was built, build it again.",
+            HookfitWarning,
+            stacklevel=2,
+        )
+
+
+def adopt(optimizers: Sequence[Optimizer], modules: Mapping[str, nn.Module]) -> Callable[[], None]:
+    """Put parameters that no optimizer holds in the first group. Returns how to undo that."""
+    held = set(map(id, parameters_of(optimizers)))
+    extra = {
+        n: p for n, p in nn.ModuleList(modules.values()).named_parameters() if id(p) not in held
+    }
+    # A new group would have no place in a scheduler that already exists.
+    optimizer, group = optimizers[0], optimizers[0].param_groups[0]
+    count = len(group["params"])
+    group["params"].extend(extra.values())
+    group.get("param_names", []).extend(extra)
+    if extra and isinstance(optimizer, torch.optim.Adagrad):  # It makes its state when built.
+        optimizer.state.update(type(optimizer)(extra.values(), **optimizer.defaults).state)
+
+    def release() -> None:
+        first = optimizer.param_groups[0]
+        for parameter in extra.values():
+            optimizer.state.pop(parameter, None)
+        del first["params"][count : count + len(extra)]
+        del first.get("param_names", [])[count : count + len(extra)]
+
+    return release
+
+
+def gradient_clearer(optimizers: Sequence[Optimizer]) -> Callable[[], None]:
+    """`zero_grad` for all of them, without the profiler scope that is most of its cost."""
+    plain = [each for each in optimizers if _inherits_zero_grad(each)]
+    custom = [each for each in optimizers if not _inherits_zero_grad(each)]
+
+    def clear() -> None:
+        for optimizer in plain:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        for optimizer in custom:
+            optimizer.zero_grad()
+
+    return clear
+
+
+def _inherits_zero_grad(optimizer: Optimizer) -> bool:
+    return getattr(optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def learning_rates(optimizers: Iterable[Optimizer]) -> list[float]:
+    return [float(group.get("lr") or 0) for each in optimizers for group in each.param_groups]
+
+
+def follow_parameters(optimizer: Optimizer) -> None:
+    """Move state that an optimizer already has to where its parameters went."""
+    for parameter, values in optimizer.state.items():
+        if any(
+            isinstance(value, Tensor) and value.ndim and value.device != parameter.device
+            for value in values.values()
+        ):
+            return load_optimizer(optimizer, optimizer.state_dict())
+
+
+def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """`load_state_dict`, keeping each tensor's dtype and giving it its parameter's layout."""
+    optimizer.load_state_dict(saved)
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    for number, parameter in zip(numbers, parameters_of([optimizer]), strict=True):
+        for key, value in saved["state"].get(number, {}).items():
+            if isinstance(value, Tensor) and key != "step" and value.layout == torch.strided:
+                if not is_lazy(parameter) and value.ndim and value.shape == parameter.shape:
+                    like = torch.empty_like(parameter, dtype=value.dtype)
+                    value = like.copy_(sharded_like(parameter, value))
+                optimizer.state[parameter][key] = value.to(parameter.device)

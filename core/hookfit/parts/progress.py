@@ -1,0 +1,139 @@
+"""What a run shows: a bar in a terminal or a notebook, and plain lines anywhere."""
+
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any, TextIO
+
+from hookfit.parts.means import Means
+
+_REDRAW_S = 0.1
+_FIRST_LINE_S = 30.0
+_BAR = (
+    "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{remaining} left, {rate_fmt}{postfix}]"
+)
+_COUNTER = "{desc} {n_fmt} [{elapsed}, {rate_fmt}{postfix}]"
+
+
+class Progress:
+    """One bar for the whole run, which each pass takes over in turn."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+        self.due = float("inf")  # When `show` next has something to do.
+        self._notebook = _in_notebook()
+        self._live = self._notebook or bool(sys.stderr and sys.stderr.isatty())
+        self._bar: Any = None
+        self._pass: tuple[str, int | None, str] | None = None
+        self._began = self._done_before = self._done = 0.0
+        self._summarised = False
+
+    @property
+    def _stream(self) -> TextIO:
+        return sys.stdout if self._notebook else sys.stderr  # Notebooks paint stderr as an error.
+
+    def begin(self, title: str, total: int | None, unit: str, done: float = 0) -> None:
+        if not self.enabled:
+            return
+        self._pass = title, total, unit
+        self._began, self._done_before, self._done = perf_counter(), done, done
+        self.due = self._began + (_REDRAW_S if self._live else _FIRST_LINE_S)
+        if self._live:
+            if self._bar is None:
+                self._bar = self._new_bar(total)
+            bar = self._bar
+            bar.desc, bar.unit, bar.postfix = title, unit, None
+            bar.bar_format = _BAR if total else _COUNTER
+            bar.total = total
+            bar.reset(total)
+            bar.n = bar.initial = done
+            bar.refresh()
+
+    def _new_bar(self, total: int | None) -> Any:
+        widgets = self._notebook and importlib.util.find_spec("ipywidgets")
+        base = importlib.import_module("tqdm.notebook" if widgets else "tqdm").tqdm
+        # The engine paces the redraws, so tqdm's watcher thread has nothing to do.
+        bar = type("Bar", (base,), {"monitor_interval": 0})
+        options = {} if widgets else {"file": self._stream, "dynamic_ncols": True}
+        return bar(total=total, leave=False, smoothing=0, bar_format="{desc}", **options)
+
+    @contextmanager
+    def aside(self, title: str, total: int | None) -> Iterator[None]:
+        """Show another pass, then go back to the one that it interrupted."""
+        interrupted, done, began, due = self._pass, self._done, self._began, self.due
+        self.begin(title, total, "batch")
+        yield
+        if interrupted is None:
+            self.end()
+        else:
+            self.begin(*interrupted, done)
+            if not self._live:
+                self._began, self.due = began, due
+
+    def show(self, done: int, means: Means | None) -> None:
+        """Call once `perf_counter()` has passed `due`."""
+        assert self._pass is not None
+        title, total, unit = self._pass
+        now, self._done = perf_counter(), done
+        loss = None if means is None else means.loss_if_ready()
+        postfix = "" if loss is None else f"loss {loss:.4g}"
+        if self._live:
+            self._bar.n, self._bar.postfix = done, postfix
+            self._bar.refresh()
+            self.due = now + _REDRAW_S
+            return
+        spent = now - self._began
+        rate = max(done - self._done_before, 1) / spent
+        left = f"{_duration((total - done) / rate)} left" if total and total > done else ""
+        parts = (title, f"{unit} {done}/{total or '?'}", postfix, f"{rate:.3g} {unit}/s", left)
+        self._write("  ".join(filter(None, parts)), self._stream)
+        # A log stays short: a line each quarter, or at doubling times if the end is unknown.
+        self.due = now + max(_FIRST_LINE_S, total / rate / 4 if total else spent)
+
+    def end(self) -> None:
+        self._pass, self.due = None, float("inf")
+
+    def expect_summary(self) -> None:
+        self._summarised = False
+
+    def summarise(self, title: str, record: Mapping[str, Any]) -> None:
+        """Leave one line for a record, unless a plugin has."""
+        if self.enabled and not self._summarised:
+            values = [
+                f"{key} {value:.4f}" if 0.01 <= abs(value) < 1000 else f"{key} {value:.4g}"
+                for key, value in record.items()
+                if "/" in key and isinstance(value, (int, float))
+            ]
+            self._write("  ".join([title, *values, _duration(record["elapsed_s"])]), self._stream)
+
+    def print(self, text: str, file: TextIO | None, summary: bool) -> None:
+        self._summarised |= summary
+        self._write(text, file or sys.stdout)
+
+    def _write(self, text: str, file: TextIO) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+        print(text, file=file, flush=True)
+        if self._bar is not None and self._pass is not None:
+            self._bar.refresh()
+
+    def close(self) -> None:
+        self.end()
+        if self._bar is not None:
+            self._bar.total = None  # A notebook keeps an unfinished bar, and paints it red.
+            self._bar.close()
+            self._bar = None
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"

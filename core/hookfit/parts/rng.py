@@ -1,0 +1,122 @@
+"""Saving and restoring every random number generator that can shape a run."""
+
+import importlib
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CPU = torch.device("cpu")
+_NO_GENERATORS: Mapping[str, Any] = {}
+_SEARCH_DEPTH = 6
+_SEARCH_WIDTH = 64  # A longer list is data, not a pipeline of transforms.
+
+
+def capture(device: torch.device, generators: Mapping[str, Any] = _NO_GENERATORS) -> dict[str, Any]:
+    """The states of torch's, the device's, Python's and NumPy's generators, and of `generators`."""
+    states = {"torch": torch.get_rng_state(), "python": random.getstate()}
+    if device.type not in ("cpu", "meta"):
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
+    if numpy := sys.modules.get("numpy.random"):
+        states["numpy"] = _plain(numpy.get_state(legacy=False))
+    for name, generator in generators.items():
+        if isinstance(generator, torch.Generator):
+            states[name] = generator.get_state()
+        elif isinstance(generator, random.Random):
+            states[name] = generator.getstate()
+        elif hasattr(generator, "bit_generator"):
+            states[name] = _plain(generator.bit_generator.state)
+        else:
+            states[name] = _plain(generator.get_state(legacy=False))
+    return states
+
+
+def restore(
+    states: Mapping[str, Any], device: torch.device, generators: Mapping[str, Any] = _NO_GENERATORS
+) -> None:
+    torch.set_rng_state(states["torch"])
+    random.setstate(states["python"])
+    if device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type], device)
+    if "numpy" in states:
+        importlib.import_module("numpy.random").set_state(states["numpy"])
+    restore_generators(states, generators)
+
+
+def restore_generators(states: Mapping[str, Any], generators: Mapping[str, Any]) -> None:
+    for name in generators.keys() & states.keys():
+        generator = generators[name]
+        if isinstance(generator, random.Random):
+            generator.setstate(states[name])
+        elif hasattr(generator, "bit_generator"):
+            generator.bit_generator.state = states[name]
+        else:
+            generator.set_state(states[name])
+
+
+def moved_since(states: Mapping[str, Any], device: torch.device) -> bool:
+    """Whether a global generator has been drawn from since `states` were captured."""
+    return any(
+        not torch.equal(now, states[name]) if isinstance(now, Tensor) else now != states.get(name)
+        for name, now in capture(device).items()
+    )
+
+
+@contextmanager
+def forked(device: torch.device, generators: Mapping[str, Any] = _NO_GENERATORS) -> Iterator[None]:
+    states = capture(device, generators)
+    try:
+        yield
+    finally:
+        restore(states, device, generators)
+
+
+def preserve_rng(device: torch.device | str = _CPU, data: Any = None) -> Any:
+    """A context in which random draws leave no trace on what follows.
+
+    It covers torch, `device`, Python, NumPy, and the generators that `data` holds.
+
+    Example:
+        with preserve_rng(state.device):
+            sample = state.model.generate(prompt, do_sample=True)
+    """
+    return forked(torch.device(device), find_generators([data]))
+
+
+def find_generators(roots: Iterable[Any], prefix: str = "data") -> dict[str, Any]:
+    """The private generators of loaders, samplers, datasets and transforms, by attribute path."""
+    kinds: tuple[type, ...] = (torch.Generator, random.Random)
+    if numpy := sys.modules.get("numpy.random"):
+        kinds += (numpy.Generator, numpy.RandomState)
+    found: dict[str, Any] = {}
+    seen: dict[int, Any] = {}
+
+    def visit(value: Any, path: str, depth: int) -> None:
+        if id(value) in seen or isinstance(value, (Tensor, type, ModuleType, FunctionType)):
+            return
+        seen[id(value)] = value
+        if isinstance(value, kinds):
+            if not isinstance(value, random.SystemRandom):
+                found[path] = value
+        elif depth:
+            children: Any = getattr(value, "__dict__", {}).items()
+            if isinstance(value, (list, tuple, dict)) and len(value) <= _SEARCH_WIDTH:
+                children = value.items() if isinstance(value, dict) else enumerate(value)
+            for name, child in list(children):
+                if name != "_iterator":
+                    visit(child, f"{path}.{name}", depth - 1)
+
+    for index, root in enumerate(roots):
+        visit(root, f"{prefix}{index}", _SEARCH_DEPTH)
+    return found
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state

@@ -1,0 +1,94 @@
+"""A model's weights under plain names, however it is compiled, wrapped or sharded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from hookfit.values.errors import ResumeError
+
+_SHOWN = 4
+
+
+def get_weights(model: nn.Module) -> dict[str, Any]:
+    """`model.state_dict()` as the unwrapped model would give it.
+
+    Names lose what `torch.compile` and DDP add, and lazy tensors without a shape are left out.
+    Sharded tensors are gathered, so all processes must call this together. The others are the
+    live tensors, not copies.
+
+    Example:
+        best = {name: tensor.clone() for name, tensor in get_weights(state.model).items()}
+    """
+    return {name: whole(value) for name, value in live_weights(model).items()}
+
+
+def set_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Copy what `get_weights` gave into a model, in place. On a mismatch nothing is changed.
+
+    Example:
+        set_weights(state.model, best)
+    """
+    live = model.state_dict()
+    names = _plain_names(model, live)
+    problems = [f"{name!r} is not in the model" for name in weights if name not in names]
+    for name, key in names.items():
+        if is_lazy(live[key]):
+            continue
+        if name not in weights:
+            problems.append(f"{name!r} is missing")
+        elif isinstance(live[key], Tensor) and not name.endswith("_extra_state"):
+            saved, wanted = tuple(weights[name].shape), tuple(live[key].shape)
+            if saved != wanted:
+                problems.append(f"{name!r} has shape {saved}, but {wanted} in the model")
+    if problems:
+        more = f"; and {len(problems) - _SHOWN} more" if len(problems) > _SHOWN else ""
+        raise ResumeError(
+            f"The weights do not fit this {type(model).__name__}: "
+            f"{'; '.join(problems[:_SHOWN])}{more}. Build the model as it was when they were saved."
+        )
+    for name, value in weights.items():
+        live[names[name]] = sharded_like(live[names[name]], value)
+    model.load_state_dict(live)
+
+
+def live_weights(model: nn.Module) -> dict[str, Any]:
+    live = model.state_dict()
+    names = _plain_names(model, live)
+    return {name: live[key] for name, key in names.items() if not is_lazy(live[key])}
+
+
+def _plain_names(model: nn.Module, keys: Mapping[str, Any]) -> dict[str, str]:
+    """Each key of a state dict, by its name without wrappers."""
+    wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    wrapped = {
+        f"{path}.module".lstrip(".")
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, wrappers)
+    }
+    names = {}
+    for key in keys:
+        parts = key.split(".")
+        kept = (
+            part
+            for end, part in enumerate(parts, 1)
+            if part != "_orig_mod" and not (part == "module" and ".".join(parts[:end]) in wrapped)
+        )
+        names[".".join(kept)] = key
+    return names
+
+
+def whole(value: Any) -> Any:
+    """A sharded tensor gathered on the CPU. Anything else, as it is."""
+    return value.full_tensor().cpu() if hasattr(value, "placements") else value
+
+
+def sharded_like(live: Any, value: Any) -> Any:
+    """This process's shard of a whole tensor, if `live` is sharded. Else `value` as it is."""
+    if not hasattr(live, "placements") or hasattr(value, "placements"):
+        return value
+    from torch.distributed.tensor import distribute_tensor  # Slow to import, and rarely needed.
+
+    mesh, placements = live.device_mesh, live.placements
+    return distribute_tensor(value.to(live.device), mesh, placements, src_data_rank=None)

@@ -1,0 +1,56 @@
+"""Errors, warnings, and the two exceptions that steer a step."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class HookfitError(Exception):
+    """The base of every error that hookfit raises."""
+
+
+class UsageError(HookfitError, ValueError):
+    """An argument, a batch or a call cannot be used. The message names the fix."""
+
+
+class PluginError(UsageError):
+    """A plugin cannot be loaded, or one of its hooks is written wrongly."""
+
+
+class ResumeError(UsageError):
+    """A snapshot does not fit the run that was asked to continue from it."""
+
+
+class NonFiniteLossError(HookfitError, FloatingPointError):
+    """The loss was NaN or infinite. The parameters are as the step before left them."""
+
+
+class HookfitWarning(UserWarning):
+    """The base of every warning that hookfit gives."""
+
+
+class ResumeWarning(HookfitWarning):
+    """A resumed run will not match the unbroken one, or has nothing left to do."""
+
+
+class SkipStep(Exception):
+    """Raise from `transform_batch` to `on_gradients` to drop this step's update."""
+
+
+class SkipEpoch(SkipStep):
+    """Raise from `transform_batch` to `on_gradients` to drop this update and end the epoch."""
+
+
+def warn_inexact(cause: str) -> None:
+    message = f"This resumed run will not be bit-identical to an unbroken one: {cause}"
+    warnings.warn(message, ResumeWarning, stacklevel=2)
+
+
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
+    """A sentence that suggests the closest of `choices`, or "" if none is close.
+
+    >>> did_you_mean("val/los", ["val/loss", "lr"])
+    " Did you mean 'val/loss'?"
+    """
+    close = difflib.get_close_matches(name, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""

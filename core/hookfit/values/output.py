@@ -1,0 +1,57 @@
+"""What a forward pass gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Output:
+    """The result of `forward(model, batch)`.
+
+    Attributes:
+        loss: What to minimise. None for a batch without a target.
+        prediction: The model's answer, for metrics, `predict` and plugins.
+        target: What the prediction is compared with.
+        logs: Named parts of the loss, reduced as the loss is. They appear as `train/<name>`.
+        reduction: "mean", or "sum" for a loss that is summed over the batch. A sum keeps its
+            gradient and is reported per item.
+        class_dim: The dimension of `prediction` that holds the classes, where it is known.
+
+    Example:
+        def forward(model, batch):
+            rebuilt, kl = model(batch)
+            error = F.mse_loss(rebuilt, batch, reduction="sum")
+            return Output(error + kl, logs={"error": error, "kl": kl}, reduction="sum")
+    """
+
+    loss: Tensor | None
+    prediction: Any
+    target: Any
+    logs: Mapping[str, Any]
+    reduction: Literal["mean", "sum"]
+    class_dim: int | None
+
+    def __init__(
+        self,
+        loss: Tensor | None = None,
+        prediction: Any = None,
+        target: Any = None,
+        logs: Mapping[str, Any] | None = None,
+        reduction: Literal["mean", "sum"] = "mean",
+        class_dim: int | None = None,
+    ) -> None:
+        # One is made for every batch, and a frozen dataclass's own __init__ is slower.
+        fields = self.__dict__
+        fields["loss"] = loss
+        fields["prediction"] = prediction
+        fields["target"] = target
+        fields["logs"] = logs or {}
+        fields["reduction"] = reduction
+        fields["class_dim"] = class_dim
+
+    def replace(self, **changes: Any) -> "Output":
+        """A copy with some fields changed: `output.replace(loss=output.loss + penalty)`."""
+        return Output(**{**self.__dict__, **changes})

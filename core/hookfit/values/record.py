@@ -1,0 +1,24 @@
+"""The rows that a run reports."""
+
+from typing import Any, NoReturn
+
+
+class Record(dict[str, Any]):
+    """A flat, read-only dict of what a run measured.
+
+    To add a value, return a new mapping from `transform_record`:
+
+        return {**record, "val/perplexity": math.exp(record["val/loss"])}
+    """
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "This mapping is read-only. To change a record, return a new one from "
+            "transform_record: return {**record, 'name': value}"
+        )
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Record, (dict(self),)

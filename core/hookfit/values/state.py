@@ -1,0 +1,110 @@
+"""Where a run stands."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TextIO
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hookfit.values.output import Output
+from hookfit.values.record import Record
+from hookfit.values.world import World
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class State:
+    """A frozen view of a run. The engine's functions take one and return the next.
+
+    Attributes:
+        model: The caller's own module, never a wrapper around it.
+        modules: Further trainable modules by name, from `get_modules`.
+        optimizers: Every optimizer of the run.
+        forward: `forward(model, batch) -> Output`, without any plugin around it.
+        loss: `loss(prediction, target)`, or None where the caller gave `forward=`.
+        device: Where batches are moved to.
+        world: The processes of the run.
+        hooks: Calls hooks by name, custom ones too: `state.hooks.on_thing(state=state)`.
+        settings: The run's plain arguments, such as `accumulate` and `batch_size`.
+        run_dir: Where plugins write. It may not exist yet.
+        split: "train", "val" or "predict".
+        val_set: The name of the validation set in use, where there are named ones.
+        accumulating: Whether more batches follow before this step's update.
+        epoch: The current or latest epoch, from 1. It is 0 before the first.
+        step: The current or latest optimizer step, from 1. It is 0 before the first.
+        batch_index: The current or latest batch's place in its pass, from 0.
+        samples: Training samples so far over all processes, the current step's included.
+        in_epoch: Whether an epoch has started and not yet ended.
+        total_epochs: How many epochs the run will start, or None if that is unknown.
+        steps_per_epoch: None for data without a length.
+        total_steps: How many steps the run will take, or None if that is unknown.
+        history: The `val` and `epoch` records so far.
+        resumed: Whether the run continues from a snapshot.
+        stop_reason: None while there is more to do; then "epochs", "steps" or a plugin's reason.
+
+    Example:
+        state = fit(model, data, epochs=3)
+        print(state.step, state.history[-1]["train/loss"])
+    """
+
+    model: nn.Module
+    modules: Mapping[str, nn.Module] = field(default_factory=dict)
+    optimizers: tuple[Optimizer, ...] = ()
+    forward: Callable[[nn.Module, Any], Output]
+    loss: Callable[[Any, Any], Tensor] | None
+    device: torch.device
+    world: World
+    hooks: Any
+    settings: Mapping[str, Any]
+    run_dir: Path
+    split: Literal["train", "val", "predict"] = "train"
+    val_set: str | None = None
+    accumulating: bool = False
+    epoch: int = 0
+    step: int = 0
+    batch_index: int = 0
+    samples: int = 0
+    in_epoch: bool = False
+    total_epochs: int | None = None
+    steps_per_epoch: int | None = None
+    total_steps: int | None = None
+    history: tuple[Record, ...] = ()
+    resumed: bool = False
+    stop_reason: str | None = None
+    _run: Any
+
+    @property
+    def training(self) -> bool:
+        """Whether the current batch is a training batch."""
+        return self.split == "train"
+
+    def add_cleanup(self, cleanup: Callable[[], object]) -> None:
+        """Call `cleanup()` when the run ends, however it ends. The last one added runs first."""
+        self._run.cleanups.append(cleanup)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Report a number. Records hold its mean as `train/<name>` or `val/<name>`."""
+        self._run.log(name, value)
+
+    def print(self, text: str, *, file: TextIO | None = None, summary: bool = False) -> None:
+        """Print above the progress bar, on rank 0 only.
+
+        With `summary=True`, from `on_record`, the text replaces the engine's line for that record.
+        """
+        if self.world.rank == 0:
+            self._run.progress.print(text, file, summary)
+
+    def __repr__(self) -> str:
+        return (
+            f"State(epoch={self.epoch}, step={self.step}, samples={self.samples}, "
+            f"device='{self.device}', stop_reason={self.stop_reason!r})"
+        )
+
+
+def evolve(state: State, **changes: Any) -> State:
+    """`dataclasses.replace`, fast enough to call on every step."""
+    new = object.__new__(State)
+    object.__setattr__(new, "__dict__", state.__dict__ | changes)
+    return new
