@@ -1,0 +1,111 @@
+"""An exponential moving average of the weights."""
+
+import weakref
+from collections.abc import Generator, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hookfit import State, UsageError, get_weights, hookimpl, set_weights
+from hookfit_recipes.averages import Averages, swapped_in
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class EMA:
+    """Keep a moving average of the model's parameters and buffers, and validate with it.
+
+    Training goes on with the model's own weights, and ends with them. `evaluate` and `predict`
+    use the averages for the model that they were made from, while it is as training left it.
+
+    Args:
+        decay: The share of the average that each step keeps.
+        warmup: Keep at most (1 + n) / (10 + n) after n steps, so that the start is soon forgotten.
+
+    Example:
+        ema = EMA(0.999)
+        fit(model, data, val=val, epochs=10, plugins=[ema])
+        ema.copy_to(model)
+    """
+
+    def __init__(self, decay: float = 0.999, *, warmup: bool = False) -> None:
+        if not (isinstance(decay, Real) and 0 <= decay < 1):
+            raise UsageError(f"EMA has decay={decay!r}. Pass a number from 0 to below 1.")
+        self.decay, self.warmup = float(decay), warmup
+        self._reset(None)
+
+    def _reset(self, model: nn.Module | None) -> None:
+        self._model = None if model is None else weakref.ref(model)
+        self._averages = Averages()
+        self._updates = 0
+        self._left_as: dict[str, int] | None = None
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The averages under the model's own names, in fp32 or wider. They are not copies."""
+        if not self._averages.tensors:
+            raise UsageError("EMA has no averages yet. Pass this instance to fit in plugins=.")
+        return self._averages.whole()
+
+    def copy_to(self, model: nn.Module) -> None:
+        """Give the averages to `model`, which is the trained one or is built like it."""
+        own = get_weights(model)
+        extra = {name: value for name, value in own.items() if name.endswith("_extra_state")}
+        set_weights(model, extra | self.weights)
+
+    @hookimpl
+    def on_fit_setup(self, state: State) -> None:
+        self._reset(state.model)
+
+    @hookimpl(tryfirst=True)
+    def on_fit_start(self, state: State) -> None:
+        if self._updates:
+            self._averages.attach(state.model)
+
+    @hookimpl(trylast=True)
+    def on_step_end(self, state: State, skipped: bool) -> None:
+        if not skipped:
+            done = self._updates
+            decay = min(self.decay, (1 + done) / (10 + done)) if self.warmup else self.decay
+            self._averages.update(state.model, decay)
+            self._updates += 1
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def run_validation(self, state: State) -> Generator[None, None, None]:
+        if not self._made_from(state.model):
+            return (yield)
+        with swapped_in(state.model, self._averages.tensors):
+            return (yield)
+
+    @hookimpl
+    def on_fit_end(self, state: State, error: BaseException | None) -> None:
+        self._averages.detach()
+        if error is None or state.world.size == 1:  # Else the other processes may be gone.
+            self._averages.tensors = self._averages.whole()
+            self._left_as = _checksums(state.model)
+
+    def state_dict(self) -> dict[str, Any]:
+        averages = self._averages
+        return {"updates": self._updates, "averages": averages.tensors, "copied": averages.followed}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._updates = saved["updates"]
+        self._averages.tensors = dict(saved["averages"])
+        self._averages.followed = list(saved["copied"])
+
+    def _made_from(self, model: nn.Module) -> bool:
+        if not self._updates or self._model is None or self._model() is not model:
+            return False
+        # Weights that were loaded or restored since are the ones that the caller wants scored.
+        return self._left_as is None or self._left_as == _checksums(model)
+
+
+def _checksums(model: nn.Module) -> dict[str, int]:
+    """Sums of the weights' bits, which no device or memory layout changes."""
+    return {
+        name: int(value.reshape(-1).view(_BITS.get(value.element_size(), torch.int64)).sum())
+        for name, value in get_weights(model).items()
+        if isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse
+    }

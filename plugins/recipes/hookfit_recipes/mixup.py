@@ -1,0 +1,104 @@
+"""Training on blends of two samples."""
+
+import math
+from collections.abc import Callable, Generator, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hookfit import Output, State, UsageError, hookimpl
+
+
+class Mixup:
+    """Blend each training sample with another of its batch, and their losses in the same shares.
+
+    Targets stay as they are, so any `loss=` works. A sample's own share is always the larger, and
+    training metrics compare with its own target.
+
+    Args:
+        alpha: The share is drawn once a batch from Beta(alpha, alpha). A larger one mixes more.
+
+    Example:
+        fit(model, data, epochs=100, plugins=[Mixup(0.2)])
+    """
+
+    def __init__(self, alpha: float = 0.2) -> None:
+        if not (isinstance(alpha, Real) and 0 < alpha < math.inf):
+            raise UsageError(f"Mixup has alpha={alpha!r}. Pass a number above 0, such as 0.2.")
+        self.alpha = alpha
+        concentration = torch.tensor(alpha, dtype=torch.float64, device="cpu")
+        self._shares = torch.distributions.Beta(concentration, concentration)
+        # By batch index, for the whole step: a closure sends its batches forward again.
+        self._draws: dict[int, tuple[float, Tensor]] = {}
+
+    @hookimpl
+    def on_fit_setup(self, state: State) -> None:
+        self._draws = {}
+        if state.loss is None:
+            raise UsageError(
+                "Mixup scores one prediction against two targets, which needs loss= in place of "
+                "forward=. Pass loss= and batches of (x, y), or mix inside your forward."
+            )
+
+    @hookimpl(trylast=True)
+    def transform_batch(self, state: State, batch: Any) -> Any:
+        if not state.training:
+            return None
+        paired = isinstance(batch, (tuple, list))
+        if not (len(batch) in (1, 2) if paired else isinstance(batch, Tensor)):
+            raise UsageError(
+                f"Mixup cannot tell inputs from targets in this batch, a {type(batch).__name__}. "
+                "Make batches (x, y), where x is a tensor, or a tuple or mapping of tensors."
+            )
+        share = float(self._shares.sample())
+        share, order = max(share, 1 - share), None
+
+        def mix(inputs: Tensor) -> Tensor:
+            nonlocal order
+            if not (inputs.is_floating_point() or inputs.is_complex()):
+                raise UsageError(
+                    f"Mixup cannot blend inputs of {inputs.dtype}. Convert images to floats in "
+                    "the dataset or in a transform_batch hook. Token ids cannot be blended."
+                )
+            if order is None:
+                order = torch.randperm(len(inputs), device=inputs.device)
+                self._draws[state.batch_index] = share, order
+            return share * inputs + (1 - share) * inputs[order]
+
+        return _like(batch, [_map(mix, batch[0]), *batch[1:]]) if paired else mix(batch)
+
+    # Innermost, so that other wrappers, whatever their place in the list, see the blended loss.
+    @hookimpl(wrapper=True, trylast=True)
+    def run_forward(self, state: State) -> Generator[None, Output, Output]:
+        output = yield
+        draw = self._draws.get(state.batch_index) if state.training else None
+        if draw is None or output.loss is None or state.loss is None:
+            return output
+        share, order = draw
+        other = state.loss(output.prediction, _map(lambda target: target[order], output.target))
+        if other.ndim:
+            other = other.sum() if output.reduction == "sum" else other.mean()
+        return output.replace(loss=share * output.loss + (1 - share) * other)
+
+    @hookimpl
+    def on_step_end(self) -> None:
+        self._draws.clear()
+
+
+def _map(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: _map(change, item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        return _like(value, [_map(change, item) for item in value])
+    raise UsageError(
+        f"Mixup found a {type(value).__name__} in a batch. Its inputs and targets must be tensors "
+        "with one row for each sample."
+    )
+
+
+def _like(container: Any, items: list[Any]) -> Any:
+    return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)

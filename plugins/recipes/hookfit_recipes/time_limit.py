@@ -1,0 +1,54 @@
+"""Stopping by the clock."""
+
+import math
+from datetime import timedelta
+from numbers import Real
+from time import monotonic
+
+from hookfit import State, UsageError, hookimpl
+
+
+class TimeLimit:
+    """Stop after the step or epoch during which the time runs out.
+
+    The clock starts anew in each `fit`, a resumed one too, and each takes at least one step.
+
+    Args:
+        seconds: A number, or a `timedelta`.
+        minutes: Added to that.
+        hours: Added to that.
+
+    Example:
+        fit(model, data, epochs=100, plugins=[TimeLimit(hours=3, minutes=50), "checkpoint"])
+    """
+
+    def __init__(
+        self, seconds: float | timedelta = 0, *, minutes: float = 0, hours: float = 0
+    ) -> None:
+        if isinstance(seconds, timedelta):
+            seconds = seconds.total_seconds()
+        parts = seconds, minutes, hours
+        if not (all(isinstance(each, Real) and each >= 0 for each in parts) and any(parts)):
+            raise UsageError(
+                f"TimeLimit has seconds={seconds!r}, minutes={minutes!r} and hours={hours!r}. "
+                "Pass a time above 0, as in TimeLimit(hours=2)."
+            )
+        self.seconds = float(seconds + 60 * minutes + 3600 * hours)
+        self._deadline = math.inf
+        self._first_step = 0
+
+    @hookimpl(tryfirst=True)
+    def on_fit_setup(self) -> None:
+        self._deadline = monotonic() + self.seconds
+
+    @hookimpl
+    def on_fit_start(self, state: State) -> None:
+        self._first_step = state.step
+
+    @hookimpl
+    def get_stop_reason(self, state: State) -> str | None:
+        if monotonic() < self._deadline or state.step == self._first_step:
+            return None
+        if state.step == state.total_steps:  # All that is left is to close the run.
+            return None
+        return f"the time limit of {self.seconds:g} s"

@@ -1,0 +1,8 @@
+"""Learning-rate schedules and a learning-rate finder for hookfit."""
+
+from hookfit_schedulers.finder import LRCurve, find_lr
+from hookfit_schedulers.plateau import Plateau
+from hookfit_schedulers.schedule import Schedule
+from hookfit_schedulers.shapes import OneCycle, WarmupCosine
+
+__all__ = ["LRCurve", "OneCycle", "Plateau", "Schedule", "WarmupCosine", "find_lr"]

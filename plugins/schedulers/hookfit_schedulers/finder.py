@@ -1,0 +1,186 @@
+"""The learning-rate range test."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from torch import nn
+
+from hookfit import Record, State, UsageError, fit, hookimpl, preserve_rng
+from hookfit_schedulers import groups
+from hookfit_schedulers.plateau import Plateau
+from hookfit_schedulers.schedule import Schedule
+from hookfit_schedulers.undo import Undo
+
+_SMOOTHING = 0.8
+_FEWEST_STEPS = 10
+
+
+@dataclass(frozen=True)
+class LRCurve:
+    """What `find_lr` measured.
+
+    Attributes:
+        suggestion: A tenth of the rate at which the smoothed loss was lowest. None if the loss
+            never fell by more than its noise.
+        lrs: The first parameter group's rate at each step.
+        losses: Each step's loss, before its update.
+        smoothed: Their moving average.
+
+    Example:
+        curve = find_lr(model, loader)
+        matplotlib.pyplot.semilogx(curve.lrs, curve.smoothed)
+    """
+
+    suggestion: float | None
+    lrs: tuple[float, ...] = field(repr=False)
+    losses: tuple[float, ...] = field(repr=False)
+    smoothed: tuple[float, ...] = field(repr=False)
+
+
+def find_lr(
+    model: nn.Module,
+    data: Any,
+    *,
+    start: float = 1e-6,
+    end: float = 10.0,
+    steps: int = 100,
+    loss: Callable[..., Any] | None = None,
+    optimizer: Any = None,
+    forward: Callable[..., Any] | None = None,
+    weight: Callable[[Any], Any] | None = None,
+    batch_size: int | None = None,
+    accumulate: int = 1,
+    plugins: Any = (),
+    device: Any = None,
+    progress: bool = False,
+) -> LRCurve:
+    """Train at a rate that grows by one factor each step, until the loss blows up.
+
+    The model, the optimizer and the random number generators are left as they were.
+
+    Args:
+        start: The first rate. Parameter groups keep their proportions to the first group.
+        end: The last rate.
+        steps: How many rates to try. The other arguments are those of `fit`.
+
+    Example:
+        lr = find_lr(model, loader, optimizer=optimizer).suggestion
+    """
+    if not (isinstance(start, Real) and isinstance(end, Real) and 0 < start < end < math.inf):
+        raise UsageError(f"find_lr has start={start!r} and end={end!r}. Pass 0 < start < end.")
+    if not (hasattr(steps, "__index__") and steps >= _FEWEST_STEPS):
+        raise UsageError(f"find_lr has steps={steps!r}. Pass a whole number from {_FEWEST_STEPS}.")
+    if not isinstance(plugins, (list, tuple)):
+        plugins = [] if plugins is None else [plugins]
+
+    with Undo() as undo:
+        undo.enter_context(preserve_rng(data=data))
+        sweep = _Sweep([start * (end / start) ** (i / (steps - 1)) for i in range(steps)], undo)
+        for part in (model, loss, forward):
+            if isinstance(part, nn.Module):
+                undo.module(part)
+        fit(
+            model,
+            data,
+            loss=loss,
+            optimizer=_remembered(optimizer, undo),
+            forward=forward,
+            weight=weight,
+            steps=steps,
+            batch_size=batch_size,
+            accumulate=accumulate,
+            log_every_steps=1,
+            plugins=[sweep, *plugins],
+            device=device,
+            progress=progress,
+            check_finite=False,
+        )
+    return sweep.curve()
+
+
+def _remembered(given: Any, undo: Undo) -> Any:
+    """The `optimizer` argument, with whatever optimizers it stands for shown to `undo`."""
+    if callable(given) and not isinstance(given, type):
+        return lambda model: _remembered(given(model), undo)
+    for each in given if isinstance(given, (list, tuple)) else [given]:
+        if hasattr(each, "param_groups"):
+            undo.optimizer(each)
+    return given
+
+
+class _Sweep:
+    def __init__(self, rates: list[float], undo: Undo) -> None:
+        self._rates, self._undo = rates, undo
+        self._shares: list[tuple[dict[str, Any], float]] = []
+        self._points: list[tuple[float, float, float]] = []
+        self._skipped = self._diverged = False
+        self._sum = self._weight = 0.0
+        self._lowest = math.inf
+
+    @hookimpl(tryfirst=True)
+    def transform_model(self, state: State) -> None:
+        for name, plugin in state.hooks.plugins.items():
+            if isinstance(plugin, (Schedule, Plateau)):
+                raise UsageError(f"find_lr sets the learning rate itself. Leave {name} out.")
+            if name == "FSDP":
+                raise UsageError(
+                    "find_lr cannot undo FSDP's sharding. Search with DDP or in one process."
+                )
+        if any(map(nn.parameter.is_lazy, state.model.parameters())):
+            raise UsageError(
+                "find_lr cannot make a lazy module lazy again. Send one batch through the model."
+            )
+        self._undo.enter_context(preserve_rng(state.device))
+
+    @hookimpl
+    def on_fit_start(self, state: State) -> None:
+        for module in state.modules.values():
+            self._undo.module(module)
+        every = [group for each in state.optimizers for group in each.param_groups]
+        first = float(every[0]["lr"])
+        self._shares = [(group, float(group["lr"]) / first if first else 1.0) for group in every]
+        self._set(self._rates[0])
+
+    @hookimpl
+    def on_step_end(self, state: State, skipped: bool) -> None:
+        self._skipped = skipped
+        self._set(self._rates[min(state.step, len(self._rates) - 1)])
+
+    @hookimpl
+    def on_record(self, record: Record) -> None:
+        if record["kind"] != "step" or self._skipped:
+            return
+        if not math.isfinite(loss := record["train/loss"]):
+            self._diverged = True
+            return
+        self._sum = _SMOOTHING * self._sum + loss
+        self._weight = _SMOOTHING * self._weight + 1
+        smoothed = self._sum / self._weight
+        self._points.append((record["lr"], loss, smoothed))
+        self._lowest = min(self._lowest, smoothed)
+        # A difference, not a ratio: a loss may be negative, or fall to almost nothing.
+        scale = max(abs(self._points[0][1]), self._points[0][1] - self._lowest)
+        self._diverged = len(self._points) >= _FEWEST_STEPS and smoothed - self._lowest > 3 * scale
+
+    @hookimpl
+    def get_stop_reason(self) -> str | None:
+        return "the loss diverged" if self._diverged else None
+
+    def curve(self) -> LRCurve:
+        lrs, losses, smoothed = zip(*self._points, strict=True) if self._points else ((), (), ())
+        early = max(len(self._rates) // 10, 3)
+        suggestion = None
+        if len(lrs) > early:
+            best = min(range(early, len(lrs)), key=smoothed.__getitem__)
+            noise = statistics.stdev(losses[:early])
+            if smoothed[best] < statistics.mean(losses[:early]) - noise:
+                suggestion = lrs[best] / 10
+        return LRCurve(suggestion, lrs, losses, smoothed)
+
+    def _set(self, rate: float) -> None:
+        for group, share in self._shares:
+            groups.put(group, "lr", rate * share)

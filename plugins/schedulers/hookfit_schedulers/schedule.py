@@ -1,0 +1,192 @@
+"""Any torch scheduler, stepped by the run."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from torch.optim import Optimizer, lr_scheduler
+
+from hookfit import ResumeWarning, State, UsageError, hookimpl
+from hookfit_schedulers import groups
+from hookfit_schedulers.plateau import Plateau
+from hookfit_schedulers.track import Track
+
+# These work out the rate from the step alone, where the others scale the rate that they find.
+_OVERWRITING = (
+    lr_scheduler.LambdaLR,
+    lr_scheduler.OneCycleLR,
+    lr_scheduler.CyclicLR,
+    lr_scheduler.CosineAnnealingWarmRestarts,
+)
+
+
+class Schedule:
+    """Build a scheduler for each optimizer, and step it after each update or epoch.
+
+    Args:
+        factory: A torch scheduler class, or any `factory(optimizer, **kwargs)` that returns a
+            scheduler. A parameter named `total_steps` is given the run's steps, or its epochs.
+        interval: "step" or "epoch". A skipped step does not count.
+        optimizer: The place of the one optimizer to schedule, from 0. The default is all of them.
+        **kwargs: For `factory`.
+
+    Attributes:
+        schedulers: Those of the current or latest run, one for each optimizer.
+
+    Example:
+        fit(model, data, epochs=30, plugins=[Schedule(StepLR, "epoch", step_size=10)])
+    """
+
+    def __init__(
+        self,
+        factory: Callable[..., Any],
+        interval: Literal["step", "epoch"] = "step",
+        *,
+        optimizer: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._name = type(self).__name__
+        if interval not in ("step", "epoch"):
+            raise UsageError(f"{self._name} has interval={interval!r}. Pass 'step' or 'epoch'.")
+        groups.check_choice(self._name, optimizer)
+        self.factory, self.interval, self.kwargs = factory, interval, kwargs
+        self.optimizer = optimizer
+        self._needs_total = _needs_total(factory, kwargs)
+        self._reset(())
+
+    def _reset(self, optimizers: Sequence[Optimizer]) -> None:
+        self.schedulers: list[Any] = []
+        self._optimizers = optimizers
+        self._tracks: list[Track] = []
+        self._saved: Mapping[str, Any] | None = None
+        self._total: int | None = None
+        self._count = 0
+        self._before = 0  # Steps or epochs that the run had behind it when this schedule joined.
+
+    @hookimpl
+    def on_fit_setup(self, state: State) -> None:
+        self._reset(groups.chosen(self._name, self.optimizer, state))
+        self._length(state)
+        if self.kwargs.get("last_epoch", -1) == -1:  # Else it goes on from `initial_lr`.
+            for optimizer in self._optimizers:
+                groups.rewind(optimizer, state)
+
+    @hookimpl(tryfirst=True)
+    def on_fit_start(self, state: State) -> None:
+        saved, self._saved = self._saved, None
+        if saved is not None:
+            self._go_on(state, saved)
+        else:
+            self._before = state.step if self.interval == "step" else state.epoch - state.in_epoch
+            self._build(state, [groups.read_settings(each) for each in self._optimizers])
+        self._check_company(state)
+
+    @hookimpl(tryfirst=True)
+    def on_epoch_start(self, state: State) -> None:
+        if self._length(state) != self._total:  # train_epoch was given other data, or called again.
+            self._go_on(state, self.state_dict())
+
+    @hookimpl(trylast=True)
+    def on_step_end(self, skipped: bool) -> None:
+        if not skipped and self.interval == "step":
+            self._step()
+
+    @hookimpl(trylast=True)
+    def on_epoch_end(self) -> None:
+        if self.interval == "epoch":
+            self._step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "interval": self.interval,
+            "count": self._count,
+            "before": self._before,
+            "tracks": [track.saved() for track in self._tracks],
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if (saved["interval"], len(saved["tracks"])) == (self.interval, len(self._optimizers)):
+            self._saved = saved
+        else:
+            message = f"{self._name} has another interval= or optimizer= now, so it starts afresh."
+            warnings.warn(message, ResumeWarning, stacklevel=2)
+
+    def _step(self) -> None:
+        self._count += 1
+        if self._total is None or self._count <= self._total:
+            for scheduler in self.schedulers:
+                scheduler.step()
+
+    def _length(self, state: State) -> int | None:
+        """What to give the factory as `total_steps`."""
+        if not self._needs_total:
+            return None
+        by_step = self.interval == "step"
+        total = state.total_steps if by_step else state.total_epochs
+        if total is None:
+            raise UsageError(
+                f"{self._name} needs the run's total of {self.interval}s, which is unknown: the "
+                f"data has no length. Pass {self.interval}s= to fit, or give the data a __len__."
+            )
+        return max(total - self._before, 1)
+
+    def _build(self, state: State, starts: Sequence[groups.Settings]) -> None:
+        self._total = self._length(state)
+        options = self.kwargs | ({} if self._total is None else {"total_steps": self._total})
+        self._tracks = [
+            Track(optimizer, self.factory, options, start)
+            for optimizer, start in zip(self._optimizers, starts, strict=True)
+        ]
+        self.schedulers = [track.scheduler for track in self._tracks]
+
+    def _go_on(self, state: State, saved: Mapping[str, Any]) -> None:
+        self._count, self._before = saved["count"], saved["before"]
+        then = groups.rates(self._optimizers[0])[0]
+        self._build(state, [each["start"] for each in saved["tracks"]])
+        count = min(self._count, self._total or self._count)
+        pairs = zip(self._tracks, saved["tracks"], strict=True)
+        changes = [track.go_on(each, count) for track, each in pairs]
+        if change := next(filter(None, changes), None):
+            warnings.warn(
+                f"{self._name} has changed: {change}. The run goes on from {self.interval} "
+                f"{self._count + 1} of the new curve, at a learning rate of "
+                f"{groups.rates(self._optimizers[0])[0]:.3g} in place of {then:.3g}.",
+                ResumeWarning,
+                stacklevel=2,
+            )
+
+    def _check_company(self, state: State) -> None:
+        if not any(isinstance(each, _OVERWRITING) for each in self.schedulers):
+            return
+        for name, other in state.hooks.plugins.items():
+            if other is not self and isinstance(other, (Schedule, Plateau)):
+                choices = {self.optimizer, other.optimizer}
+                if None in choices or len(choices) == 1:
+                    raise UsageError(
+                        f"{self._name} sets the learning rate anew each {self.interval}, which "
+                        f"would undo what {name} does. Keep one of them, give each its own "
+                        "optimizer=, or warm up with Schedule(LinearLR), which only scales it."
+                    )
+
+
+def _needs_total(factory: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether `total_steps` is left to fill in. It refuses arguments that `factory` would."""
+    if not callable(factory):
+        raise UsageError(
+            f"Schedule got a {type(factory).__name__}, not a factory. Pass the scheduler's class "
+            "and its arguments, as in Schedule(StepLR, step_size=10)."
+        )
+    signature = inspect.signature(factory)
+    given = {*kwargs, *getattr(factory, "keywords", ())}
+    told = "total_steps" in given or {"epochs", "steps_per_epoch"} <= given
+    needed = "total_steps" in signature.parameters and not told
+    try:
+        signature.bind(None, **kwargs, **({"total_steps": 1} if needed else {}))
+    except TypeError as error:
+        raise UsageError(
+            f"Schedule cannot call {getattr(factory, '__name__', 'its factory')}: {error}. It "
+            f"takes {', '.join(signature.parameters) or 'nothing'}. The optimizer goes first; "
+            "pass the others to Schedule by name."
+        ) from None
+    return needed

@@ -1,0 +1,107 @@
+"""One optimizer's scheduler, and how it comes back to where it was."""
+
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from hookfit import UsageError
+from hookfit_schedulers.groups import Settings, read_settings, write_settings
+
+_SCALARS = (type(None), bool, int, float, str)
+_MAPPINGS = (dict, OrderedDict, Counter)
+
+
+class Track:
+    """Builds a scheduler on an optimizer whose groups hold `start`.
+
+    Attributes:
+        outline: The scheduler as it was built, to tell whether a later one is the same.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        factory: Callable[..., Any],
+        options: Mapping[str, Any],
+        start: Settings,
+    ) -> None:
+        self.optimizer, self.start = optimizer, start
+        self._found = read_settings(optimizer)
+        write_settings(optimizer, start)
+        try:
+            self.scheduler = factory(optimizer, **options)
+            _check(self.scheduler, optimizer)
+        except BaseException:
+            write_settings(optimizer, self._found)
+            raise
+        built = {"the scheduler": type(self.scheduler).__name__, **options}
+        built |= {key: value for key, value in self._state().items() if key not in built}
+        self.outline = {key: repr(_outline(value)) for key, value in built.items()}
+
+    def saved(self) -> dict[str, Any]:
+        state = self._state()
+        storable = bool(state) and _is_plain(state)
+        return {"start": self.start, "outline": self.outline, "state": state if storable else None}
+
+    def go_on(self, saved: Mapping[str, Any], count: int) -> str | None:
+        """Stand where `saved` stood after `count` steps. Returns what differs, if anything does."""
+        for key, now in self.outline.items():
+            if (then := saved["outline"].get(key, now)) != now:
+                self.replay(count)
+                return f"{key} was {then:.60} and is now {now:.60}"
+        if saved["state"] is None:
+            self.replay(count)
+        else:
+            self.scheduler.load_state_dict(saved["state"])
+        write_settings(self.optimizer, self._found)
+        return None
+
+    def replay(self, count: int) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for _ in range(count):
+                self.scheduler.step()
+
+    def _state(self) -> dict[str, Any]:
+        return dict(getattr(self.scheduler, "state_dict", dict)())
+
+
+def _check(scheduler: Any, optimizer: Optimizer) -> None:
+    kind = type(scheduler).__name__
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise UsageError(f"Schedule cannot step {kind}, which needs a score. Use Plateau(monitor).")
+    if not callable(getattr(scheduler, "step", None)):
+        raise UsageError(
+            f"Schedule's factory returned a {kind}, which has no step(). Return a scheduler. For "
+            "a function of the step, use Schedule(LambdaLR, lr_lambda=function)."
+        )
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise UsageError(
+            f"Schedule's factory returned a {kind} for another optimizer than the one it was "
+            "given. Build it on the factory's first argument."
+        )
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a checkpoint can hold it without pickle."""
+    if type(value) in _MAPPINGS:
+        return all(map(_is_plain, value.items()))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in _SCALARS or isinstance(value, Tensor)
+
+
+def _outline(value: Any) -> Any:
+    """The part of a value that prints the same in every process."""
+    if isinstance(value, Mapping):
+        return {key: _outline(item) for key, item in value.items() if type(key) in _SCALARS}
+    if isinstance(value, (list, tuple)):
+        return list(map(_outline, value))
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if type(value) in _SCALARS else None
