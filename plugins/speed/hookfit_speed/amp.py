@@ -1,0 +1,227 @@
+"""Mixed precision: autocast, and for fp16 a loss scale."""
+
+import inspect
+import warnings
+from collections.abc import Generator, Iterator, Mapping
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from hookfit import (
+    NonFiniteLossError,
+    Output,
+    Record,
+    ResumeWarning,
+    SkipStep,
+    State,
+    UsageError,
+    hookimpl,
+)
+
+_DTYPES = {
+    "bf16": torch.bfloat16,
+    "bfloat16": torch.bfloat16,
+    "fp16": torch.float16,
+    "float16": torch.float16,
+}
+_HALVES = (torch.bfloat16, torch.float16)
+_LEAST_SCALE = 2.0**-14  # The least normal fp16: below it, even a gradient of 1 loses digits.
+_GREATEST_SCALE = 2.0**127  # The greatest power of two in float32.
+_SCALING_HOOKS = ("run_backward", "on_gradients", "on_step_end", "transform_record")
+
+
+class AMP:
+    """Run the forward pass and the loss under `torch.autocast`.
+
+    With fp16 the loss is scaled as `torch.amp.GradScaler` does it: a step whose gradients overflow
+    is skipped and halves the scale. Other hooks see unscaled gradients.
+
+    Args:
+        dtype: "bf16", "fp16", or either as a torch dtype.
+        init_scale: The first loss scale, for fp16: a power of two. The default is 65536.
+        growth_interval: How many steps without an overflow double the scale, for fp16. The
+            default is 2000.
+
+    Attributes:
+        scale: The current loss scale. It is 1 for bf16.
+
+    Example:
+        fit(model, data, device="auto", plugins=[AMP("bf16")])
+    """
+
+    def __init__(
+        self,
+        dtype: str | torch.dtype = "bf16",
+        *,
+        init_scale: float | None = None,
+        growth_interval: int | None = None,
+    ) -> None:
+        found = _DTYPES.get(dtype) if isinstance(dtype, str) else dtype
+        if not isinstance(found, torch.dtype) or found not in _HALVES:
+            raise UsageError(
+                f"AMP(dtype={dtype!r}) is not a mixed precision. Pass 'bf16' or 'fp16', "
+                "or leave AMP out for full precision."
+            )
+        self.dtype = found
+        self._scales = found is torch.float16
+        if not self._scales:
+            if init_scale is not None or growth_interval is not None:
+                raise UsageError(
+                    "AMP's init_scale= and growth_interval= would be ignored: bf16 needs no loss "
+                    "scale. Leave them out, or pass dtype='fp16'."
+                )
+            # Hidden, so that they cost nothing and another plugin may replace run_backward.
+            vars(self).update(dict.fromkeys(_SCALING_HOOKS))
+            init_scale = 1.0
+        self.init_scale = 2.0**16 if init_scale is None else init_scale
+        self.growth_interval = 2000 if growth_interval is None else growth_interval
+        if self.init_scale not in [2.0**power for power in range(-14, 128)]:
+            raise UsageError(
+                f"AMP(init_scale={init_scale!r}) cannot scale a loss exactly. "
+                "Pass a power of two from 2**-14 to 2**127, such as 2**16."
+            )
+        if not (isinstance(self.growth_interval, Integral) and self.growth_interval > 0):
+            raise UsageError(
+                f"AMP(growth_interval={growth_interval!r}) is not a count of steps. "
+                "Pass a whole number, 1 or more."
+            )
+        self._reset()
+
+    def _reset(self) -> None:
+        self.scale = float(self.init_scale)
+        self._clean_steps = 0
+        self._clean = False  # Whether this step's latest gradients were checked, and finite.
+
+    @hookimpl
+    def transform_model(self, state: State) -> None:
+        try:
+            torch.autocast(state.device.type, self.dtype)
+        except RuntimeError as error:
+            raise UsageError(
+                f"AMP cannot use {self.dtype} on {state.device}: {error} "
+                "Choose the other of 'bf16' and 'fp16', or leave AMP out."
+            ) from error
+
+    @hookimpl
+    def on_fit_setup(self, state: State) -> None:
+        self._reset()
+        if self._scales:
+            _check_scalable(state)
+
+    @hookimpl(wrapper=True, tryfirst=True)  # Outermost, so that a teacher runs under it too.
+    def run_forward(self, state: State) -> Generator[None, Any, Any]:
+        with torch.autocast(state.device.type, self.dtype):
+            output = yield
+        if state.training or not isinstance(output, Output):
+            return output
+        # NumPy has no bf16, and metrics would round their sums.
+        return output.replace(prediction=tree_map_only(Tensor, _widened, output.prediction))
+
+    @hookimpl
+    def run_backward(self, loss: Tensor) -> None:
+        self._clean = False
+        (loss * _scalar(self.scale, loss.device)).backward()
+
+    @hookimpl(wrapper=True, tryfirst=True)  # As a wrapper it also precedes other tryfirst hooks.
+    def on_gradients(self, state: State) -> Generator[None, Any, Any]:
+        overflows = _unscale(state, self.scale)
+        if state.world.size > 1:  # Under FSDP each process sees only its own shard.
+            overflows = state.world.sum(overflows)
+        self._clean = not overflows.item()
+        if not self._clean:
+            self._back_off(state)
+            raise SkipStep
+        return (yield)
+
+    def _back_off(self, state: State) -> None:
+        if self.scale <= _LEAST_SCALE and state.settings["check_finite"]:
+            raise NonFiniteLossError(
+                f"The gradients are not finite at step {state.step} (epoch {state.epoch}), though "
+                f"skipped steps have cut the loss scale to {self.scale:.1e}. So the loss is NaN or "
+                "infinite, or the forward pass overflows fp16. Check the data, lower the learning "
+                "rate or use AMP('bf16'); or pass check_finite=False to go on skipping."
+            )
+        self.scale, self._clean_steps = max(self.scale / 2, _LEAST_SCALE), 0
+
+    @hookimpl(tryfirst=True)
+    def on_step_end(self) -> None:
+        self._clean_steps += self._clean
+        self._clean = False
+        if self._clean_steps >= self.growth_interval:
+            self.scale, self._clean_steps = min(self.scale * 2, _GREATEST_SCALE), 0
+
+    @hookimpl
+    def transform_record(self, record: Record) -> Mapping[str, Any] | None:
+        return {**record, "loss_scale": self.scale} if "lr" in record else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scale": self.scale, "clean_steps": self._clean_steps} if self._scales else {}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if bool(saved) != self._scales:
+            warnings.warn(
+                "This resumed run will not be bit-identical to an unbroken one: AMP's dtype was "
+                f"{'fp16 and is now bf16' if saved else 'bf16 and is now fp16'}.",
+                ResumeWarning,
+                stacklevel=2,
+            )
+        elif saved:
+            self.scale, self._clean_steps = saved["scale"], saved["clean_steps"]
+
+
+def _check_scalable(state: State) -> None:
+    for optimizer in state.optimizers:
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise UsageError(
+                f"AMP('fp16') cannot serve {type(optimizer).__name__}: it moves the weights while "
+                "it asks for gradients, so a step that overflows could not be dropped. "
+                "Use AMP('bf16')."
+            )
+    for parameter in _parameters(state):
+        if parameter.requires_grad and parameter.dtype in _HALVES:
+            raise UsageError(
+                f"AMP('fp16') found {parameter.dtype} parameters to train, whose gradients cannot "
+                "be unscaled. Keep them in float32, as with model.float(): autocast does the rest."
+            )
+
+
+def _parameters(state: State) -> Iterator[Tensor]:
+    """Each once, even where optimizers share it."""
+    groups = (group for each in state.optimizers for group in each.param_groups)
+    return iter({id(p): p for group in groups for p in group["params"]}.values())
+
+
+@torch.no_grad()
+def _unscale(state: State, scale: float) -> Tensor:
+    """Divide the gradients by `scale`. The result is above 0 if any of them is not finite."""
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for parameter in _parameters(state):
+        gradient: Any = parameter.grad
+        if gradient is not None:
+            if hasattr(gradient, "placements"):
+                gradient = gradient.to_local()
+            if gradient.is_sparse:
+                gradient = gradient._values()
+            if gradient.is_complex():
+                gradient = torch.view_as_real(gradient)
+            alike.setdefault((gradient.device, gradient.dtype), []).append(gradient)
+    overflows = _scalar(0.0, state.device)
+    for (device, _), gradients in alike.items():
+        found = overflows.to(device)
+        torch._amp_foreach_non_finite_check_and_unscale_(
+            gradients, found, _scalar(1 / scale, device)
+        )
+        overflows = found.to(state.device)
+    return overflows
+
+
+def _scalar(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _HALVES else tensor

@@ -1,0 +1,71 @@
+"""`torch.compile` for the module that batches go through."""
+
+import inspect
+from collections.abc import Generator
+from typing import Any
+
+import torch
+from torch import nn
+
+from hookfit import State, UsageError, hookimpl
+
+_GRAPH_HOOKS = ("run_forward", "run_backward")
+
+
+class Compile:
+    """Compile the model. `state.model` and saved weights stay as they are without it.
+
+    Args:
+        **options: The keyword arguments of `torch.compile`, such as `mode`, `dynamic`, `backend`
+            and `fullgraph`.
+
+    Example:
+        fit(model, data, plugins=[Compile(mode="reduce-overhead")])
+    """
+
+    def __init__(self, **options: Any) -> None:
+        known = [name for name in inspect.signature(torch.compile).parameters if name != "model"]
+        if unknown := [name for name in options if name not in known]:
+            raise UsageError(
+                f"Compile got {unknown[0]}=, which torch.compile does not take. "
+                f"Its options are: {', '.join(known)}."
+            )
+        self.options = options
+        if not _may_use_cuda_graphs(options):
+            vars(self).update(dict.fromkeys(_GRAPH_HOOKS))  # Hidden, so that they cost nothing.
+
+    @hookimpl(trylast=True)  # Around DDP, the compiler can overlap its all-reduces with backward.
+    def transform_model(self, model: nn.Module) -> nn.Module:
+        try:
+            return torch.compile(model, **self.options)  # type: ignore[return-value]
+        except RuntimeError as error:
+            raise UsageError(
+                f"torch.compile refuses the options of Compile, {self.options}: {error}"
+            ) from error
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def run_forward(self) -> Generator[None, Any, Any]:
+        # Left to guess, torch ends an iteration at each compiled call under no_grad, and so would
+        # overwrite the result of the first where a batch makes two.
+        torch.compiler.cudagraph_mark_step_begin()
+        return (yield)
+
+    @hookimpl(wrapper=True)
+    def run_backward(self, state: State) -> Generator[None, Any, Any]:
+        if not state.accumulating:
+            return (yield)
+        # A first gradient is the graph's own buffer, which the next batch's replay overwrites.
+        fresh = [parameter for parameter in state.model.parameters() if parameter.grad is None]
+        result = yield
+        for parameter in fresh:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+        return result
+
+
+def _may_use_cuda_graphs(options: dict[str, Any]) -> bool:
+    return (
+        options.get("mode") in ("reduce-overhead", "max-autotune")
+        or options.get("backend") == "cudagraphs"
+        or any("cudagraphs" in name for name in options.get("options") or ())
+    )

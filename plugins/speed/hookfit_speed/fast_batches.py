@@ -1,0 +1,200 @@
+"""Batches cut from in-memory tensors by one indexing operation."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
+
+from hookfit import State, hookimpl
+from hookfit_speed.relay import beneath_relays
+
+
+class FastBatches:
+    """Cut each batch from a `TensorDataset` at once, and not sample by sample.
+
+    The batches, their order and the random draws are the loader's own. It serves `Subset`s too,
+    and tensors or arrays given to `fit`. Other data passes through untouched.
+
+    Args:
+        resident: Copy the tensors to the run's device once, and cut batches there.
+
+    Example:
+        fit(model, (x, y), batch_size=64, plugins=[FastBatches()])
+    """
+
+    def __init__(self, resident: bool = False) -> None:
+        self.resident = resident
+
+    @hookimpl(trylast=True)  # After plugins that shard or rebuild the loader.
+    def transform_data(self, state: State, data: Iterable[Any]) -> Iterable[Any]:
+        def quicken(loader: Any) -> Any:
+            if type(loader) is not DataLoader or not is_in_memory(loader):
+                return loader
+            return FastLoader(loader, state.device if self.resident else None)
+
+        return beneath_relays(data, quicken)
+
+
+class FastLoader(DataLoader[Any]):
+    """A view of a DataLoader, with all its attributes, that iterates faster."""
+
+    __slots__ = ("_copies", "_device")
+
+    def __init__(self, loader: DataLoader[Any], device: torch.device | None) -> None:
+        self.__dict__ = vars(loader)
+        self._device = device
+        self._copies: dict[int, tuple[Tensor, int, Tensor]] = {}
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # Read for every pass: a hook may have changed the tensors or a subset's indices.
+        found = _read(self)
+        if found is None:
+            return super().__iter__()
+        columns, rows = found
+        columns = self._resident(columns)
+        batch_sampler: Any = self.batch_sampler
+        picks = None if _has_plain_order(self) else iter(batch_sampler)
+        _draw_seed(self.generator)  # A DataLoader seeds its workers, even if it has none.
+        if picks is not None:
+            batches = self._cut_picks(columns, rows, picks)
+        else:
+            # Workers are sent their indices at once. Without them, the first batch draws the order.
+            order = _order(batch_sampler.sampler) if self.num_workers else None
+            batches = self._cut_order(columns, rows, order)
+        if self.pin_memory and torch.cuda.is_available():
+            return ([t.pin_memory() if t.is_cpu else t for t in batch] for batch in batches)
+        return batches
+
+    def _resident(self, columns: list[Tensor]) -> list[Tensor]:
+        if self._device is None:
+            return columns
+        known, self._copies = self._copies, {}
+        for column in columns:
+            edits = 0 if column.is_inference() else column._version
+            entry = known.get(id(column))
+            if entry is None or entry[1] != edits:
+                entry = column, edits, column.to(self._device)
+            self._copies[id(column)] = entry
+        return [self._copies[id(column)][2] for column in columns]
+
+    def _cut_order(
+        self, columns: list[Tensor], rows: Tensor | None, order: Tensor | None
+    ) -> Iterator[list[Tensor]]:
+        batch_sampler: Any = self.batch_sampler
+        size = batch_sampler.batch_size
+        order = _order(batch_sampler.sampler) if order is None else order
+        order = (order if rows is None else rows[order]).to(columns[0].device)
+        end = len(order) - len(order) % size * batch_sampler.drop_last
+        for start in range(0, end, size):
+            index = order[start : start + size]
+            yield [column.index_select(0, index) for column in columns]
+
+    def _cut_picks(
+        self, columns: list[Tensor], rows: Tensor | None, picks: Iterator[Any]
+    ) -> Iterator[list[Tensor]]:
+        device = columns[0].device
+        for pick in picks:
+            index = _as_index(pick, len(self.dataset))  # type: ignore[arg-type]
+            if index is None:
+                yield default_collate([self.dataset[each] for each in pick])
+            else:
+                index = (index if rows is None else rows.index_select(0, index)).to(device)
+                yield [column.index_select(0, index) for column in columns]
+
+
+def is_in_memory(loader: DataLoader[Any]) -> bool:
+    """Whether a loader's batches are nothing but rows of tensors."""
+    return _read(loader) is not None
+
+
+def _read(loader: DataLoader[Any]) -> tuple[list[Tensor], Tensor | None] | None:
+    """A loader's tensors and the rows it uses (None for all), if indexing them is equivalent."""
+    if loader.batch_sampler is None or loader.collate_fn is not default_collate:
+        return None
+    # Workers run ahead of the loop, which changes when any other sampler makes its draws.
+    if loader.num_workers and (
+        loader.persistent_workers or loader.worker_init_fn or not _has_plain_order(loader)
+    ):
+        return None
+    return _read_dataset(loader.dataset)
+
+
+def _read_dataset(dataset: Any) -> tuple[list[Tensor], Tensor | None] | None:
+    if type(dataset) is TensorDataset:
+        columns = list(dataset.tensors)
+        usable = all(map(_is_plain, columns)) and len({(len(c), c.device) for c in columns}) == 1
+        return (columns, None) if usable else None
+    if type(dataset) is not Subset or (inner := _read_dataset(dataset.dataset)) is None:
+        return None
+    columns, rows = inner
+    index = _as_index(dataset.indices, len(columns[0] if rows is None else rows))
+    return None if index is None else (columns, index if rows is None else rows[index])
+
+
+def _is_plain(column: Any) -> bool:
+    if type(column) is not Tensor or column.layout != torch.strided:
+        return False
+    if column.is_nested or column.is_quantized or column.requires_grad or not len(column):
+        return False
+    try:
+        cut = column.index_select(0, torch.zeros(2, dtype=torch.int64, device=column.device))
+    except RuntimeError:  # Some dtypes have no such kernel.
+        return False
+    return cut.stride() == torch.stack([column[0], column[0]]).stride()
+
+
+def _as_index(indices: Any, total: int) -> Tensor | None:
+    """Whole numbers as an index into `total` rows. None for anything else, or out of range."""
+    if type(indices) is not list:
+        if hasattr(indices, "tolist"):
+            indices = indices.tolist()
+        elif not isinstance(indices, (tuple, range)):
+            return None
+    if not indices or not isinstance(indices[0], Integral) or isinstance(indices[0], bool):
+        return None
+    try:
+        packed = array("q", indices)  # Several times faster than torch.tensor(indices).
+    except (TypeError, OverflowError):
+        return None
+    least = min(indices)
+    if least < -total or max(indices) >= total:
+        return None
+    index = torch.frombuffer(packed, dtype=torch.int64)
+    return index % total if least < 0 else index
+
+
+def _has_plain_order(loader: DataLoader[Any]) -> bool:
+    """Whether a pass is every row once, in turn or shuffled by a generator that nothing shares."""
+    if type(loader.batch_sampler) is not BatchSampler:
+        return False
+    sampler = loader.batch_sampler.sampler
+    if type(sampler) is RandomSampler:
+        if sampler.replacement or sampler.generator is not None:
+            return False
+    elif type(sampler) is not SequentialSampler:
+        return False
+    source: Any = sampler.data_source
+    return len(sampler) == len(source) and source is loader.dataset
+
+
+def _order(sampler: RandomSampler | SequentialSampler) -> Tensor:
+    if isinstance(sampler, SequentialSampler):
+        return torch.arange(len(sampler), device="cpu")
+    generator = torch.Generator().manual_seed(_draw_seed(None))
+    return torch.randperm(len(sampler), generator=generator, device="cpu")
+
+
+def _draw_seed(generator: torch.Generator | None) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))

@@ -1,0 +1,180 @@
+"""Where a run's time went."""
+
+import inspect
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from hookfit import State, hookimpl
+from hookfit_speed.relay import Relay
+
+_STAGES = ("data", "forward", "backward", "optimizer", "validation")
+_PLUGIN = "plugin "
+_END = object()
+
+Wrapper = Generator[None, Any, Any]
+
+
+class Profile:
+    """Print, as the run ends, the time it spent on each stage and in each plugin.
+
+    On an accelerator it waits for the device around every part, which slows the run.
+
+    Attributes:
+        seconds: The parts of the latest run: "data", "forward", "backward", "optimizer",
+            "validation", "plugin <name>" and "other". No second is counted twice.
+
+    Example:
+        fit(model, data, steps=200, plugins=["csv", Profile()])
+    """
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._hooks: object = None  # Tells the profiled run from an evaluate() inside it.
+        self._clock = _Clock(torch.device("cpu"))
+
+    # The earliest hook with a state. Later, a wait for other processes would count as a plugin's.
+    @hookimpl(tryfirst=True)
+    def transform_model(self, state: State) -> None:
+        if state.training:
+            self._hooks, self._clock = state.hooks, _Clock(state.device)
+            own = [name for name, plugin in state.hooks.plugins.items() if plugin is self]
+            state.hooks.intercept(partial(_intercept, self._clock, own))
+            state.add_cleanup(partial(setattr, self, "_hooks", None))
+
+    @hookimpl(trylast=True)
+    def transform_data(self, state: State, data: Iterable[Any]) -> Iterable[Any] | None:
+        return _TimedData(data, self._clock) if state.training else None
+
+    @hookimpl(tryfirst=True)
+    def on_fit_start(self, state: State) -> None:
+        self._clock.restart()
+        # A cleanup follows every on_fit_end, so a last save is counted.
+        state.add_cleanup(partial(self._report, state))
+
+    @hookimpl(wrapper=True, trylast=True)
+    def run_forward(self, state: State) -> Wrapper:
+        return (yield from self._stage(state, "forward" if state.training else "validation"))
+
+    @hookimpl(wrapper=True, trylast=True)
+    def run_backward(self, state: State) -> Wrapper:
+        return (yield from self._stage(state, "backward"))
+
+    @hookimpl(wrapper=True, trylast=True)
+    def run_optimizer(self, state: State) -> Wrapper:
+        return (yield from self._stage(state, "optimizer"))
+
+    @hookimpl(wrapper=True, trylast=True)
+    def run_validation(self, state: State) -> Wrapper:
+        return (yield from self._stage(state, "validation"))
+
+    @hookimpl
+    def on_step_end(self) -> None:
+        self._clock.steps += 1
+
+    def _stage(self, state: State, name: str) -> Wrapper:
+        if state.hooks is not self._hooks:
+            return (yield)
+        outer = self._clock.switch(name)
+        try:
+            return (yield)
+        finally:
+            self._clock.switch(outer)
+
+    def _report(self, state: State) -> None:
+        clock = self._clock
+        clock.switch("other")
+        plugins = [_PLUGIN + name for name, each in state.hooks.plugins.items() if each is not self]
+        plugins.sort(key=lambda name: -clock.seconds.get(name, 0.0))
+        self.seconds = {
+            name: clock.seconds.get(name, 0.0) for name in (*_STAGES, *plugins, "other")
+        }
+        state.print(_table(self.seconds, clock.steps))
+
+
+class _Clock:
+    """Charges every moment to the one part that is running."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device if device.type not in ("cpu", "meta") else None
+        self._part = "other"
+        self.restart()
+
+    def restart(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self.steps = 0
+        self._since = perf_counter()
+
+    def switch(self, part: str) -> str:
+        """Start on `part`. Returns the one to come back to."""
+        if self._device is not None:
+            torch.accelerator.synchronize(self._device)
+        now, before = perf_counter(), self._part
+        self.seconds[before] = self.seconds.get(before, 0.0) + now - self._since
+        self._part, self._since = part, now
+        return before
+
+    def call(self, part: str, function: Callable[..., Any], *values: Any) -> Any:
+        outer = self.switch(part)
+        try:
+            return function(*values)
+        finally:
+            self.switch(outer)
+
+
+class _TimedData(Relay):
+    def __init__(self, data: Iterable[Any], clock: _Clock) -> None:
+        super().__init__(
+            data, lambda batches: _until_end(partial(clock.call, "data", next, batches, _END))
+        )
+        self._clock = clock
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._clock.call("data", super().__iter__)  # type: ignore[no-any-return]
+
+
+def _until_end(take: Callable[[], Any]) -> Iterator[Any]:
+    # iter(take, _END) would compare each batch with ==, which arrays answer element by element.
+    while (batch := take()) is not _END:
+        yield batch
+
+
+def _intercept(
+    clock: _Clock, own: list[str], plugin: str, hook: str, function: Callable[..., Any]
+) -> Callable[..., Any]:
+    part = _PLUGIN + plugin
+
+    def wrap(*values: Any) -> Wrapper:
+        body = function(*values)
+        try:
+            clock.call(part, next, body)
+            try:
+                result = yield
+            except BaseException as error:
+                clock.call(part, body.throw, error)
+            else:
+                clock.call(part, body.send, result)
+        except StopIteration as stop:
+            return stop.value
+
+    if plugin in own:
+        return function
+    if inspect.isgeneratorfunction(function):
+        return wrap
+    # A plugin that replaces a stage does that stage's work.
+    replaces = hook in ("run_backward", "run_optimizer")
+    return function if replaces else partial(clock.call, part, function)
+
+
+def _table(seconds: dict[str, float], steps: int) -> str:
+    total = sum(seconds.values())
+    title = f"Profile of {steps} step{'s' * (steps != 1)}"
+    width = max(len(title), *(len(name) + 2 for name in seconds))
+    lines = [f"{title:<{width}}  {'seconds':>9}  {'share':>6}  {'ms/step':>9}"]
+    for name, spent in {**seconds, "total": total}.items():
+        each = f"{1000 * spent / steps:.3f}" if steps else "-"
+        lines.append(f"  {name:<{width - 2}}  {spent:9.3f}  {spent / (total or 1):6.1%}  {each:>9}")
+    return "\n".join(lines)
