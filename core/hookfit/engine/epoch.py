@@ -3,7 +3,7 @@
 from time import perf_counter
 from typing import Any
 
-from hookfit.engine.records import emit, epoch_title, training_values
+from hookfit.engine.records import emit, epoch_title, say_why_stopped, training_values
 from hookfit.engine.run import Run, current_run
 from hookfit.engine.step import boundary, take_step
 from hookfit.engine.totals import allow_more, with_totals
@@ -50,15 +50,15 @@ def train_epoch(state: State, data: Any = None) -> State:
             break
         state = take_step(state, window, in_pass=True)
         if state.stop_reason is not None:
-            progress.end()
-            values = training_values(state, run.this_epoch) | {"elapsed_s": run.elapsed_s}
-            progress.summarise(f"{epoch_title(state)}  stopped at step {state.step}", values)
-            return state
+            break
         done += 1
         if perf_counter() > progress.due:
             progress.show(done, run.this_epoch)
     progress.end()
-    return _end_epoch(state, feed)
+    if state.stop_reason is None:
+        state = _end_epoch(state, feed)
+    say_why_stopped(state)
+    return state
 
 
 def new_feed(state: State, batches: Any) -> Feed:
@@ -85,7 +85,8 @@ def _choose_feed(state: State, data: Any) -> State:
 def _start_epoch(state: State, feed: Feed) -> State:
     run: Run = state._run
     run.state = state = evolve(state, epoch=state.epoch + 1, in_epoch=True, batch_index=0)
-    run.position, run.cut, run.this_epoch = 0, False, run.new_means(state)
+    run.position, run.cut = 0, False
+    run.restart_means(state, of_epoch=True)
     feed.set_epoch(state.epoch)
     if run.call.on_epoch_start:
         run.call.on_epoch_start(state)

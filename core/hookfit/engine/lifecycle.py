@@ -169,6 +169,7 @@ def _keep_final(run: Run) -> None:
     # For `resume=state`: by then generators have moved on, and plugins may have served another fit.
     try:
         run.final = capture(run.state)
+        run.final_edits = run.edits_of_final()
     except Exception as failure:
         if run.world.size > 1:
             raise

@@ -46,6 +46,17 @@ def emit(state: State, kind: str, values: Mapping[str, float]) -> State:
     return state
 
 
+def say_why_stopped(state: State) -> None:
+    """A line for a run that did not end with an epoch's own."""
+    run: Run = state._run
+    if state.in_epoch:
+        values = training_values(state, run.this_epoch) | {"elapsed_s": run.elapsed_s}
+        run.progress.expect_summary()
+        run.progress.summarise(f"{epoch_title(state)}  stopped at step {state.step}", values)
+    if run.progress.enabled and state.stop_reason not in (None, "epochs", "steps"):
+        run.progress.write(f"Stopped: {state.stop_reason}")
+
+
 def epoch_title(state: State) -> str:
     return f"Epoch {state.epoch}" + (f"/{state.total_epochs}" if state.total_epochs else "")
 

@@ -10,11 +10,12 @@ from hookfit.hooks.dispatch import Dispatch
 from hookfit.parts.batches import Objective
 from hookfit.parts.data import Batcher
 from hookfit.parts.feed import Feed
-from hookfit.parts.means import Means, term
+from hookfit.parts.means import Means, Term
 from hookfit.parts.metrics import Metrics, scalar
 from hookfit.parts.progress import Progress
+from hookfit.parts.trees import leaves
 from hookfit.parts.windows import Lockstep
-from hookfit.values.errors import UsageError
+from hookfit.values.errors import UsageError, warn_inexact
 from hookfit.values.state import State
 from hookfit.values.world import World
 
@@ -61,7 +62,9 @@ class Run:
         self.validating_s = 0.0
         self.lr: Tensor | float = 0.0
         self.losses: list[Tensor] = []
-        self.recent, self.this_epoch = Means(), Means()
+        self._recent, self._this_epoch = Means(), Means()
+        # Between torch's calls the caches are cold, and adding terms in bulk is far cheaper.
+        self.unsettled: list[Term] = []
         self.val_means: Means | None = None
 
         self.set_up = False
@@ -69,6 +72,7 @@ class Run:
         self.updated = 0  # The last step that got as far as the optimizers.
         self.ended = False
         self.final: dict[str, Any] | Exception | None = None
+        self.final_edits: list[int] = []
 
     @property
     def elapsed_s(self) -> float:
@@ -78,17 +82,50 @@ class Run:
     def pass_is_over(self) -> bool:
         return self.cut or self.position == self.batches_per_epoch
 
-    def new_means(self, state: State) -> Means:
-        return Means(state.samples, self.elapsed_s - self.validating_s)
+    @property
+    def recent(self) -> Means:
+        """The training means since the last `step` record."""
+        self.settle()
+        return self._recent
+
+    @property
+    def this_epoch(self) -> Means:
+        self.settle()
+        return self._this_epoch
+
+    def settle(self) -> None:
+        self._recent.add(self.unsettled)
+        self._this_epoch.add(self.unsettled)
+        self.unsettled.clear()
+
+    def restart_means(self, state: State, *, of_epoch: bool) -> None:
+        self.settle()
+        means = Means(state.samples, self.elapsed_s - self.validating_s)
+        if of_epoch:
+            self._this_epoch = means
+        else:
+            self._recent = means
+
+    def edits_of_final(self) -> list[int]:
+        """How often each tensor of the final snapshot, which are the live ones, was written to."""
+        assert isinstance(self.final, dict)
+        live = leaves([self.final[key] for key in ("model", "modules", "optimizers")])
+        return [each._version for each in live if isinstance(each, Tensor)]
+
+    def warn_if_final_changed(self) -> None:
+        if self.edits_of_final() != self.final_edits:
+            warn_inexact(
+                "the weights changed after that run ended, as by more training or by restoring "
+                "the best ones. Take snapshot(state) before they change."
+            )
 
     def log(self, name: str, value: Any) -> None:
-        if name == "loss" or name in self.metrics.functions or name in self.metrics.objects:
-            raise UsageError(
-                f"state.log({name!r}) has the name of the loss or a metric. Rename it."
-            )
-        terms = [term(name, scalar(value, f"The value of state.log({name!r})"), 1)]
-        for means in (self.val_means,) if self.val_means else (self.recent, self.this_epoch):
-            means.add(terms)
+        self.metrics.check_unused(name, "state.log")
+        term = name, scalar(value, f"The value of state.log({name!r})"), 1, False
+        if self.val_means is None:
+            self.unsettled.append(term)
+        else:
+            self.val_means.add([term])
 
 
 def current_run(state: State, caller: str) -> Run:

@@ -20,6 +20,8 @@ from hookfit.values.errors import NonFiniteLossError, SkipEpoch, SkipStep, Usage
 from hookfit.values.output import Output
 from hookfit.values.state import State, evolve
 
+_SETTLE_EVERY = 64
+
 
 def train_step(state: State, *micro_batches: Any) -> State:
     """Make one update from the given batches, as if they were joined into one.
@@ -81,9 +83,9 @@ def take_step(state: State, window: Window, in_pass: bool) -> State:
         skipped, run.updated = True, step
         run.cut |= in_pass and isinstance(skip, SkipEpoch)
     else:
-        for terms in measured:
-            run.recent.add(terms)
-            run.this_epoch.add(terms)
+        run.unsettled += measured
+    if step % _SETTLE_EVERY == 0:
+        run.settle()
     state = run.state
     if state.accumulating:
         run.state = state = evolve(state, accumulating=False)
@@ -92,24 +94,25 @@ def take_step(state: State, window: Window, in_pass: bool) -> State:
         call.on_step_end(state, skipped)
     if run.log_every_steps and step % run.log_every_steps == 0:
         state = emit(state, "step", training_values(state, run.recent))
-        run.recent = run.new_means(state)
+        run.restart_means(state, of_epoch=False)
     due = step == run.steps or (run.val_every_steps and step % run.val_every_steps == 0)
     if due and run.val and not (in_pass and run.pass_is_over):  # Else the epoch's end does it.
         state = validate(state, "val", {})
     return boundary(state)
 
 
-def _compute_gradients(state: State, window: Window, first_time: bool) -> list[list[Term]]:
+def _compute_gradients(state: State, window: Window, first_time: bool) -> list[Term]:
     run: Run = state._run
     call = run.call
     run.clear_gradients()
     run.losses = []
-    measured = []
-    last = len(window.batches) - 1
+    measured: list[Term] = []
     for index, batch in enumerate(window.batches):
         if index:
-            state = evolve(state, batch_index=state.batch_index + 1, accumulating=index < last)
+            more = index + 1 < len(window.batches)
+            state = evolve(state, batch_index=state.batch_index + 1, accumulating=more)
         run.state = state
+        size = window.sizes[index]
         if first_time:
             batch = to_device(batch, state.device)
             if call.transform_batch:
@@ -117,11 +120,11 @@ def _compute_gradients(state: State, window: Window, first_time: bool) -> list[l
             if run.recomputes:
                 window.batches[index] = batch
         output = checked_output(call.run_forward(state, run.model, batch), batch)
-        _backward(state, output, window.sizes[index][1], window)
+        _backward(state, output, size[1], window)
         if first_time and index < window.real:
-            measured.append(measure(output, window.sizes[index], run.metrics))
+            measured += measure(output, size, run.metrics)
             if call.on_batch_end:
-                call.on_batch_end(state, batch, detached(output))
+                call.on_batch_end(state, batch, detached(output, size[1]))
         del output  # Its graph goes before the next one is built.
     if call.on_gradients:
         call.on_gradients(state)
@@ -137,7 +140,7 @@ def _backward(state: State, output: Output, weight: Number, window: Window) -> N
             f"The loss of step {state.step} has no gradient, so nothing would be trained. In loss= "
             "or forward=, look for .detach(), .item() or argmax; around fit, for torch.no_grad()."
         )
-    if not isinstance(weight, Tensor) and not weight:
+    if type(weight) is not Tensor and not weight:
         with zeroed_backward(loss):
             run.call.run_backward(state, loss)
         return
@@ -155,16 +158,17 @@ def _backward(state: State, output: Output, weight: Number, window: Window) -> N
         run.losses.append(kept.where(weight > 0, 0) if isinstance(weight, Tensor) else kept)
 
 
-def _check_finite(run: Run, measured: list[list[Term]]) -> None:
+def _check_finite(run: Run, measured: list[Term]) -> None:
     total = 0.0
     if run.check_finite:
-        for terms in measured:
-            total += float(terms[0][1])
-    failed = not isfinite(total)
+        for name, value, weight, _ in measured:
+            if name == "loss" and not isfinite(value) and weight:
+                total = float(value)
+    failed = total != 0
     if run.world.size > 1 and (run.check_finite or run.lockstep.may_skip):
         failed = run.lockstep.agree(failed)
     if failed:
-        found = "not finite in another process" if isfinite(total) else total
+        found = "not finite in another process" if total == 0 else total
         raise NonFiniteLossError(
             f"The loss is {found} at step {run.state.step} (epoch {run.state.epoch}), and that "
             "update was not made. Check the batch and lower the learning rate; or raise SkipStep "

@@ -110,7 +110,7 @@ def outputs(
             if window.real:
                 yield output, window.sizes[0]
                 if call.on_batch_end:
-                    call.on_batch_end(state, batch, detached(output))
+                    call.on_batch_end(state, batch, detached(output, window.sizes[0][1]))
             done += 1
             if perf_counter() > run.progress.due:
                 run.progress.show(done, run.val_means)

@@ -223,15 +223,15 @@ def checked_output(result: Any, batch: Any) -> Output:
     return output
 
 
-def detached(output: Output) -> Output:
-    """The same values, holding no graph."""
+def detached(output: Output, weight: Number) -> Output:
+    """The same values, holding no graph, with their batch's weight."""
 
     def detach(value: Any) -> Any:
         return map_tensors(value, lambda each: each.detach() if each.requires_grad else each)
 
     loss, prediction, target = map(detach, (output.loss, output.prediction, output.target))
     logs = output.logs and detach(dict(output.logs))
-    return Output(loss, prediction, target, logs, output.reduction, output.class_dim)
+    return Output(loss, prediction, target, logs, output.reduction, output.class_dim, weight)
 
 
 def unreadable(batch: Any) -> UsageError:

@@ -8,34 +8,25 @@ from torch import Tensor
 
 from hookfit.parts.batches import Number, Size, to_number
 from hookfit.parts.metrics import Metrics, scalar
-from hookfit.values.errors import UsageError
 from hookfit.values.output import Output
 from hookfit.values.world import World
 
-# A name, its sum over a batch, and how many items went into that sum. The loss comes first.
-Term = tuple[str, Number, Number]
+# A name, a value, how many items it stands for, and whether it is their sum and not their mean.
+Term = tuple[str, Number, Number, bool]
 
 
 def measure(output: Output, size: Size, metrics: Metrics) -> list[Term]:
     """What one batch adds to the means."""
     _, weight, count = size
     summed = output.reduction == "sum"
-    terms = [term("loss", to_number(output.loss), weight, summed)]  # type: ignore[arg-type]
-    for name, value in output.logs.items():
-        if name == "loss" or name in metrics.functions or name in metrics.objects:
-            raise UsageError(f"Output.logs has {name!r}, as the loss or a metric does. Rename it.")
-        terms.append(term(name, scalar(value, f"Output.logs[{name!r}]"), weight, summed))
+    terms = [("loss", to_number(output.loss), weight, summed)]  # type: ignore[arg-type]
+    if output.logs:
+        for name, value in output.logs.items():
+            metrics.check_unused(name, "Output.logs")
+            terms.append((name, scalar(value, f"Output.logs[{name!r}]"), weight, summed))
     if metrics.functions:
-        terms += [term(name, value, count) for name, value in metrics.of_batch(output).items()]
+        terms += [(name, value, count, False) for name, value in metrics.of_batch(output).items()]
     return terms
-
-
-def term(name: str, value: Number, weight: Number, summed: bool = False) -> Term:
-    # A mean over no items is often NaN, and must add nothing.
-    total = value if summed else value * weight
-    if isinstance(weight, Tensor):
-        return name, torch.where(weight > 0, total, 0.0), weight
-    return name, total if weight else 0.0, weight
 
 
 class Means:
@@ -47,20 +38,28 @@ class Means:
 
     def add(self, terms: Iterable[Term]) -> None:
         sums = self.sums
-        for name, total, weight in terms:
+        for name, value, weight, summed in terms:
+            total = value if summed else value * weight
+            # A mean over no items is often NaN, and must add nothing.
+            if type(weight) is Tensor:
+                total = torch.where(weight > 0, total, 0.0)
+            elif not weight:
+                total = 0.0
             old_total, old_weight = sums.get(name, (0.0, 0.0))
             sums[name] = old_total + total, old_weight + weight
 
-    def terms(self) -> list[Term]:
+    def totals(self) -> list[tuple[str, float, float]]:
         return [(name, float(total), float(weight)) for name, (total, weight) in self.sums.items()]
+
+    def add_totals(self, totals: Iterable[tuple[str, float, float]]) -> None:
+        self.add((name, total, weight, True) for name, total, weight in totals)
 
     def read(self, world: World) -> dict[str, float]:
         """The means over all processes. One over no items is NaN."""
         joined = Means()
-        for terms in world.gather(self.terms()):
-            joined.add(terms)
-        nan = float("nan")
-        return {name: float(total / n) if n else nan for name, total, n in joined.terms()}
+        for totals in world.gather(self.totals()):
+            joined.add_totals(totals)
+        return {name: total / n if n else float("nan") for name, total, n in joined.totals()}
 
     def loss_if_ready(self) -> float | None:
         """This process's mean loss, unless reading it would wait for the device."""
@@ -70,10 +69,10 @@ class Means:
         return total / weight
 
     def state_dict(self) -> dict[str, Any]:
-        return {"terms": self.terms(), "samples": self.samples, "seconds": self.seconds}
+        return {"terms": self.totals(), "samples": self.samples, "seconds": self.seconds}
 
     def load_state_dicts(self, saved: dict[str, Any], others: list[dict[str, Any]]) -> None:
         """Continue from `saved`'s start, with the sums of `others` added."""
         self.samples, self.seconds = saved["samples"], saved["seconds"]
         for other in others:
-            self.add(other["terms"])
+            self.add_totals(other["terms"])

@@ -91,6 +91,10 @@ class Metrics:
                 metric.to(device)
             (self.objects if _is_whole_set(metric) else self.functions)[name] = metric
 
+    def check_unused(self, name: str, source: str) -> None:
+        if name == "loss" or name in self.functions or name in self.objects:
+            raise UsageError(f"{source} uses {name!r}, as the loss or a metric does. Rename it.")
+
     def of_batch(self, output: Output) -> dict[str, Number]:
         prediction, target = _compared(output)
         values = {}

@@ -88,7 +88,7 @@ class Progress:
         rate = max(done - self._done_before, 1) / spent
         left = f"{_duration((total - done) / rate)} left" if total and total > done else ""
         parts = (title, f"{unit} {done}/{total or '?'}", postfix, f"{rate:.3g} {unit}/s", left)
-        self._write("  ".join(filter(None, parts)), self._stream)
+        self.write("  ".join(filter(None, parts)))
         # A log stays short: a line each quarter, or at doubling times if the end is unknown.
         self.due = now + max(_FIRST_LINE_S, total / rate / 4 if total else spent)
 
@@ -106,16 +106,16 @@ class Progress:
                 for key, value in record.items()
                 if "/" in key and isinstance(value, (int, float))
             ]
-            self._write("  ".join([title, *values, _duration(record["elapsed_s"])]), self._stream)
+            self.write("  ".join([title, *values, _duration(record["elapsed_s"])]))
 
     def print(self, text: str, file: TextIO | None, summary: bool) -> None:
         self._summarised |= summary
-        self._write(text, file or sys.stdout)
+        self.write(text, file or sys.stdout)
 
-    def _write(self, text: str, file: TextIO) -> None:
+    def write(self, text: str, file: TextIO | None = None) -> None:
         if self._bar is not None:
             self._bar.clear()
-        print(text, file=file, flush=True)
+        print(text, file=file or self._stream, flush=True)
         if self._bar is not None and self._pass is not None:
             self._bar.refresh()
 

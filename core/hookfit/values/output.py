@@ -19,6 +19,7 @@ class Output:
         reduction: "mean", or "sum" for a loss that is summed over the batch. A sum keeps its
             gradient and is reported per item.
         class_dim: The dimension of `prediction` that holds the classes, where it is known.
+        weight: How many items the loss stands for. The engine sets it, for `on_batch_end`.
 
     Example:
         def forward(model, batch):
@@ -33,6 +34,7 @@ class Output:
     logs: Mapping[str, Any]
     reduction: Literal["mean", "sum"]
     class_dim: int | None
+    weight: Tensor | float | None
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class Output:
         logs: Mapping[str, Any] | None = None,
         reduction: Literal["mean", "sum"] = "mean",
         class_dim: int | None = None,
+        weight: Tensor | float | None = None,
     ) -> None:
         # One is made for every batch, and a frozen dataclass's own __init__ is slower.
         fields = self.__dict__
@@ -51,6 +54,7 @@ class Output:
         fields["logs"] = logs or {}
         fields["reduction"] = reduction
         fields["class_dim"] = class_dim
+        fields["weight"] = weight
 
     def replace(self, **changes: Any) -> "Output":
         """A copy with some fields changed: `output.replace(loss=output.loss + penalty)`."""

@@ -192,3 +192,15 @@ def test_lazy_modules():
     data = make_batches(4, 4)
     assert_same_weights(train(data, lazy(), val=data).model, hand_loop(lazy(), data))
     assert train(data, lazy(), optimizer=None).step == 2
+
+
+def test_on_batch_end_is_told_each_batchs_weight():
+    weights, data = [], make_batches(4, 3)
+    data[0][1][0] = data[1][1][:2] = -100
+
+    @hookimpl
+    def on_batch_end(output):
+        weights.append(output.weight)
+
+    train(data, val=data[::-1], plugins=[on_batch_end])
+    assert weights == [3, 1, 1, 3]
