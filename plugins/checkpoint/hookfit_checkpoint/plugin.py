@@ -1,0 +1,230 @@
+"""The plugin."""
+
+import numbers
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from hookfit import Monitor, Record, State, UsageError, hookimpl, snapshot
+from hookfit_checkpoint import contents, lock, origin, store
+from hookfit_checkpoint.saver import Saver, together
+from hookfit_checkpoint.schedule import Schedule
+from hookfit_checkpoint.signals import Signals, shield_workers
+from hookfit_checkpoint.weights import Frozen, with_frozen
+
+_FAILED = "a checkpoint could not be written"
+
+
+class Checkpoint:
+    """Save the run under `run_dir/checkpoints/`, and resume it from there bit for bit.
+
+    It also saves when the run ends or stops, and on SIGTERM, SIGUSR1 or a first Ctrl-C.
+
+    Args:
+        every_epochs: Save after every so many epochs. None for never.
+        every_steps: Also save after every so many steps.
+        every_minutes: Also save once this long has passed since the last save.
+        monitor: A record key such as "val/loss". The weights that score best on it go to
+            `run_dir/best.safetensors`.
+        mode: "min" or "max". It may be left out only for a monitor that ends in "loss".
+        keep: How many of the newest checkpoints to keep. None for all.
+        keep_best: How many of the best checkpoints to keep as well.
+        resume: "last"; "best", which is the last if none has a score; the path of a checkpoint
+            or a run folder; or False, which refuses a folder that has checkpoints.
+        trainable_only: Leave out frozen parameters. The model must have them when it loads.
+        background: Write in a thread, so that training waits only for a copy.
+
+    Example:
+        checkpoint = Checkpoint(every_steps=500, monitor="val/loss")
+        fit(model, data, val=val, epochs=10, run_dir="runs/first", plugins=[checkpoint])
+        load_weights(model, checkpoint.best)
+    """
+
+    def __init__(
+        self,
+        every_epochs: int | None = 1,
+        every_steps: int | None = None,
+        every_minutes: float | None = None,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] | None = None,
+        keep: int | None = 2,
+        keep_best: int = 1,
+        resume: str | os.PathLike[str] | Literal[False] = "last",
+        trainable_only: bool = False,
+        background: bool = False,
+    ) -> None:
+        self.every_epochs = _number("every_epochs", every_epochs)
+        self.every_steps = _number("every_steps", every_steps)
+        self.every_minutes = _number("every_minutes", every_minutes, float)
+        self.keep = _number("keep", keep)
+        if type(keep_best) is not int or keep_best < 0:
+            raise UsageError(f"Checkpoint(keep_best={keep_best!r}) needs a whole number from 0.")
+        if monitor is None and (mode is not None or keep_best > 1):
+            ignored = f"mode={mode!r}" if mode is not None else f"keep_best={keep_best}"
+            raise UsageError(f"Checkpoint({ignored}) would be ignored. Pass monitor= as well.")
+        if resume is not False and not (resume and isinstance(resume, (str, os.PathLike))):
+            raise UsageError(
+                f"Checkpoint(resume={resume!r}) is none of 'last', 'best', a path or False."
+            )
+        self.monitor = None if monitor is None else Monitor(monitor, mode)
+        self.keep_best, self.resume = keep_best, resume
+        self.trainable_only, self.background = trainable_only, background
+        self._saver: Saver
+
+    @property
+    def last(self) -> Path | None:
+        """The folder of the run's newest checkpoint, or None before there is one."""
+        return self._saver.paths[0] if hasattr(self, "_saver") else None
+
+    @property
+    def best(self) -> Path | None:
+        """`run_dir/best.safetensors`, or None before the monitor has had a value."""
+        return self._saver.paths[1] if hasattr(self, "_saver") else None
+
+    @hookimpl(tryfirst=True)
+    def transform_model(self, state: State) -> None:
+        if state.training:
+            # A held signal ends the process, so its cleanup is added first in order to run last.
+            self._signals = Signals()
+            state.add_cleanup(self._signals.release)
+
+    @hookimpl(tryfirst=True)
+    def transform_data(self, state: State, data: Any) -> None:
+        for undo in shield_workers(data) if state.optimizers else ():
+            state.add_cleanup(undo)
+
+    @hookimpl(tryfirst=True)
+    def on_fit_setup(self, state: State) -> None:
+        if self.monitor:
+            self.monitor.check(state)
+        run_dir = state.run_dir.absolute()
+        files = store.Store(run_dir, self.keep, self.keep_best)
+        together(state.world, lambda: self._occupy(state, run_dir, files))
+        self._saver = saver = Saver(files, self.monitor, self.background)
+        signals = self._signals
+        state.add_cleanup(lambda: saver.close(signals.hurried))
+        self._schedule = Schedule(self.every_epochs, self.every_steps, self.every_minutes)
+        self._origin: origin.Origin | None = None
+        self._left_out: Mapping[str, int] | None = None
+
+    def _occupy(self, state: State, run_dir: Path, files: store.Store) -> None:
+        try:
+            run_dir.mkdir(parents=True, exist_ok=True)
+            state.add_cleanup(lock.acquire(run_dir).close)
+            files.recover()
+        except OSError as error:
+            raise UsageError(
+                f"Checkpoint cannot write in {run_dir}: {error.strerror}. "
+                "Pass a run_dir= that you can write to."
+            ) from error
+        if self.resume is False and (found := store.newest_first(files.folder)):
+            raise UsageError(
+                f"Checkpoint(resume=False) starts a new run, but {files.folder} has checkpoints up "
+                f"to {found[0].name}. Pass another run_dir=, or resume='last' to go on from there."
+            )
+
+    @hookimpl
+    def get_snapshot(self, state: State) -> Mapping[str, Any] | None:
+        if self.resume is False:
+            return None
+        saver, named = self._saver, self.resume in ("last", "best")
+        resume = str(self.resume) if named else Path(self.resume).expanduser()
+        run_dir = saver.store.folder.parent
+        self._origin = found = together(
+            state.world, lambda: origin.choose(resume, run_dir, saver.like)
+        )
+        if found is None:
+            return None
+        saved: dict[str, Any] = {}
+
+        def read() -> None:
+            tree, self._left_out = contents.read_snapshot(found.folder)
+            saved.update(tree)
+
+        together(state.world, read, everywhere=True)
+        weights = with_frozen(state.model, saved["model"], self._left_out or {}, found.folder)
+        return {**saved, "model": weights}
+
+    @hookimpl(trylast=True)
+    def on_fit_start(self, state: State) -> None:
+        if self._origin:
+            state.print(f"Resumed at {self._origin}.", file=sys.stderr)
+        if self.trainable_only:
+            self._saver.frozen = Frozen(state.model, self._left_out)
+        self._saver.begin(state, self._origin)
+        self._schedule.saved(state)
+        self._saved_at, self._rehearsed = _place(state), False
+        self._signals.hold(announce=state.world.rank == 0)
+
+    @hookimpl
+    def on_record(self, state: State, record: Record) -> None:
+        value = self.monitor.read(state, record) if self.monitor else None
+        if value is not None:
+            self._schedule.wanted |= self._saver.score(state, value)
+
+    @hookimpl
+    def on_epoch_end(self, state: State) -> None:
+        self._schedule.epoch_ended(state)
+
+    @hookimpl(trylast=True)
+    def get_stop_reason(self) -> str | None:
+        # The engine shares a stop between processes, so these need no exchange of their own.
+        if self._signals.pending:
+            return self._signals.pending.name
+        return _FAILED if self.background and self._saver.has_failed else None
+
+    @hookimpl(trylast=True)
+    def on_save_point(self, state: State) -> None:
+        if self._saver.frozen:
+            self._saver.frozen.drop_thawed()
+        if state.stop_reason is not None:
+            signalled = filter(None, state.world.gather(self._signals.pending))
+            self._signals.pending = self._signals.pending or next(signalled, None)
+        if self._schedule.is_due(state):
+            self._save(state, snapshot(state, copy=False))
+        elif not self._rehearsed:
+            self._saver.rehearse(state)  # Optimizers and loaders have state only after a step.
+        self._rehearsed = True
+        if state.stop_reason is not None:
+            self._saver.settle(state)
+
+    def _save(self, state: State, saved: Mapping[str, Any]) -> None:
+        self._saver.save(state, saved)
+        self._saved_at = _place(state)
+        self._schedule.saved(state)
+
+    @hookimpl(tryfirst=True)
+    def on_fit_end(self, state: State, error: BaseException | None) -> None:
+        if error is None and self._saved_at != _place(state):
+            try:
+                saved = snapshot(state, copy=False)
+            except UsageError as cause:
+                _say(state, f"Step {state.step} is not saved. {cause}")
+            else:
+                self._save(state, saved)
+        if error is None:
+            self._saver.settle(state)
+        if pending := self._signals.pending:
+            failure = f" and {error!r}" if error else ""
+            kept = f"The last checkpoint is {self.last}" if self.last else "Nothing was saved"
+            _say(state, f"Stopped by {pending.name}{failure} at step {state.step}. {kept}.")
+
+
+def _place(state: State) -> tuple[int, int, bool]:
+    return state.step, state.epoch, state.in_epoch
+
+
+def _say(state: State, text: str) -> None:
+    state.print(text, file=sys.stderr)
+
+
+def _number(name: str, value: Any, kind: type = int) -> Any:
+    wanted = numbers.Integral if kind is int else numbers.Real
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, wanted) or not float(value) > 0:
+        number = "a whole number" if kind is int else "a number"
+        raise UsageError(f"Checkpoint({name}={value!r}) needs {number} above 0, or None.")
+    return kind(value)

@@ -1,0 +1,48 @@
+"""When a save is due. Every process reaches the same answer."""
+
+from time import monotonic
+
+import torch
+
+from hookfit import State
+
+_ASK_EVERY_S = 1.0
+
+
+class Schedule:
+    def __init__(self, epochs: int | None, steps: int | None, minutes: float | None) -> None:
+        self.epochs, self.steps = epochs, steps
+        self.seconds = minutes and minutes * 60
+        self.wanted = False  # Whether the next save point should save, whatever the intervals.
+        self._step = self._ask_at = self._stride = 0
+        self._saved_at = self._asked_at = monotonic()
+
+    def saved(self, state: State) -> None:
+        self.wanted, self._step, self._saved_at = False, state.step, monotonic()
+
+    def epoch_ended(self, state: State) -> None:
+        self.wanted |= bool(self.epochs and state.epoch % self.epochs == 0)
+
+    def is_due(self, state: State) -> bool:
+        if self.wanted or state.stop_reason is not None:
+            return True
+        if self.steps and state.step % self.steps == 0 and state.step != self._step:
+            return True
+        return bool(self.seconds) and self._is_time(state)
+
+    def _is_time(self, state: State) -> bool:
+        assert self.seconds
+        now = monotonic()
+        left = self._saved_at + self.seconds - now
+        if state.world.size == 1:
+            return left <= 0
+        if state.step < self._ask_at:
+            return False
+        # Rank 0's clock decides. It also names the step to ask at next, about a second away.
+        rate = self._stride / max(now - self._asked_at, 1e-9)
+        stride = min(int(rate * min(left, _ASK_EVERY_S)), 2 * self._stride)
+        mine = [left <= 0, max(stride, 1)] if state.world.rank == 0 else [0, 0]
+        agreed = state.world.sum(torch.tensor(mine, dtype=torch.float64, device="cpu"))
+        due, self._stride = map(int, agreed.tolist())
+        self._ask_at, self._asked_at = state.step + self._stride, now
+        return bool(due)

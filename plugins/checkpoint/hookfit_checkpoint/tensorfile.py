@@ -1,0 +1,142 @@
+"""Writing safetensors files a piece at a time.
+
+The library's own writer refuses tied and strided tensors, gives no checksum, and holds a CPU copy
+of everything on an accelerator at once. Reading is left to the library.
+"""
+
+import ctypes
+import json
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+_PIECE_BYTES = 16 << 20
+_WORTH_A_THREAD = 1 << 20
+_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+def is_storable(value: Any) -> bool:
+    """Whether `value` is a tensor that safetensors can hold as it is."""
+    return (
+        isinstance(value, Tensor)
+        and value.dtype in _DTYPES
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested)
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+
+
+def identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are tied: the same view of the same memory."""
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), *view
+
+
+def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the CPU, one for all the names of a tied tensor."""
+    distinct = {identity(tensor): tensor for tensor in tensors.values()}
+    copies = {key: tensor.to("cpu", copy=True) for key, tensor in distinct.items()}
+    return {name: copies[identity(tensor)] for name, tensor in tensors.items()}
+
+
+def write(
+    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], cancelled: Event
+) -> dict[str, int]:
+    """Write and fsync a file, and return its size and checksum as the manifest has them."""
+    # The widest first, so that each tensor is aligned where it is mapped.
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
+    header = _header({name: tensors[name] for name in names}, metadata)
+    with path.open("wb") as file, ThreadPoolExecutor(1) as helper:
+        size, crc = file.write(header), zlib.crc32(header)
+        for name in names:
+            for piece in _pieces(tensors[name]):
+                if cancelled.is_set():
+                    raise CancelledError
+                if len(piece) < _WORTH_A_THREAD:
+                    size, crc = size + file.write(piece), zlib.crc32(piece, crc)
+                else:
+                    summing = helper.submit(zlib.crc32, piece, crc)
+                    size, crc = size + file.write(piece), summing.result()
+        file.flush()
+        os.fsync(file.fileno())
+    return {"bytes": size, "crc32": crc}
+
+
+def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        dtype = _DTYPES[tensor.dtype]
+        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _pieces(tensor: Tensor) -> Iterator[memoryview]:
+    """The bytes of a tensor in row-major order, without ever copying more than a piece."""
+    if tensor.nbytes > _PIECE_BYTES:
+        rows = _PIECE_BYTES * len(tensor) // tensor.nbytes
+        for part in tensor.split(rows) if rows else tensor.unbind():
+            yield from _pieces(part)
+    elif tensor.nbytes:
+        dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        raw = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+        vars(raw)["owner"] = dense  # The memory lasts as long as the view of it.
+        yield memoryview(raw)
+
+
+def to_bytes(tensor: Tensor) -> bytes:
+    return b"".join(_pieces(tensor))
+
+
+def tensor_checksum(tensor: Tensor) -> int:
+    crc = 0
+    for piece in _pieces(tensor):
+        crc = zlib.crc32(piece, crc)
+    return crc
+
+
+def file_checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            crc = zlib.crc32(piece, crc)
+    return crc
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}

@@ -1,0 +1,123 @@
+"""Loading weights, and telling which of them need no saving or must not be saved."""
+
+import os
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from hookfit import ResumeError, ResumeWarning, UsageError, get_weights, set_weights
+from hookfit_checkpoint import manifest, store
+from hookfit_checkpoint.contents import read_weights
+from hookfit_checkpoint.manifest import MODEL, NAME
+from hookfit_checkpoint.tensorfile import identity, is_storable, tensor_checksum
+
+
+def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> Path:
+    """Copy saved weights into `model`, which may be compiled, wrapped or sharded.
+
+    Args:
+        model: Changed in place, and only if every name and shape fits.
+        path: A safetensors file; a checkpoint; or a run folder, for its best weights if it has
+            them and else its last.
+
+    Returns:
+        The file that was read.
+
+    Example:
+        load_weights(model, "runs/first")
+    """
+    if not isinstance(model, nn.Module) or not isinstance(path, (str, os.PathLike)):
+        raise UsageError(
+            f"load_weights() got a {type(model).__name__} and a {type(path).__name__}. Pass a "
+            "model and a path. Checkpoint.best is None until a monitor= has had a value."
+        )
+    file = _find(Path(path).expanduser())
+    weights, frozen = read_weights(file)
+    set_weights(model, _with_ties(model, with_frozen(model, weights, frozen, file)))
+    return file
+
+
+def _find(path: Path) -> Path:
+    if path.name == MODEL and (path.parent / NAME).exists():
+        path = path.parent
+    for file in (path, path / store.BEST):
+        if file.is_file():
+            return file
+    if not store.is_checkpoint(path) and (path / MODEL).is_file():
+        return path / MODEL
+    return (
+        store.first_whole(store.inside(path), lambda each: manifest.verify(each, (MODEL,)))[0]
+        / MODEL
+    )
+
+
+def _with_ties(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """Other writers of safetensors keep a tied tensor under only one of its names."""
+    live = {name: each for name, each in get_weights(model).items() if is_storable(each)}
+    given = {identity(each): weights[name] for name, each in live.items() if name in weights}
+    return {name: given[key] for name in live if (key := identity(live[name])) in given} | weights
+
+
+def with_frozen(
+    model: nn.Module, weights: dict[str, Any], frozen: Mapping[str, int], source: Path
+) -> dict[str, Any]:
+    """`weights`, with the model's own for those that `trainable_only` left out."""
+    if not frozen:
+        return weights
+    live = get_weights(model)
+    if missing := [name for name in frozen if not is_storable(live.get(name))]:
+        raise ResumeError(
+            f"{source} leaves out the frozen weight {missing[0]!r}, which this model lacks. "
+            "Build the model as it was, with its pretrained weights."
+        )
+    if changed := [name for name, crc in frozen.items() if tensor_checksum(live[name]) != crc]:
+        warnings.warn(
+            f"{source} holds only trainable weights, and {len(changed)} of this model's frozen "
+            f"ones, such as {changed[0]!r}, differ from those it was trained with. Load the same "
+            "pretrained weights first.",
+            ResumeWarning,
+            stacklevel=3,
+        )
+    return {name: live[name] for name in frozen} | weights
+
+
+class Frozen:
+    """The parameters that no step has trained, with their checksums.
+
+    Args:
+        inherited: What the resumed checkpoint left out. The others have been trained before.
+    """
+
+    def __init__(self, model: nn.Module, inherited: Collection[str] | None) -> None:
+        weights = get_weights(model)
+        live = [each for each in model.state_dict(keep_vars=True).values() if not is_lazy(each)]
+        self._parameters = {
+            name: each
+            for name, each in zip(weights, live, strict=True)
+            if isinstance(each, nn.Parameter) and is_storable(weights[name])
+            if not each.requires_grad and (inherited is None or name in inherited)
+        }
+        self.checksums = {name: tensor_checksum(weights[name]) for name in self._parameters}
+
+    def drop_thawed(self) -> None:
+        for name in [name for name, each in self._parameters.items() if each.requires_grad]:
+            del self._parameters[name], self.checksums[name]
+
+
+def not_finite(weights: Mapping[str, Any], exempt: Collection[str] = ()) -> list[str]:
+    """The names of the tensors that hold a NaN or an infinity."""
+    return [name for name, each in weights.items() if name not in exempt and not _is_finite(each)]
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, Tensor) and value.is_complex():
+        value = torch.view_as_real(value.resolve_conj())
+    if not (is_storable(value) and value.is_floating_point() and value.element_size() > 1):
+        return True
+    # A sum needs no copy. It can overflow, so only a finite one settles the matter.
+    return bool(value.sum().isfinite() or value.isfinite().all())
