@@ -73,9 +73,11 @@ def load(state: State, saved: Mapping[str, Any]) -> State:
     processes, world = saved["processes"], run.world
     mine = processes[world.rank % len(processes)]
     shared, own = stateful_parts(state)
-    _load_by_name(shared, saved["plugins"])
-    _load_by_name(own, mine["objects"])
-    _compare_setup(state, saved)
+    setup = describe_setup(state)
+    harmless = {*setup["reports_only"], *saved["setup"].get("reports_only", ())}
+    _load_by_name(shared, saved["plugins"], harmless)
+    _load_by_name(own, mine["objects"], harmless)
+    _compare_setup(state, saved["setup"], setup)
 
     progress = saved["progress"]
     run.position, run.cut, run.lr = progress["position"], progress["cut"], progress["lr"]
@@ -85,9 +87,7 @@ def load(state: State, saved: Mapping[str, Any]) -> State:
         inherited = [process[name] for process in processes[world.rank :: world.size]]
         means.load_state_dicts(mine[name], inherited)
     if len(processes) != world.size and mine["data"] is not None:
-        # The same share of the epoch, as nearly as whole batches allow.
-        run.position = sum(process["data"]["taken"] for process in processes) // world.size
-        run.position = max(run.position, min(progress["position"], 1))
+        run.position = _same_share(run, saved)
         run.unreplayed = unverified_position(processes[0]["data"], run.position)
     restore_rng(state, saved)
     run.state = evolve(
@@ -97,6 +97,15 @@ def load(state: State, saved: Mapping[str, Any]) -> State:
         resumed=True,
     )
     return run.state
+
+
+def _same_share(run: Run, saved: Mapping[str, Any]) -> int:
+    """The saved place in the epoch for another number of processes, in whole rounds of batches."""
+    position = saved["progress"]["position"]
+    if run.batches_per_epoch and position == saved["setup"]["batches_per_epoch"]:
+        return run.batches_per_epoch
+    taken: int = sum(process["data"]["taken"] for process in saved["processes"])
+    return max(taken // run.world.size, int(position > 0))
 
 
 def restore_rng(state: State, saved: Mapping[str, Any]) -> None:
@@ -135,22 +144,23 @@ def _load_weights(state: State, saved: Mapping[str, Any]) -> None:
             parameter.copy_(value)
 
 
-def _load_by_name(parts: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+def _load_by_name(parts: Mapping[str, Any], saved: Mapping[str, Any], harmless: set[str]) -> None:
+    """`harmless` names the plugins whose state cannot change training."""
+
     def is_empty(values: Any) -> bool:
         return isinstance(values, Mapping) and not values
 
     for name, part in parts.items():
         if name in saved:
             part.load_state_dict(saved[name])
-        elif not is_empty(part.state_dict()):
+        elif name not in harmless and not is_empty(part.state_dict()):
             warn_inexact(f"{name!r} was not in the saved run, so it starts afresh.")
     for name in saved:
-        if name not in parts and not is_empty(saved[name]):
+        if name not in parts and name not in harmless and not is_empty(saved[name]):
             warn_inexact(f"the saved run had state for {name!r}, which this run lacks.")
 
 
-def _compare_setup(state: State, saved: Mapping[str, Any]) -> None:
-    then, now = saved["setup"], describe_setup(state)
+def _compare_setup(state: State, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     changes = [
         f"{label} was {then[key]} and is now {now[key]}"
         for key, label in _COMPARED.items()

@@ -98,6 +98,11 @@ def describe_setup(state: State) -> dict[str, Any]:
         "device": state.device.type,
         "optimizers": [type(optimizer).__name__ for optimizer in state.optimizers],
         "learning_rates": run.first_lrs,
+        "reports_only": [
+            name
+            for name, plugin in run.dispatch.plugins.items()
+            if getattr(plugin, "reports_only", False)
+        ],
     }
 
 

@@ -1,0 +1,174 @@
+"""A share of the model, its gradients and its optimizer state in each process."""
+
+import inspect
+from collections.abc import Callable, Generator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from hookfit import State, UsageError, hookimpl
+from hookfit_distributed.blocks import find_blocks
+from hookfit_distributed.parallel import Parallel, Session, Shard
+from hookfit_distributed.replicas import is_sharded
+
+Blocks = type[nn.Module] | tuple[type[nn.Module], ...] | Callable[[nn.Module], bool] | None
+
+
+class FSDP(Parallel):
+    """Like `DDP`, but each process holds only its share of the weights and the optimizer's state.
+
+    The model is sharded in place with torch's `fully_shard`, and stays so after the run. Pass the
+    optimizer as a function of the model, since the parameters are replaced.
+
+    Args:
+        blocks: The submodules that are gathered one at a time: a class, a tuple of classes, or a
+            function of a module. The default is the large members of the model's lists of layers.
+        shard: As for `DDP`.
+        timeout_s: As for `DDP`.
+        **options: Passed to `fully_shard`, such as `mp_policy` and `reshard_after_forward`.
+
+    Example:
+        fit(model, loader, optimizer=lambda model: torch.optim.AdamW(model.parameters()),
+            device="auto", plugins=[FSDP(blocks=nn.TransformerEncoderLayer)])
+    """
+
+    def __init__(
+        self, blocks: Blocks = None, *, shard: Shard = None, timeout_s: float = 1800, **options: Any
+    ) -> None:
+        super().__init__(shard, timeout_s)
+        self.blocks, self.options = blocks, options
+        self._chosen = _predicate(blocks)
+        if options:
+            known = list(inspect.signature(_torch_fsdp().fully_shard).parameters)[1:]
+            if unknown := sorted(options.keys() - set(known)):
+                raise UsageError(
+                    f"FSDP has no option {unknown[0]!r}. It takes blocks, shard, timeout_s, and "
+                    f"those of fully_shard: {', '.join(known)}."
+                )
+
+    def _prepare(self, state: State, model: nn.Module, session: Session) -> None:
+        fsdp = _torch_fsdp()
+        root: Any = _root(model)
+        if not isinstance(root, fsdp.FSDPModule):
+            self._shard(state, root, session)
+        else:
+            session.replicas.add(model, "the model")
+        session.members.keep_open()
+        if not hasattr(root, "_hookfit_call"):
+            root._hookfit_call = lambda work: work()
+            fsdp.register_fsdp_forward_method(root, "_hookfit_call")
+        state.add_cleanup(root.reshard)
+        state.add_cleanup(lambda: root.set_requires_gradient_sync(True))
+
+    def _shard(self, state: State, model: nn.Module, session: Session) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        _check_shardable(model)
+        fsdp = _torch_fsdp()
+        blocks = find_blocks(model, self._chosen)
+        if self._chosen is not None and not blocks:
+            kinds = sorted({type(each).__name__ for each in model.modules() if each is not model})
+            raise UsageError(
+                f"blocks={self.blocks!r} matches no submodule with parameters of its own. "
+                f"The model has: {', '.join(kinds)}."
+            )
+        session.replicas.add(model, "the model")
+        options = dict(self.options)
+        if "mesh" not in options:
+            meshes = [p.device_mesh for p in model.parameters() if is_sharded(p)]  # type: ignore[attr-defined]
+            size = state.world.size
+            options["mesh"] = meshes[0] if meshes else init_device_mesh(state.device.type, (size,))
+        for block in blocks:
+            if not isinstance(block, fsdp.FSDPModule):
+                block.register_forward_hook(_without_view)
+                fsdp.fully_shard(block, **options)
+        # What is in no block stays gathered from the forward pass to the backward pass.
+        fsdp.fully_shard(model, **options | {"reshard_after_forward": False})
+
+    @hookimpl(specname="on_fit_setup", tryfirst=True)
+    def check_optimizers(self, state: State) -> None:
+        for optimizer in state.optimizers if self._session(state) else ():
+            if isinstance(optimizer, torch.optim.LBFGS):
+                raise UsageError(
+                    "LBFGS joins all parameters into one vector, which FSDP never holds. Use 'ddp'."
+                )
+            for group in optimizer.param_groups:
+                if len({is_sharded(p) for p in group["params"] if p.requires_grad}) > 1:
+                    modules = f" (of {', '.join(state.modules)})" if state.modules else ""
+                    raise UsageError(
+                        f"FSDP cannot train parameters outside the model{modules} in one group "
+                        "with the model's, which are sharded. Give them a parameter group of "
+                        "their own, make them part of the model, or use 'ddp'."
+                    )
+
+    # Outermost, so that what other plugins add to the loss sees whole parameters too.
+    @hookimpl(wrapper=True, tryfirst=True)
+    def run_forward(self, state: State) -> Generator[None, Any, Any]:
+        if not self._session(state):
+            return (yield)
+        root: Any = _root(state.model)
+        root.set_requires_gradient_sync(not state.accumulating)
+        # FSDP acts around the root's forward method, which forward= need not call.
+        root._hookfit_call(lambda: None)
+        output = yield
+        if state.training:
+            root._hookfit_call(lambda: getattr(output, "loss", output))
+        else:
+            root.reshard()
+        return output
+
+    # A hook that calls the model leaves the root gathered, and an update would not reach that copy.
+    @hookimpl(specname="on_step_end", tryfirst=True)
+    def reshard(self, state: State) -> None:
+        if self._session(state):
+            _root(state.model).reshard()
+
+
+def _torch_fsdp() -> Any:
+    import torch.distributed.fsdp  # Slow to import, and DDP has no use for it.
+
+    return torch.distributed.fsdp
+
+
+def _root(model: nn.Module) -> Any:
+    return getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
+
+
+def _predicate(blocks: Any) -> Callable[[nn.Module], bool] | None:
+    classes = blocks if isinstance(blocks, (tuple, list, set)) else [blocks]
+    if classes and all(isinstance(each, type) for each in classes):
+        return lambda module: isinstance(module, tuple(classes))
+    if blocks is None or (callable(blocks) and not isinstance(blocks, nn.Module)):
+        return blocks  # type: ignore[no-any-return]
+    raise UsageError(
+        f"blocks={blocks!r:.60} is not allowed. Pass a class such as nn.TransformerEncoderLayer, "
+        "a tuple of classes, or a function that takes a module and returns True for a block."
+    )
+
+
+def _check_shardable(model: nn.Module) -> None:
+    if any(isinstance(each, DistributedDataParallel) for each in model.modules()):
+        raise UsageError("FSDP got a model inside DistributedDataParallel. Pass the plain model.")
+    if isinstance(model, (nn.ModuleList, nn.ModuleDict)):
+        raise UsageError(
+            f"FSDP cannot shard a {type(model).__name__}. Make it an attribute of an nn.Module."
+        )
+    for name, parameter in model.named_parameters():
+        if is_lazy(parameter):
+            problem = "it is lazy. Send one batch through the model first"
+        elif not parameter.ndim:
+            problem = "it has no dimension. Give it the shape (1,)"
+        elif not parameter.is_contiguous():
+            problem = "it is not contiguous, as in channels-last. Keep the usual layout"
+        else:
+            continue
+        raise UsageError(f"FSDP cannot shard the parameter {name!r}: {problem}, or use 'ddp'.")
+
+
+def _without_view(module: nn.Module, inputs: Any, output: Any) -> Any:
+    # An in-place edit of a view drops the hook by which FSDP gathers the block for backward.
+    is_view = isinstance(output, Tensor) and output.requires_grad and output._base is not None
+    return output.clone() if is_view else None

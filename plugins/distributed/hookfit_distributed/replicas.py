@@ -1,0 +1,87 @@
+"""Keeping every process's copy of a tensor equal to rank 0's."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from hookfit import UsageError
+from hookfit_distributed.group import Membership
+
+_BUCKET_BYTES = 64 * 2**20
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
+class Replicas:
+    """The parameters and saved buffers of which each process holds a whole copy."""
+
+    def __init__(self, members: Membership) -> None:
+        self._members = members
+        self._buffers: list[tuple[nn.Module, str]] = []
+        self._lazy: list[Tensor] = []
+        self._handles: list[Any] = []
+
+    def add(self, root: nn.Module, what: str) -> None:
+        """Copy rank 0's values now. Lazy tensors follow as they get their shapes."""
+        ignored = getattr(root, "_ddp_params_and_buffers_to_ignore", ())
+        # What is not saved is a cache, and may follow each process's own input in shape.
+        tensors = {
+            name: value
+            for name, value in root.state_dict(keep_vars=True).items()
+            if isinstance(value, Tensor) and name not in ignored and not is_sharded(value)
+        }
+        self.add_tensors(tensors, what)
+        known = set(map(id, tensors.values()))
+        for module in root.modules():
+            buffers = dict(module.named_buffers(recurse=False))
+            self._buffers += [(module, name) for name in buffers if id(buffers[name]) in known]
+            if any(map(is_lazy, (*module.parameters(recurse=False), *buffers.values()))):
+                # After the module's own hook, which makes them, and before they are used.
+                self._handles.append(module.register_forward_pre_hook(self.copy_new))
+
+    def add_tensors(self, tensors: Mapping[str, Tensor], what: str) -> None:
+        outline = {
+            name: "lazy" if is_lazy(each) else f"{each.dtype} {tuple(each.shape)}"
+            for name, each in tensors.items()
+        }
+        first, *others = self._members.gather(outline)
+        for rank, other in enumerate(others, 1):
+            for name in first | other:
+                if first.get(name) != other.get(name):
+                    raise UsageError(
+                        f"The processes differ in {what}: {name!r} is {first.get(name, 'missing')} "
+                        f"on rank 0 and {other.get(name, 'missing')} on rank {rank}. "
+                        "Build it alike in all of them."
+                    )
+        distinct = {id(tensors[name]): tensors[name] for name in first}.values()
+        self._lazy += filter(is_lazy, distinct)
+        self._broadcast(distinct)
+
+    def copy_new(self, *_: Any) -> None:
+        """Copy the lazy tensors that have been given shapes since the last call."""
+        if self._lazy:
+            self._broadcast(self._lazy)
+            self._lazy = list(filter(is_lazy, self._lazy))
+
+    def copy_buffers(self) -> None:
+        if self._buffers:
+            self._broadcast(getattr(module, name) for module, name in self._buffers)
+
+    def _broadcast(self, tensors: Iterable[Tensor | None]) -> None:
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for each in tensors:
+            if each is not None and not is_lazy(each) and each.layout == torch.strided:
+                # Through .data, so that a graph which has saved the tensor stays usable.
+                by_device.setdefault(each.device, []).append(each.data)
+        for device, held in by_device.items():
+            dist._broadcast_coalesced(self._members.group_for(device), held, _BUCKET_BYTES, 0)
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
