@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hookfit.hooks.catalogue import plugin as build_plugin
+from hookfit.parts.arguments import check_state_methods
 from hookfit.values.errors import PluginError, did_you_mean
 
 REPLACEABLE = ("run_backward", "run_optimizer")
@@ -52,6 +53,7 @@ def find_implementations(
     name: str, plugin: Any, specs: Mapping[str, tuple[str, ...]], core: Mapping[str, Any]
 ) -> list[Implementation]:
     """Check a plugin against `specs`, the arguments of each hook. `core` has the engine's hooks."""
+    check_state_methods(f"Plugin {name!r}", plugin, PluginError)
     found, marked = [], False
     for member, function in _functions(plugin):
         options = getattr(function, "hookfit_impl", None)
@@ -66,7 +68,10 @@ def find_implementations(
         if hook not in specs:
             if options.get("optionalhook"):
                 continue
-            advice = did_you_mean(hook, specs) or f" The hooks are: {', '.join(specs)}."
+            advice = did_you_mean(hook, specs) or (
+                " If another plugin declares it, add that plugin, or mark the hook "
+                f"optionalhook=True. The hooks are: {', '.join(specs)}."
+            )
             raise PluginError(f"Plugin {name!r} has a hook {hook!r}, which does not exist.{advice}")
         where = f"Plugin {name!r}, hook {hook!r}:"
         _check_form(where, hook, function, options, hook in core)

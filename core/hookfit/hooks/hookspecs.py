@@ -146,4 +146,7 @@ def on_save_point(state: State) -> None:
 
 @hookspec
 def on_fit_end(state: State, error: BaseException | None) -> None:
-    """The run has ended, by `error` if there is one. It comes whenever `on_fit_setup` completed."""
+    """The run has ended, by `error` if there is one.
+
+    It comes only if every plugin's `on_fit_setup` completed. Undo a setup with `state.add_cleanup`.
+    """

@@ -31,11 +31,19 @@ def check_callables(model: Any, loss: Any, forward: Any, weight: Any) -> None:
             raise UsageError(f"{name}= is a class. Pass an instance: {name}={value.__name__}().")
         if value is not None and not callable(value):
             raise UsageError(f"{name}={value!r} cannot be called. Pass a function {forms[name]}.")
+        check_state_methods(f"{name}=", value, UsageError)
     if loss is not None and forward is not None:
         raise UsageError(
             "loss= would be ignored, because forward= computes the loss. "
             "Call the loss inside forward, and leave loss= out."
         )
+
+
+def check_state_methods(what: str, value: Any, error: type[UsageError]) -> None:
+    methods = ("state_dict", "load_state_dict")
+    for has, lacks in (methods, methods[::-1]):
+        if hasattr(value, has) and not hasattr(value, lacks):
+            raise error(f"{what} has {has} but no {lacks}, so it would not be resumed. Add that.")
 
 
 def resolve_device(given: Any, model: nn.Module, world: World) -> torch.device:

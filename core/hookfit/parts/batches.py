@@ -89,7 +89,8 @@ class Objective:
             return Output(None, prediction, target)
         if self._shifted and target is not None:
             prediction, target = prediction[..., :-1, :], target[..., 1:]
-        class_dim = -1 if prediction is not result else None
+        # Logits of four dimensions are images, whose classes come first.
+        class_dim = -1 if prediction is not result and getattr(prediction, "ndim", 4) < 4 else None
         if self.own_loss is None or target is None:
             return reduced(Output(loss, prediction, target, class_dim=class_dim))
         if self.cross_entropy and prediction.shape[:-1] == target.shape:

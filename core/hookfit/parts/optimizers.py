@@ -101,10 +101,18 @@ def adopt(optimizers: Sequence[Optimizer], modules: Mapping[str, nn.Module]) -> 
     count = len(group["params"])
     group["params"].extend(extra.values())
     group.get("param_names", []).extend(extra)
-    if extra and isinstance(optimizer, torch.optim.Adagrad):  # It makes its state when built.
-        optimizer.state.update(type(optimizer)(extra.values(), **optimizer.defaults).state)
+
+    def make_state(*_: Any) -> None:
+        if new := [p for p in extra.values() if p.grad is not None and not optimizer.state.get(p)]:
+            optimizer.state.update(type(optimizer)(new, **optimizer.defaults).state)
+
+    # Adagrad makes its state only when it is built, and lazy parameters have no shape yet.
+    late = extra and isinstance(optimizer, torch.optim.Adagrad)
+    handle = optimizer.register_step_pre_hook(make_state) if late else None
 
     def release() -> None:
+        if handle is not None:
+            handle.remove()
         first = optimizer.param_groups[0]
         for parameter in extra.values():
             optimizer.state.pop(parameter, None)

@@ -70,6 +70,7 @@ MISTAKES = [
         [notify("run_optimizer", lambda self: None) for _ in range(2)],
         "'Notify' and 'Notify#2' each replace 'run_optimizer'",
     ),
+    ([notify("state_dict", lambda self: {}, marked=False)], "'Notify' .* no load_state_dict"),
     ([Clashing()], "'Clashing' has hookspecs that cannot be added"),
     ([notify("get_modules", lambda self: make_model())], "Return a mapping of nn.Modules"),
     ([notify("transform_model", lambda self: "model")], "Return a torch.nn.Module"),
