@@ -1,0 +1,95 @@
+"""A line for each epoch, to the standard library's logging."""
+
+import logging
+from typing import Any
+
+from tqdm import tqdm
+
+from hookfit import Record, State, UsageError, hookimpl
+from hookfit_console import text
+from hookfit_console.rows import Rows, counts_steps
+
+_SHOWN_ELSEWHERE = ("kind", "epoch", "step", "samples", "elapsed_s", "samples_per_s", "time")
+
+
+class Log:
+    """Log one line for each epoch and validation: progress, values and elapsed time.
+
+    Args:
+        logger: A logger or its name. The default is the logger "hookfit". If logging has no
+            handler for it, the line is printed.
+        every_epochs: Log every so many epochs. The run's last line is always logged.
+        rank: Log from every process, each line starting with its rank. Otherwise only rank 0 logs.
+        level: The level of the lines.
+
+    Example:
+        logging.basicConfig(filename="train.log", level=logging.INFO)
+        fit(model, data, epochs=100, plugins=[Log(every_epochs=10)])
+    """
+
+    def __init__(
+        self,
+        logger: "logging.Logger | logging.LoggerAdapter[Any] | str | None" = None,
+        every_epochs: int = 1,
+        *,
+        rank: bool = False,
+        level: int = logging.INFO,
+    ) -> None:
+        if logger is None or isinstance(logger, str):
+            logger = logging.getLogger("hookfit" if logger is None else logger)
+        if not isinstance(logger, (logging.Logger, logging.LoggerAdapter)):
+            raise UsageError(
+                f"Log(logger={logger!r}) is not a logger. Pass logging.getLogger(...), or its name."
+            )
+        if type(every_epochs) is not int or every_epochs < 1:
+            raise UsageError(f"Log(every_epochs={every_epochs!r}) must be a whole number from 1.")
+        if not isinstance(level, int):
+            raise UsageError(f"Log(level={level!r}) is not a level. Pass one like logging.INFO.")
+        self.logger, self.every_epochs, self.rank, self.level = logger, every_epochs, rank, level
+
+    @hookimpl
+    def on_fit_setup(self) -> None:
+        self._held: dict[str, Any] | None = None
+
+    @hookimpl
+    def on_fit_start(self, state: State) -> None:
+        self._rows = Rows(state)
+
+    @hookimpl
+    def on_record(self, state: State, record: Record) -> None:
+        if (self.rank or state.world.rank == 0) and (row := self._rows.add(state, record)):
+            self._held = row
+            last = state.total_epochs == state.epoch and record["kind"] == "epoch"
+            if last or state.epoch % self.every_epochs == 0:
+                self._emit(state)
+
+    @hookimpl
+    def on_fit_end(self, state: State) -> None:
+        self._emit(state)
+
+    def _emit(self, state: State) -> None:
+        row, self._held = self._held, None
+        if row is None:
+            return
+        line = self._line(state, row)
+        if self.logger.hasHandlers():
+            with tqdm.external_write_mode(nolock=True):  # A handler may share the bar's terminal.
+                self.logger.log(self.level, line, extra={"hookfit": row})
+        elif state.world.rank == 0:
+            state.print(line, summary=True)
+        else:
+            print(f"{line}\n", end="", flush=True)  # One write, so that ranks do not interleave.
+
+    def _line(self, state: State, row: dict[str, Any]) -> str:
+        parts = [f"[rank {state.world.rank}/{state.world.size}]"] * self.rank
+        if row["epoch"]:
+            parts.append(f"epoch {text.out_of(row['epoch'], state.total_epochs)}")
+        if counts_steps(state):
+            parts.append(f"step {text.out_of(row['step'], state.total_steps)}")
+        if state.total_steps:
+            parts[-1] += f" ({100 * row['step'] // state.total_steps}%)"
+        elif state.settings["epochs"] and row["kind"] == "epoch" and not state.settings["steps"]:
+            parts[-1] += f" ({100 * row['epoch'] // state.settings['epochs']}%)"
+        keys = sorted((key for key in row if key not in _SHOWN_ELSEWHERE), key="lr".__eq__)
+        parts += [f"{key} {text.value(key, row[key])}" for key in keys]
+        return "  ".join([*parts, f"elapsed {text.duration(row['elapsed_s'])}"])

@@ -1,0 +1,101 @@
+"""How each loss moved within an epoch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hookfit import Output, State, hookimpl
+from hookfit_console import tenths, text
+from hookfit_console.tenths import Sums, Tenths
+
+_PARTS = {"first": "first 10%", "last": "last 10%", "all": "all"}
+
+
+class LossSummary:
+    """After each epoch, print each loss's mean over its first tenth, its last, and all of it.
+
+    The losses are the loss itself and those named in `Output.logs`.
+
+    Attributes:
+        means: The latest epoch's, as `{"loss": {"first": 0.9, "last": 0.4, "all": 0.6}}`. A part
+            of the epoch in which a loss did not occur is None.
+
+    Example:
+        fit(model, data, forward=vae_forward, epochs=10, plugins=["loss-summary"])
+    """
+
+    per_process = True
+    reports_only = True
+
+    def __init__(self) -> None:
+        self.means: dict[str, dict[str, float | None]] = {}
+        self._tenths = Tenths(None)
+        self._pending: Sums = {}
+
+    @hookimpl
+    def on_fit_setup(self, state: State) -> None:
+        self.means, self._pending, self._tenths = {}, {}, Tenths(state.steps_per_epoch)
+
+    @hookimpl
+    def on_epoch_start(self, state: State) -> None:
+        self._tenths = Tenths(state.steps_per_epoch)
+
+    @hookimpl(tryfirst=True)
+    def on_batch_end(self, state: State, output: Output) -> None:
+        if state.training and state.in_epoch:
+            losses = {"loss": output.loss, **output.logs}
+            tenths.add(self._pending, {name: _term(each, output) for name, each in losses.items()})
+
+    @hookimpl
+    def on_step_end(self, state: State, skipped: bool) -> None:
+        if state.in_epoch:
+            # The batch's place serves where this plugin joined the run in the middle of an epoch.
+            before = max(self._tenths.steps, state.batch_index // state.settings["accumulate"])
+            self._tenths.add(before + 1, {} if skipped else self._pending)
+        self._pending = {}
+
+    @hookimpl
+    def on_epoch_end(self, state: State) -> None:
+        everyone = state.world.gather((*self._tenths.ends(), self._tenths.names))
+        firsts, lasts, names = zip(*everyone, strict=True)
+        first, last = tenths.joined(firsts), tenths.joined(lasts)
+        self._tenths = Tenths(state.steps_per_epoch)
+        self.means = {
+            name: {
+                "first": _mean(first, name),
+                "last": _mean(last, name),
+                "all": state.history[-1].get(f"train/{name}"),
+            }
+            for name in dict.fromkeys(name for each in names for name in each)
+        }
+        cells = max(map(text.width, self.means), default=0)
+        for name, means in self.means.items():
+            parts = (f"{_PARTS[part]} {text.value('', mean):>8}" for part, mean in means.items())
+            state.print("   ".join([f"  {text.right(name, cells)}:", *parts]))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._tenths.state_dict() if self._tenths.steps else {}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if saved:
+            self._tenths.load_state_dict(saved)
+
+
+def _term(value: Any, output: Output) -> tuple[Any, Any]:
+    """A batch's sum and weight, as in the engine's own means. No items add nothing."""
+    if isinstance(value, Tensor) and not value.is_cpu:
+        value = value.reshape(()).to(torch.float32 if value.is_mps else torch.float64, copy=True)
+    else:
+        value = float(value)
+    weight: Any = output.weight
+    total = value if output.reduction == "sum" else value * weight
+    if isinstance(weight, Tensor):
+        return torch.where(weight > 0, total, 0.0), weight
+    return total if weight else 0.0, weight
+
+
+def _mean(sums: Sums, name: str) -> float | None:
+    total, weight = sums.get(name, (0.0, 0.0))
+    return total / weight if weight else None

@@ -1,0 +1,140 @@
+"""An aligned row for each epoch."""
+
+import shutil
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from hookfit import HookfitWarning, Record, State, UsageError, hookimpl
+from hookfit_console import text
+from hookfit_console.rows import Rows, counts_steps
+
+_GAP = "  "
+_LAST = ("lr", "samples_per_s", "time")
+_SPARED = ("samples_per_s", "lr", "time")  # In this order, where the terminal lacks room.
+_COUNTERS = ("kind", "epoch", "step", "samples", "elapsed_s")
+_TITLES = {"samples_per_s": "samples/s", "elapsed_s": "elapsed"}
+# Room for the usual values, so that the header is seldom printed again.
+_LEAST_WIDTHS = {"time": 6, "elapsed_s": 6, "lr": 8, "epoch": 5, "step": 6}
+
+
+class Table:
+    """Print an aligned row for each epoch and validation, in place of the engine's line.
+
+    Args:
+        columns: Record keys or patterns such as "val/*", in the order to show, and "time" for
+            the wall time of a row. The default is every value, then `lr`, `samples_per_s` and
+            `time`. The epoch always comes first.
+
+    Example:
+        fit(model, data, val=val, epochs=10, plugins=[Table(["*/loss", "val/acc", "time"])])
+    """
+
+    def __init__(self, columns: str | Iterable[str] | None = None) -> None:
+        many = isinstance(columns, Iterable) and not isinstance(columns, str)
+        given: list[Any] = list(columns or ()) if many else [columns]
+        if columns is not None and not (given and all(isinstance(each, str) for each in given)):
+            raise UsageError(
+                f"Table(columns={columns!r}) is not a list of record keys. "
+                "Pass names or patterns, such as ['*/loss', 'lr', 'time']."
+            )
+        self.columns: tuple[str, ...] | None = None if columns is None else tuple(given)
+
+    @hookimpl
+    def on_fit_setup(self) -> None:
+        self._seen: dict[str, None] = {}
+        self._widths: dict[str, int] = {}
+        self._widest: dict[str, int] = {}
+        self._spared: tuple[str, ...] = ()
+
+    @hookimpl
+    def on_fit_start(self, state: State) -> None:
+        self._rows = Rows(state)
+        self._seen = {key: None for record in state.history for key in record}
+
+    @hookimpl
+    def on_record(self, state: State, record: Record) -> None:
+        self._seen |= dict.fromkeys(record)
+        if state.world.rank != 0 or (row := self._rows.add(state, record)) is None:
+            return
+        self._seen |= dict.fromkeys(row)
+        cells = {}
+        if state.epoch:
+            cells["epoch"] = text.out_of(state.epoch, state.total_epochs)
+        if counts_steps(state) or "step" in self._widths:
+            cells["step"] = text.out_of(state.step, state.total_steps)
+        for key in self._keys():
+            cells.setdefault(key, text.value(key, row.get(key)))
+        lines = []
+        shown = [key for key in cells if key not in self._spared]
+        if any(text.width(cells[key]) > self._widths.get(key, -1) for key in shown):
+            lines += [""] * bool(self._widths) + self._lay_out(state, cells)
+        state.print("\n".join([*lines, self._line(cells)]), summary=True)
+
+    @hookimpl
+    def on_fit_end(self, state: State, error: BaseException | None) -> None:
+        # A run that was stopped in its first epoch has not shown all its keys.
+        complete = state.epoch > 1 or state.stop_reason in ("epochs", "steps")
+        unmatched = [each for each in self.columns or () if not self._matching(each)]
+        if unmatched and self._widths and complete and error is None:
+            warnings.warn(
+                f"Table(columns=) has {', '.join(map(repr, unmatched))}, which matched nothing. "
+                f"The rows have: {', '.join(self._seen)}.",
+                HookfitWarning,
+                stacklevel=1,
+            )
+
+    def _keys(self) -> list[str]:
+        if self.columns is None:
+            values = [key for key in self._seen if key not in _COUNTERS + _LAST]
+            values.sort(key=lambda key: (not key.startswith("train/"), not key.startswith("val/")))
+            return [*values, *(key for key in _LAST if key in self._seen)]
+        # A plain name has its column from the start, so that a late value finds it waiting.
+        return [
+            key
+            for column in self.columns
+            for key in self._matching(column) or [column] * (not set("*?[") & set(column))
+        ]
+
+    def _matching(self, column: str) -> list[str]:
+        if column in self._seen:
+            return [column]
+        return [key for key in self._seen if key not in _COUNTERS and fnmatchcase(key, column)]
+
+    def _lay_out(self, state: State, cells: Mapping[str, str]) -> list[str]:
+        """Set the widths, and give the header. In a narrow terminal it takes two lines."""
+        least = {
+            **_LEAST_WIDTHS,
+            "epoch": max(5, 2 * len(str(state.total_epochs or 0)) + 1),
+            "step": 2 * len(str(state.total_steps)) + 1 if state.total_steps else 6,
+        }
+        for key, cell in cells.items():
+            self._widest[key] = max(self._widest.get(key, least.get(key, 7)), text.width(cell))
+        titles = {key: _TITLES.get(key, key) for key in cells}
+        upper = {key: "".join(key.rpartition("/")[:2]) for key in cells}
+        lower = {key: _TITLES.get(key, key.rpartition("/")[2]) for key in cells}
+        choices: list[tuple[list[dict[str, str]], tuple[str, ...]]] = [([titles], ())]
+        choices.append(([upper, lower], ()))
+        if self.columns is None:
+            choices += [([upper, lower], _SPARED[:count]) for count in (1, 2, 3)]
+        for header, spared in [*choices, choices[0]]:
+            self._widths = {
+                key: max(self._widest[key], *(text.width(line[key]) for line in header))
+                for key in cells
+                if key not in spared
+            }
+            self._spared = spared
+            if text.width(self._line(cells)) <= _room():
+                break
+        rule = {key: "-" * width for key, width in self._widths.items()}
+        return [self._line(line).rstrip() for line in (*header, rule)]
+
+    def _line(self, cells: Mapping[str, str]) -> str:
+        return _GAP.join(text.right(cells[key], width) for key, width in self._widths.items())
+
+
+def _room() -> float:
+    is_terminal = sys.stdout is not None and sys.stdout.isatty()
+    return shutil.get_terminal_size().columns if is_terminal else float("inf")
