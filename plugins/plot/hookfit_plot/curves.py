@@ -1,0 +1,122 @@
+"""From records to the points of curves."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from hookfit import Monitor, State, UsageError
+from hookfit_plot.steps import OF_RUN, StepCurves
+
+Points = list[tuple[float, float]]  # Steps and values.
+
+COUNTERS = ("epoch", "step", "samples", "elapsed_s")
+
+
+@dataclass
+class Curves:
+    """What there is to draw of one run."""
+
+    history: dict[str, Points] = field(default_factory=dict)
+    steps: dict[str, Points] = field(default_factory=dict)
+    epoch_ends: dict[int, int] = field(default_factory=dict)  # From the step to the epoch.
+    counts_steps: bool = False
+
+    @property
+    def keys(self) -> list[str]:
+        return list({**self.history, **self.steps})
+
+    @property
+    def counts_epochs(self) -> bool:
+        return not self.counts_steps and len(self.epoch_ends) > 1
+
+    def in_epochs(self, steps: Any) -> Any:
+        """Steps as fractions of epochs. Past the last epoch's end, its pace goes on."""
+        ends, epochs = [0, *self.epoch_ends], [0, *self.epoch_ends.values()]
+        pace = (epochs[-1] - epochs[-2]) / max(ends[-1] - ends[-2], 1)
+        return np.interp(steps, ends, epochs) + np.maximum(np.subtract(steps, ends[-1]), 0) * pace
+
+    def best(self, monitor: Monitor | None) -> tuple[str, float, float] | None:
+        """The key, step and value of the best record. By default, of the first validation loss."""
+        if monitor is None:
+            losses = [key for key in self.history if key[:4] == "val/" and key[-5:] == "/loss"]
+            if not losses:
+                return None
+            monitor = Monitor(min(losses, key=lambda key: key != "val/loss"))
+        found = None
+        for step, value in self.history.get(monitor.key, ()):
+            if monitor.improves(value, found and found[2]):
+                found = monitor.key, step, value
+        return found
+
+
+def of_state(state: State) -> Curves:
+    curves = of_records(state.history)
+    curves.counts_steps = state.settings["steps"] is not None
+    if steps := OF_RUN.get(state.hooks):
+        curves.steps = steps.points()
+    return curves
+
+
+def of_records(records: Iterable[Mapping[str, Any]]) -> Curves:
+    curves, steps = Curves(), StepCurves()
+    for record in records:
+        step = int(record["step"])
+        if record["kind"] == "epoch":
+            curves.epoch_ends[step] = int(record["epoch"])
+        for key, value in numbers(record).items():
+            if record["kind"] == "step":
+                steps.add(key, step, value)
+            else:  # NaN leaves a gap in the line.
+                point = step, value if math.isfinite(value) else math.nan
+                curves.history.setdefault(key, []).append(point)
+    curves.steps = steps.points()
+    return curves
+
+
+def numbers(record: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        key: float(value)
+        for key, value in record.items()
+        if key not in COUNTERS and isinstance(value, (float, Real))
+    }
+
+
+def wanted(key: str, patterns: tuple[str, ...] | None) -> bool:
+    if patterns is None:
+        return key != "samples_per_s"
+    return any(key == pattern or fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def unmatched(patterns: tuple[str, ...] | None, keys: Iterable[str]) -> str | None:
+    """A sentence on the patterns that match none of `keys`, if there are any."""
+    keys = list(dict.fromkeys(keys))
+    missing = [each for each in patterns or () if not any(wanted(key, (each,)) for key in keys)]
+    if not missing:
+        return None
+    return (
+        f"keys= has {', '.join(map(repr, missing))}, which matched nothing. "
+        f"The records have: {', '.join(keys)}."
+    )
+
+
+def checked_keys(keys: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    if keys is None:
+        return None
+    patterns = tuple(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else (keys,)
+    if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
+        raise UsageError(
+            f"keys={keys!r} is not a list of record keys. "
+            "Pass names or patterns, such as ['*/loss', 'lr']."
+        )
+    return patterns
+
+
+def checked_monitor(monitor: str | None, mode: str | None) -> Monitor | None:
+    if monitor is None and mode is not None:
+        raise UsageError(f"mode={mode!r} would be ignored without monitor=. Pass both, or neither.")
+    return None if monitor is None else Monitor(monitor, mode)

@@ -1,0 +1,184 @@
+"""The layout: a panel for each quantity, with its splits and runs together."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.lines import Line2D
+
+from hookfit import Monitor
+from hookfit_plot.curves import Curves, wanted
+from hookfit_plot.picture import FAINT_INK, GRID, INK, Picture, own_style
+
+_COLOURS = ("#2f6fd6", "#e8702a", "#1f9d6b", "#9a55c8", "#d1405f", "#17a2b8", "#8c6d31", "#57606a")
+_DASHES: tuple[Any, ...] = ((0, (3, 1.6)), "-", ":", "-.")
+_TITLES = {"lr": "learning rate", "samples_per_s": "samples per second"}
+_FAINT: dict[str, Any] = {"linewidth": 0.8, "alpha": 0.3}
+_MOST_MARKERS = 30
+_LOG_RATIO = 50
+
+
+def draw(
+    runs: Mapping[str, Curves], keys: tuple[str, ...] | None, monitor: Monitor | None
+) -> Picture:
+    panels = _panels([key for run in runs.values() for key in run.keys if wanted(key, keys)])
+    splits = list(dict.fromkeys(["train", *(s for each in panels.values() for s in each.values())]))
+    splits.sort(key=lambda split: split != "train" and (split != "val") + 1)
+    by_epoch = all(run.counts_epochs for run in runs.values())
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
+    rows = -(-len(panels) // columns)
+    with own_style():
+        size = max(3.7 * columns, 5.6), 2.9 * rows + 0.6
+        layout = ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.08)
+        picture = Picture(figsize=size, dpi=150, layout=layout)
+        FigureCanvasAgg(picture)
+        all_axes = []
+        for index, (name, members) in enumerate(panels.items(), 1):
+            axes = picture.add_subplot(rows, columns, index, title=_TITLES.get(name, name))
+            for number, run in enumerate(runs.values()):
+                for key, split in members.items():
+                    look = _look(number if len(runs) > 1 else None, split, splits)
+                    _draw_key(axes, run, key, by_epoch, look)
+            _scale(axes, name)
+            _frame(axes, by_epoch)
+            all_axes.append(axes)
+        right = max(0, *(axes.dataLim.x1 for axes in all_axes)) or 1
+        for axes in all_axes:
+            axes.set_xlim(0, right * 1.03)
+
+        legend: list[tuple[str, dict[str, Any]]] = []
+        for number, (label, run) in enumerate(runs.items()):
+            colour = _COLOURS[number % len(_COLOURS)] if len(runs) > 1 else INK
+            best = _mark_best(all_axes, list(panels.values()), run, monitor, by_epoch, colour)
+            if len(runs) > 1:
+                legend.append((f"{label}, {best}" if best else label, {"color": colour}))
+            elif best:
+                legend.append((best, {**_ring(colour), "linestyle": ""}))
+        shown = [s for s in splits if s and any(s in each.values() for each in panels.values())]
+        looks = [(split, _look(0 if len(runs) > 1 else None, split, splits)) for split in shown]
+        if len(runs) > 1:
+            _add_legend(picture, legend + [(s, {**look, "color": INK}) for s, look in looks])
+        else:
+            if any(str(line.get_label()).endswith(" by step") for line in all_axes[0].lines):
+                looks.insert(1, ("train, by step", {"color": _COLOURS[0], **_FAINT}))
+            _add_legend(picture, looks + legend)
+    return picture
+
+
+def _panels(keys: list[str]) -> dict[str, dict[str, str]]:
+    """For each quantity, its keys and their splits: `val/hard/acc` is `acc` of `val/hard`."""
+    sets = {key[:-5] for key in keys if key.startswith("val/") and key.endswith("/loss")}
+    splits = [*sorted(sets - {"val"}, key=len, reverse=True), "train", "val"]
+    panels: dict[str, dict[str, str]] = {}
+    for key in keys:
+        split = next((each for each in splits if key.startswith(f"{each}/")), "")
+        panels.setdefault(key[len(split) + 1 :] if split else key, {})[key] = split
+    return dict(sorted(panels.items(), key=lambda item: (item[0] != "loss", item[0] in _TITLES)))
+
+
+def _look(run: int | None, split: str, splits: list[str]) -> dict[str, Any]:
+    """In one run the colour tells the split. Among several it tells the run."""
+    index = [each for each in splits if each].index(split) if split else None
+    if run is None:
+        return {"color": _COLOURS[-1 if index is None else index % len(_COLOURS)]}
+    alone = index is None or len(set(splits) - {""}) == 1
+    dashes = "-" if alone else _DASHES[(index or 0) % len(_DASHES)]
+    return {"color": _COLOURS[run % len(_COLOURS)], "linestyle": dashes}
+
+
+def _draw_key(axes: Axes, run: Curves, key: str, by_epoch: bool, look: dict[str, Any]) -> None:
+    coarse, fine = run.history.get(key, []), run.steps.get(key, [])
+    lines = [(coarse, False)]
+    if key == "lr":  # Both kinds are readings of one schedule.
+        lines = [(sorted([*fine, *coarse]), False)]
+    elif len(fine) > len(coarse):
+        # Step records lead where there are too few epochs to make a curve.
+        lines = [(fine, True), *lines] if len(coarse) > 2 else [(fine, False)]
+    for points, faint in lines:
+        if not points or (faint and "linestyle" in look):
+            continue
+        steps, values = np.array(points, dtype=float).T
+        x = run.in_epochs(steps) if by_epoch else steps
+        if faint:
+            axes.plot(x, values, **look, **_FAINT, label=f"{key} by step")
+        else:
+            few = len(points) <= (1 if key == "lr" else _MOST_MARKERS)
+            bold = {**look, "marker": "o" if few else "", "markersize": 3.2, "linewidth": 1.7}
+            axes.plot(x, values, **bold, zorder=3, label=key)
+
+
+def _scale(axes: Axes, name: str) -> None:
+    """Fit the view to the bold lines, so that a wild first step does not flatten them."""
+    parts = []
+    for line in axes.lines:
+        values = np.asarray(line.get_ydata())
+        values = values[np.isfinite(values)]
+        if values.size:
+            parts.append(np.percentile(values, [3, 97]) if line.get_alpha() else values)
+    if not parts:
+        return
+    low, high = float(np.concatenate(parts).min()), float(np.concatenate(parts).max())
+    axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-5, 6))
+    if name == "lr" and high > 0:
+        axes.set_ylim(-0.03 * high, 1.06 * high)
+    elif name.endswith("loss") and low > 0 and high > _LOG_RATIO * low:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(lambda value, place: f"{value:.6g}")
+        axes.yaxis.set_minor_locator(ticker.NullLocator())
+        axes.set_ylim(low / 1.4, high * 1.4)
+    elif high - low > 1e-9 * abs(high):
+        axes.set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
+
+
+def _frame(axes: Axes, by_epoch: bool) -> None:
+    axes.set_xlabel("epoch" if by_epoch else "step")
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep="", useMathText=False))
+    if axes.get_yscale() == "linear":
+        axes.yaxis.set_major_locator(ticker.MaxNLocator(7, steps=[1, 2, 5, 10]))
+    axes.tick_params(length=0, labelcolor=FAINT_INK, labelsize=8.5, pad=4)
+    axes.grid(color=GRID, linewidth=0.8)
+
+
+def _mark_best(
+    all_axes: list[Axes],
+    panels: list[dict[str, str]],
+    run: Curves,
+    monitor: Monitor | None,
+    by_epoch: bool,
+    colour: str,
+) -> str | None:
+    """Mark the best record, and say what it is."""
+    if (best := run.best(monitor)) is None:
+        return None
+    key, step, value = best
+    x = float(run.in_epochs(step)) if by_epoch else step
+    for axes, members in zip(all_axes, panels, strict=True):
+        axes.axvline(x, color=colour, linewidth=0.8, linestyle=(0, (2, 3)), alpha=0.55, zorder=2)
+        if key in members:
+            axes.plot([x], [value], **_ring(colour), zorder=4, clip_on=False, label="best")
+    at_end = by_epoch and step in run.epoch_ends
+    place = f"epoch {run.epoch_ends[int(step)]}" if at_end else f"step {int(step):,}"
+    return f"best {key} {value:.4g} at {place}"
+
+
+def _ring(colour: str) -> dict[str, Any]:
+    return {"marker": "o", "markersize": 8.5, "color": colour, "fillstyle": "none", "mew": 1.3}
+
+
+def _add_legend(picture: Picture, entries: list[tuple[str, dict[str, Any]]]) -> None:
+    if not entries:
+        return
+    labels = [label for label, _ in entries]
+    inches = [0.55 + 0.07 * len(label) for label in labels]
+    room = picture.get_figwidth()
+    columns = len(labels) if sum(inches) < room else max(1, int(room / max(inches)))
+    picture.set_figheight(picture.get_figheight() + 0.2 * ((len(labels) - 1) // columns))
+    handles = [Line2D([], [], **{"linewidth": 1.7, **look}) for _, look in entries]
+    legend = picture.legend(handles, [""] * len(labels), loc="outside lower center", ncols=columns)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)  # Given to legend(), one that starts with "_" would be dropped.

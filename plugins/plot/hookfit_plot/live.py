@@ -1,0 +1,170 @@
+"""The plugin."""
+
+import importlib
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping
+from itertools import count
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from hookfit import HookfitWarning, Record, State, UsageError, hookimpl
+from hookfit_plot import curves
+from hookfit_plot.drawing import draw
+from hookfit_plot.picture import format_of, save
+from hookfit_plot.steps import OF_RUN, StepCurves
+
+_FIRST_WAIT_S = 3.0
+_WAIT_PER_DRAWING_SECOND = 20
+
+
+class Plot:
+    """Keep `run_dir/curves.png` current. In a notebook, also redraw it in place.
+
+    Args:
+        filename: The file's name inside `run_dir`. Its ending chooses the format.
+        keys: The record keys to draw, or patterns such as "val/*". The default is every value
+            but `samples_per_s`.
+        monitor: The key whose best value is marked. The default is the validation loss.
+        mode: "min" or "max". It may be left out for a key that ends in "loss".
+        every_s: The least time between two drawings. By default it is twenty times what a drawing
+            takes. The run's end is always drawn.
+
+    Attributes:
+        path: The file of the current or latest run.
+
+    Example:
+        fit(model, data, val=val, epochs=10, run_dir="runs/first", plugins=["plot"])
+    """
+
+    reports_only = True
+    path: Path
+
+    def __init__(
+        self,
+        filename: str | os.PathLike[str] = "curves.png",
+        *,
+        keys: str | Iterable[str] | None = None,
+        monitor: str | None = None,
+        mode: str | None = None,
+        every_s: float | None = None,
+    ) -> None:
+        self.filename = Path(filename)
+        if len(self.filename.parts) != 1:
+            raise UsageError(
+                f"Plot(filename={str(filename)!r}) is not a plain file name. "
+                "Choose the folder with fit(run_dir=...)."
+            )
+        if every_s is not None and not (isinstance(every_s, (int, float)) and every_s >= 0):
+            raise UsageError(f"Plot(every_s={every_s!r}) must be a number of seconds, or None.")
+        self._format = format_of(self.filename)
+        self.keys, self.monitor = curves.checked_keys(keys), curves.checked_monitor(monitor, mode)
+        self.every_s = every_s
+        self._steps = StepCurves()
+
+    @hookimpl
+    def on_fit_setup(self, state: State) -> None:
+        if self.monitor:
+            self.monitor.check(state)
+        self.path = (state.run_dir / self.filename).absolute()
+        self._steps = StepCurves()
+        OF_RUN.setdefault(state.hooks, self._steps)
+        self._seen: dict[str, None] = {}
+        self._stale = self._warned = False
+        self._display: Any = None
+
+    @hookimpl
+    def on_fit_start(self, state: State) -> None:
+        if state.world.rank != 0:
+            return
+        try:
+            self._take_over(state)
+        except OSError as error:
+            raise UsageError(
+                f"Plot cannot write {self.path}: {error.strerror}. "
+                "Pass a run_dir= that you can write to."
+            ) from error
+        if _in_notebook():  # The picture's place is taken now, or it would split a table.
+            self._display = _ipython().display({"text/plain": ""}, raw=True, display_id=True)
+        self._stale = state.resumed
+        self._due = perf_counter() + (_FIRST_WAIT_S if self.every_s is None else self.every_s)
+
+    @hookimpl
+    def on_record(self, state: State, record: Record) -> None:
+        if self.monitor:
+            self.monitor.read(state, record)  # It refuses a key that the records lack.
+        values = curves.numbers(record)
+        self._seen |= dict.fromkeys(values)
+        if record["kind"] == "step":
+            for key, value in values.items():
+                if curves.wanted(key, self.keys):
+                    self._steps.add(key, record["step"], value)
+        self._stale = state.world.rank == 0
+
+    @hookimpl(trylast=True)  # A checkpoint is more urgent.
+    def on_save_point(self, state: State) -> None:
+        # Asked after every step, so a record that came too soon is drawn once its time has come.
+        if self._stale and perf_counter() >= self._due:
+            self._redraw(state)
+
+    @hookimpl
+    def on_fit_end(self, state: State, error: BaseException | None) -> None:
+        if self._stale:
+            self._redraw(state)
+        # A run that was stopped in its first epoch has not shown all its keys.
+        complete = state.epoch > 1 or state.stop_reason in ("epochs", "steps")
+        if self._seen and complete and error is None and state.world.rank == 0:
+            earlier = (key for record in state.history for key in curves.numbers(record))
+            if problem := curves.unmatched(self.keys, [*self._seen, *earlier]):
+                warnings.warn(f"Plot's {problem}", HookfitWarning, stacklevel=1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._steps.state_dict()
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._steps.load_state_dict(saved)
+
+    def _take_over(self, state: State) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self.path.parent).close()
+        if self.path.is_dir():
+            raise IsADirectoryError(0, "it is a folder")
+        if self.path.exists() and not state.resumed:
+            names = (self.path.with_stem(f"{self.path.stem}.{number}") for number in count(1))
+            aside = self.path.rename(next(name for name in names if not os.path.lexists(name)))
+            text = f"{self.path} is from an earlier run, and is kept as {aside.name}."
+            state.print(text, file=sys.stderr)
+
+    def _redraw(self, state: State) -> None:
+        began, self._stale = perf_counter(), False
+        run = curves.of_state(state)
+        run.steps = self._steps.points()
+        if not any(curves.wanted(key, self.keys) for key in run.keys):
+            return
+        picture = draw({"": run}, self.keys, self.monitor)
+        content = picture.render(self._format)
+        try:
+            save(self.path, content)
+        except OSError as error:  # A full disk or a viewer's lock is no reason to end the run.
+            if not self._warned:
+                message = f"Plot could not write {self.path}: {error.strerror}. It will try again."
+                warnings.warn(message, HookfitWarning, stacklevel=1)
+            self._warned = self._stale = True
+        if self._display is not None:
+            png = content if self._format == "png" else picture.render()
+            self._display.update(_ipython().Image(png, format="png", width=picture.shown_width))
+        now = perf_counter()
+        wait = (now - began) * _WAIT_PER_DRAWING_SECOND if self.every_s is None else self.every_s
+        self._due = now + wait
+
+
+def _ipython() -> Any:
+    return importlib.import_module("IPython.display")
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
