@@ -24,7 +24,7 @@ class ChannelsLast:
     def __init__(self) -> None:
         self._to_undo: dict[object, list[tuple[nn.Parameter, tuple[int, ...]]]] = {}
 
-    @hookimpl(tryfirst=True)  # DDP and the compiler fix the strides that they find.
+    @hookimpl(tryfirst=True)  # Plugins that wrap or copy the model keep the strides they find.
     def transform_model(self, state: State, model: nn.Module) -> None:
         before = []
         for parameter in _convertible(model):

@@ -34,7 +34,7 @@ class Compile:
         if not _may_use_cuda_graphs(options):
             vars(self).update(dict.fromkeys(_GRAPH_HOOKS))  # Hidden, so that they cost nothing.
 
-    @hookimpl(trylast=True)  # Around DDP, the compiler can overlap its all-reduces with backward.
+    @hookimpl(trylast=True)  # So that what other plugins wrap around the model is compiled too.
     def transform_model(self, model: nn.Module) -> nn.Module:
         try:
             return torch.compile(model, **self.options)  # type: ignore[return-value]

@@ -1,0 +1,128 @@
+"""The speed plugins in two real processes, which run this file."""
+
+import contextlib
+import io
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from hookfit import UsageError, fit, get_weights, hookimpl, snapshot
+from hookfit_speed import AMP, ChannelsLast, Compile, FastBatches, Profile
+from reference import ROOT, StopAt, make_batches, make_loader, make_model, sgd
+
+
+def train(*plugins, model=None, data=None, **options):
+    model = make_model(dropout=0.2) if model is None else model
+    data = make_loader(22, shuffle=True) if data is None else data
+    return fit(model, data, optimizer=sgd, epochs=2, plugins=plugins, progress=False, **options)
+
+
+def weights(state):
+    return {name: value.clone() for name, value in get_weights(state.model).items()}
+
+
+def overflow_in_one_shard(parallel):
+    amp, skips = AMP("fp16", init_scale=256, growth_interval=3), []
+
+    class Spoil:
+        @hookimpl
+        def on_batch_end(self, state):
+            if state.step == 2 and state.world.rank == 1:
+                gradient = state.model[0].weight.grad
+                (gradient.to_local() if parallel == "fsdp" else gradient)[0, 0] = torch.inf
+
+        @hookimpl
+        def on_step_end(self, skipped):
+            skips.append(skipped)
+
+    state = train(Spoil(), parallel, amp, model=make_model(), data=make_batches(*[4] * 6))
+    return skips, amp.scale, weights(state)
+
+
+def convolve(*plugins):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Unflatten(1, (2, 3, 1)), nn.Conv2d(2, 3, (3, 1)), nn.Flatten())
+    try:
+        return weights(train(*plugins, model=model))
+    except UsageError as error:
+        return str(error)
+
+
+def work():
+    found = {}
+    for name in ("ddp", "fsdp"):
+        stopped = snapshot(train(FastBatches(), name, StopAt(4)))
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            profiled = weights(train(Profile(), name, AMP("fp16", init_scale=256)))
+        found[name] = {
+            "plain": weights(train(name)),
+            "same": [
+                weights(train(FastBatches(), name)),
+                weights(train(name, FastBatches(), resume=stopped)),
+                weights(train(Compile(backend="eager"), name)),
+            ],
+            "profiled": (printed.getvalue(), profiled),
+            "overflow": overflow_in_one_shard(name),
+            "layouts": [convolve(name), convolve(ChannelsLast(), name)],
+            "reversed": convolve(name, ChannelsLast()),
+        }
+    return found
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("processes")
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    command = [sys.executable, __file__]
+    ranks = [subprocess.Popen([*command, rank], cwd=folder, env=env) for rank in "01"]
+    try:
+        assert [rank.wait(240) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [torch.load(folder / f"{rank}.pt") for rank in "01"]
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_fast_batches_and_compile_change_no_weight(results, name):
+    for rank in results:
+        for each in rank[name]["same"]:
+            torch.testing.assert_close(each, results[0][name]["plain"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_an_overflow_in_one_process_skips_the_step_in_all(results, name):
+    batches = make_batches(8, 8, 8)
+    expected = make_model()
+    fit(expected, [batches[0], batches[2], *batches], optimizer=sgd)
+    for rank in results:
+        skips, scale, trained = rank[name]["overflow"]
+        assert (skips, scale) == ([False, True, False, False, False, False], 256)
+        torch.testing.assert_close(trained, expected.state_dict(), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_only_rank_zero_prints_a_profile(results, name):
+    (first, trained), (second, _) = (rank[name]["profiled"] for rank in results)
+    assert f"plugin {name.upper()}" in first
+    assert not second
+    torch.testing.assert_close(trained, results[0][name]["plain"], rtol=0, atol=1e-3)
+
+
+def test_channels_last_works_under_ddp_and_is_refused_under_fsdp(results):
+    for rank in results:
+        plain, first = rank["ddp"]["layouts"]
+        torch.testing.assert_close([first, rank["ddp"]["reversed"]], [plain, plain])
+        assert "contiguous" in rank["fsdp"]["layouts"][1]
+        assert "contiguous" in rank["fsdp"]["reversed"]
+
+
+if __name__ == "__main__":
+    store = torch.distributed.FileStore("store", 2)
+    torch.distributed.init_process_group("gloo", store=store, rank=int(sys.argv[1]), world_size=2)
+    torch.save(work(), f"{sys.argv[1]}.pt")
+    torch.distributed.destroy_process_group()
