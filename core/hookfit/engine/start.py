@@ -1,5 +1,6 @@
 """Starting a training run."""
 
+import inspect
 import numbers
 import warnings
 from collections.abc import Callable, Mapping
@@ -194,7 +195,12 @@ def _keep_in_lockstep(run: Run) -> None:
             lockstep.agree()  # As in one process, no hook sees the gradients of a skipped step.
             return function(*values)
 
-        return call if hook == "on_gradients" else function
+        def wrap(*values: Any) -> Any:
+            return (yield from call(*values))
+
+        if hook != "on_gradients":
+            return function
+        return wrap if inspect.isgeneratorfunction(function) else call
 
     dispatch.intercept(agree_first)
 

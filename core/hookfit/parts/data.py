@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from hookfit.values.errors import UsageError
 
 _HOLD_OUT_SEED = 0
+# Wrappers of data, plugins' too, are seen through by these attributes.
 _INNER = ("sampler", "batch_sampler", "dataset")
 
 
