@@ -77,7 +77,12 @@ def _panels(keys: list[str]) -> dict[str, dict[str, str]]:
     for key in keys:
         split = next((each for each in splits if key.startswith(f"{each}/")), "")
         panels.setdefault(key[len(split) + 1 :] if split else key, {})[key] = split
-    return dict(sorted(panels.items(), key=lambda item: (item[0] != "loss", item[0] in _TITLES)))
+
+    def place(name: str) -> tuple[bool, ...]:
+        validated = any(key.startswith("val/") for key in panels[name])
+        return name != "loss", name in _TITLES, not validated
+
+    return {name: panels[name] for name in sorted(panels, key=place)}
 
 
 def _look(run: int | None, split: str, splits: list[str]) -> dict[str, Any]:
