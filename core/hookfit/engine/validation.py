@@ -70,7 +70,7 @@ def score(state: State, sets: Sets, argument: str) -> dict[str, float]:
     scores = {}
     for name, data in sets.items():
         run.val_means = means = Means()
-        run.metrics.reset()
+        run.metrics.reset(run.world, state.device)
         label = argument if name is None else f"{argument}[{name!r}]"
         for output, size in outputs(evolve(state, val_set=name), iter(data), length(data), label):
             means.add(measure(output, size, run.metrics))

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from hookfit.parts.batches import IGNORED, Number, to_number
+from hookfit.parts.pooling import Pool
 from hookfit.values.errors import UsageError
 from hookfit.values.output import Output
+from hookfit.values.world import World
 
 
 def accuracy(
@@ -108,15 +110,16 @@ class Metrics:
                 values[name] = scalar(value, f"The result of metrics[{name!r}]")
         return values
 
-    def reset(self) -> None:
-        for metric in self.objects.values():
-            metric.reset()
+    def reset(self, world: World, device: torch.device) -> None:
+        self._pool = Pool(self.objects.values(), world, device)
 
     def update(self, output: Output) -> None:
-        for metric in self.objects.values():
-            metric.update(*_compared(output))
+        if self.objects:
+            self._pool.update(*_compared(output))
 
     def compute(self) -> dict[str, float]:
+        self._pool.join()
+        del self._pool
         values = {}
         for name, metric in self.objects.items():
             result = metric.compute()

@@ -44,7 +44,7 @@ class Progress:
             if self._bar is None:
                 self._bar = self._new_bar(total)
             bar = self._bar
-            bar.desc, bar.unit, bar.postfix = title, unit, None
+            bar.desc, bar.unit, bar.postfix = title, f" {unit}", None
             bar.bar_format = _BAR if total else _COUNTER
             bar.total = total
             bar.reset(total)

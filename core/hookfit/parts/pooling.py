@@ -1,0 +1,63 @@
+"""Whole-set metrics over several processes."""
+
+import copy
+from collections.abc import Iterable
+from itertools import zip_longest
+from typing import Any
+
+import torch
+
+from hookfit.parts.trees import map_tensors, to_device
+from hookfit.values.world import World
+
+
+class Pool:
+    """Updates metrics so that `compute()` covers the batches of every process.
+
+    A torchmetrics metric joins its own states. Any other is shown all batches at the end.
+    """
+
+    def __init__(self, metrics: Iterable[Any], world: World, device: torch.device) -> None:
+        self._world, self._device = world, device
+        self._at_once: list[Any] = []
+        self._at_the_end: list[Any] = []
+        for metric in metrics:
+            metric.reset()
+            joins = world.size == 1 or any(part.sync_on_compute for part in _parts(metric))
+            (self._at_once if joins else self._at_the_end).append(metric)
+        self._kept: list[Any] = []
+
+    def update(self, prediction: Any, target: Any) -> None:
+        for metric in self._at_once:
+            metric.update(prediction, target)
+        if self._at_the_end or (self._world.size > 1 and not self._kept):
+            self._kept.append(map_tensors((prediction, target), lambda t: t.to("cpu", copy=True)))
+
+    def join(self) -> None:
+        gather = self._world.gather
+        if self._at_the_end:
+            for turn in zip_longest(*gather(self._kept)):
+                for pair in filter(None, turn):
+                    for metric in self._at_the_end:
+                        metric.update(*to_device(pair, self._device))
+        if self._at_once and self._world.size > 1 and not all(gather(bool(self._kept))):
+            (pair,) = next(filter(None, gather(self._kept[:1])))
+            for metric in () if self._kept else self._at_once:
+                _update_with_nothing(metric, to_device(pair, self._device))
+
+
+def _parts(metric: Any) -> list[Any]:
+    modules = metric.modules() if isinstance(metric, torch.nn.Module) else ()
+    return [each for each in modules if hasattr(each, "sync_on_compute")]
+
+
+def _update_with_nothing(metric: Any, pair: Any) -> None:
+    """Give empty lists of states the others' dtypes and shapes, without which joining crashes."""
+    before = [(part, copy.deepcopy(part.metric_state)) for part in _parts(metric)]
+    metric.update(*pair)
+    for part, states in before:
+        for name, value in states.items():
+            if isinstance(value, list):
+                held = getattr(part, name)[:1] if part._reductions[name] else []
+                value = [torch.atleast_1d(each)[:0] for each in held]
+            setattr(part, name, value)
