@@ -1,6 +1,6 @@
 """The averaged copy of a model's tensors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -26,13 +26,14 @@ class Averages:
         self._averaged: list[tuple[Tensor, Callable[[], Tensor]]] = []
         self._copied: list[tuple[Tensor, Callable[[], Tensor]]] = []
         self._lazy: list[Tensor] = []
+        self._plain_names: dict[str, str] = {}
 
     @torch.no_grad()
     def attach(self, model: nn.Module) -> None:
         """Pair each of the model's tensors with its average, starting those that have none."""
         self.detach()
         self._lazy = [each for each in (*model.parameters(), *model.buffers()) if is_lazy(each)]
-        named = live_tensors(model)
+        named = self.live(model)
         # A module may put a new tensor in a buffer's place, so those are looked up each time.
         readers: dict[Tensor, Callable[[], Tensor]] = {
             buffer: partial(getattr, module, name)
@@ -82,43 +83,37 @@ class Averages:
             gathered[each] = each.full_tensor().cpu() if hasattr(each, "full_tensor") else each
         return {name: gathered[each] for name, each in self.tensors.items()}
 
+    def live(self, model: nn.Module) -> dict[str, Tensor]:
+        """The parameters and saved buffers themselves, by the names that `get_weights` gives."""
+        saved = {
+            k: each for k, each in model.state_dict(keep_vars=True).items() if not is_lazy(each)
+        }
+        if saved.keys() != self._plain_names.keys():  # Seldom, since it gathers a sharded model.
+            self._plain_names = dict(zip(saved, get_weights(model), strict=True))
+        own = {id(each) for each in (*model.parameters(), *model.buffers()) if not each.is_sparse}
+        return {self._plain_names[key]: each for key, each in saved.items() if id(each) in own}
 
-def live_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and saved buffers themselves, by the names that `get_weights` gives."""
-    values = [each for each in model.state_dict(keep_vars=True).values() if not is_lazy(each)]
-    own = {id(each) for each in (*model.parameters(), *model.buffers())}
-    named = zip(get_weights(model), values, strict=True)
-    return {name: each for name, each in named if id(each) in own and not each.is_sparse}
-
-
-@contextmanager
-def swapped_in(model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """Give the model these values for a while, in place."""
-    names = {live: name for name, live in live_tensors(model).items() if name in tensors}
-    kept = {live: live.detach().clone() for live in names}
-    buffers = [
-        (module, *named) for module in model.modules() for named in module.named_buffers("", False)
-    ]
-    try:
-        with torch.no_grad():
+    @contextmanager
+    def swapped_into(self, model: nn.Module, unnoticed: bool) -> Iterator[None]:
+        """Give the model the averages for a while. `unnoticed` keeps its tensors' versions."""
+        names = {live: name for name, live in self.live(model).items() if name in self.tensors}
+        kept = {name: live.detach().clone() for live, name in names.items()}
+        try:
             for live, name in names.items():
-                _overwrite(live, tensors[name])
-        yield
-    finally:
-        for module in model.modules():
-            if hasattr(module, "reshard"):  # FSDP would go on using what it has gathered.
-                module.reshard()  # type: ignore[operator]
-        with torch.no_grad():
-            for live, value in kept.items():
-                _overwrite(live, value)
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer)
+                _overwrite(live.data if unnoticed else live, self.tensors[name])
+            yield
+        finally:
+            # Looked up again: that also makes FSDP drop the averages that it has gathered.
+            for name, live in self.live(model).items():
+                if name in kept:
+                    _overwrite(live.data if unnoticed else live, kept[name])
 
 
 def _local(tensor: Any) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "placements") else tensor  # type: ignore[no-any-return]
 
 
+@torch.no_grad()
 def _overwrite(target: Any, value: Tensor) -> None:
     if hasattr(target, "placements") and not hasattr(value, "placements"):
         from torch.distributed.tensor import distribute_tensor  # Slow to import, and rarely needed.

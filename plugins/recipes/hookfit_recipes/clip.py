@@ -30,7 +30,7 @@ class Clip:
         if max_norm is None and value is None:
             raise UsageError("Clip has no limit. Pass one, as in Clip(1.0) or Clip(value=0.5).")
         for name, given in (("max_norm", max_norm), ("value", value), ("norm_type", norm_type)):
-            if given is not None and not (isinstance(given, Real) and given > 0):
+            if given is not None and not (isinstance(given, (float, Real)) and given > 0):
                 raise UsageError(f"Clip has {name}={given!r}. Pass a number above 0.")
         self.max_norm, self.value, self.norm_type = max_norm, value, norm_type
 

@@ -30,7 +30,7 @@ class EarlyStop:
         min_delta: By how much a value must beat the best to be an improvement.
         mode: "min" or "max". It may be left out only for a key that ends in "loss".
         restore_best: Leave the model with the weights that scored best, if the run ends without
-            an error. Checkpoints and `resume=` still go on from the last step.
+            an error. Its last checkpoint still holds those of the last step.
 
     Attributes:
         best: The best value so far, or None.
@@ -54,12 +54,11 @@ class EarlyStop:
                 f"EarlyStop has patience={patience!r}. Pass a whole number from 1, which stops "
                 "at the first validation that does not improve."
             )
-        if not (isinstance(min_delta, Real) and 0 <= min_delta < math.inf):
+        if not (isinstance(min_delta, (float, Real)) and 0 <= min_delta < math.inf):
             raise UsageError(
                 f"EarlyStop has min_delta={min_delta!r}. Pass 0 or more; mode= gives the direction."
             )
         self.patience, self.min_delta, self.restore_best = patience, min_delta, restore_best
-        self.changes_final_weights = restore_best
         self._reset()
 
     def _reset(self) -> None:
@@ -97,7 +96,7 @@ class EarlyStop:
         weights = self._weights
         if error is None and weights is not None:
             # Cleanups follow every on_fit_end, so a last checkpoint holds the last step's weights.
-            state.add_cleanup(lambda: set_weights(state.model, weights))
+            state.add_cleanup(lambda: _restore(state.model, weights))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -121,6 +120,16 @@ class EarlyStop:
             return
         message = f"EarlyStop starts afresh: in the saved run it {cause}."
         warnings.warn(message, ResumeWarning, stacklevel=2)
+
+
+def _restore(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    def same(now: Any, then: Any) -> bool:
+        return isinstance(now, Tensor) and not now.is_sparse and now.cpu().equal(then)
+
+    current = get_weights(model)  # It may have more: a lazy layer can get its shape late.
+    # If the last step is the best, a write would only make a resume from the State warn.
+    if not all(same(current[name], value) for name, value in weights.items()):
+        set_weights(model, {**current, **weights})
 
 
 def _copy_weights(model: nn.Module) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import State, UsageError, get_weights, hookimpl, set_weights
-from hookfit_recipes.averages import Averages, swapped_in
+from hookfit_recipes.averages import Averages
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -31,7 +31,7 @@ class EMA:
     """
 
     def __init__(self, decay: float = 0.999, *, warmup: bool = False) -> None:
-        if not (isinstance(decay, Real) and 0 <= decay < 1):
+        if not (isinstance(decay, (float, Real)) and 0 <= decay < 1):
             raise UsageError(f"EMA has decay={decay!r}. Pass a number from 0 to below 1.")
         self.decay, self.warmup = float(decay), warmup
         self._reset(None)
@@ -51,8 +51,8 @@ class EMA:
 
     def copy_to(self, model: nn.Module) -> None:
         """Give the averages to `model`, which is the trained one or is built like it."""
-        own = get_weights(model)
-        extra = {name: value for name, value in own.items() if name.endswith("_extra_state")}
+        tensors = self._averages.live(model)
+        extra = {name: value for name, value in get_weights(model).items() if name not in tensors}
         set_weights(model, extra | self.weights)
 
     @hookimpl
@@ -76,7 +76,8 @@ class EMA:
     def run_validation(self, state: State) -> Generator[None, None, None]:
         if not self._made_from(state.model):
             return (yield)
-        with swapped_in(state.model, self._averages.tensors):
+        # After a run, the engine takes a write to the weights for a reason to doubt a resume.
+        with self._averages.swapped_into(state.model, unnoticed=self._left_as is not None):
             return (yield)
 
     @hookimpl

@@ -4,12 +4,11 @@ import difflib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hookfit import State, UsageError, hookimpl
-
-Place = tuple[nn.Module, str]  # Not the parameter itself, which sharding replaces.
 
 
 class Freeze:
@@ -24,7 +23,7 @@ class Freeze:
     """
 
     def __init__(self, patterns: str | Sequence[str], thaw_epoch: int | None = None) -> None:
-        listed = list(patterns) if isinstance(patterns, (list, tuple)) else [patterns]
+        listed: list[Any] = list(patterns) if isinstance(patterns, (list, tuple)) else [patterns]
         if not listed or not all(isinstance(each, str) for each in listed):
             raise UsageError(
                 f"Freeze got a {type(patterns).__name__} that holds no names. Pass a name such as "
@@ -37,112 +36,85 @@ class Freeze:
             )
         self.patterns: list[str] = listed
         self.thaw_epoch = thaw_epoch
-        self._forget()
-
-    def _forget(self) -> None:
-        self._places: list[Place] = []
-        self._norms: list[nn.Module] = []
-        self._dropped: list[nn.Parameter] = []
-        self._frozen = False
-
-    @hookimpl(tryfirst=True)
-    def transform_model(self, state: State) -> None:
-        """Freeze what stays frozen before a wrapper such as DDP fixes its set of parameters."""
-        if not state.training:
-            return
-        self._forget()
-        places, self._norms = self._match(state.model)
-        # Another Freeze that came first has frozen its own for good, and will undo that itself.
-        self._places = [place for place in places if getattr(*place).requires_grad]
-        state.add_cleanup(self._release)
-        if self.thaw_epoch is None:
-            _set_trainable(self._places, False)
+        self._parameters: set[Tensor] = set()
+        self._norms: set[nn.Module] = set()
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
-        self._norms = [module for module in self._norms if module.training]
-        if self.thaw_epoch is not None and not (self._norms and not self._places):
-            held = {p for each in state.optimizers for g in each.param_groups for p in g["params"]}
-            if not any(getattr(*place) in held for place in self._places):
-                raise UsageError(
-                    f"Freeze({self.patterns}) would thaw nothing: those parameters are frozen "
-                    "already, or the optimizer lacks them. Leave them trainable, and give the "
-                    "optimizer all of model.parameters()."
-                )
+        parameters, norms = _match(self.patterns, state.model)
+        # What the caller has frozen stays so.
+        self._parameters = {each for each in parameters if each.requires_grad}
+        self._norms = {each for each in norms if each.training}
+        state.add_cleanup(self._release)
+        if self.thaw_epoch is not None and parameters and not self._parameters & _held(state):
+            raise UsageError(
+                f"Freeze({self.patterns}) would thaw nothing: those parameters are frozen "
+                "already, or the optimizer lacks them. Leave them trainable, and give the "
+                "optimizer all of model.parameters()."
+            )
 
     @hookimpl(tryfirst=True)
     def on_fit_start(self, state: State) -> None:
         self._apply(state)
+        if not any(each.requires_grad for each in _held(state)):
+            raise UsageError(
+                f"Freeze({self.patterns}) leaves the optimizer nothing to train. Match fewer names."
+            )
 
     @hookimpl(tryfirst=True)
     def on_epoch_start(self, state: State) -> None:
-        if self._frozen and not self._holds(state):
+        if self._holds(state) or state.epoch == self.thaw_epoch:
             self._apply(state)
-
-    @hookimpl(tryfirst=True)
-    def on_gradients(self) -> None:
-        for parameter in self._dropped:
-            parameter.grad = None
 
     def _holds(self, state: State) -> bool:
         return self.thaw_epoch is None or max(state.epoch, 1) < self.thaw_epoch
 
     def _apply(self, state: State) -> None:
-        self._frozen = self._holds(state)
-        holding = [
-            each
-            for each in state.hooks.plugins.values()
-            if isinstance(each, Freeze) and each._holds(state)
-        ]
-        parameters = {getattr(*place) for each in holding for place in each._places}
-        norms = {module for each in holding for module in each._norms}
+        """Freeze whatever any Freeze of the run still holds, so that they can overlap."""
+        plugins = state.hooks.plugins.values()
+        holding = [each for each in plugins if isinstance(each, Freeze) and each._holds(state)]
+        for parameter in self._parameters:
+            parameter.requires_grad = not any(parameter in each._parameters for each in holding)
         for module in self._norms:
-            module.train(module not in norms)
-        if self.thaw_epoch is None:
-            return
-        if state.world.size > 1:
-            # The processes sync the gradients that they started with, so these are still computed.
-            self._dropped = [getattr(*place) for place in self._places] if self._frozen else []
-        else:
-            for place in self._places:
-                _set_trainable([place], getattr(*place) not in parameters)
+            module.train(not any(module in each._norms for each in holding))
 
     def _release(self) -> None:
-        _set_trainable(self._places, True)
-        self._forget()
-
-    def _match(self, model: nn.Module) -> tuple[list[Place], list[nn.Module]]:
-        places: list[Place] = []
-        norms: list[nn.Module] = []
-        names: list[str] = []
-        used: set[str] = set()
-
-        def matches(name: str) -> bool:
-            parts = [part for part in name.split(".") if part not in ("", "_orig_mod")]
-            paths = list(accumulate(parts, "{}.{}".format))
-            names.extend(paths[-1:])
-            found = {each for each in self.patterns if any(fnmatchcase(p, each) for p in paths)}
-            used.update(found)
-            return bool(found)
-
-        for path, module in model.named_modules(remove_duplicate=False):
-            own = [name for name, _ in module.named_parameters(recurse=False)]
-            hit = [name for name in own if matches(f"{path}.{name}")]
-            places += [(module, name) for name in hit]
-            has_statistics = getattr(module, "track_running_stats", False)
-            if has_statistics and (hit == own if own else matches(path)):
-                norms.append(module)
-            names.append(path)
-        if unused := [each for each in self.patterns if each not in used]:
-            close = difflib.get_close_matches(unused[0], [n for n in names if n != unused[0]], 1)
-            advice = f" Did you mean {close[0]!r}?" if close else ""
-            raise UsageError(
-                f"Freeze({unused[0]!r}) matches no parameter.{advice} Names are those of "
-                f"model.named_parameters(), such as {next(model.named_parameters())[0]!r}."
-            )
-        return places, norms
+        for parameter in self._parameters:
+            parameter.requires_grad = True
+        self._parameters, self._norms = set(), set()  # The engine restores the modes.
 
 
-def _set_trainable(places: Sequence[Place], trainable: bool) -> None:
-    for place in places:
-        getattr(*place).requires_grad = trainable
+def _held(state: State) -> set[Tensor]:
+    return {p for each in state.optimizers for group in each.param_groups for p in group["params"]}
+
+
+def _match(patterns: Sequence[str], model: nn.Module) -> tuple[set[Tensor], set[nn.Module]]:
+    """The parameters that are named, and the layers whose running statistics go with them."""
+    names: set[str] = set()
+    used: set[str] = set()
+
+    def matches(name: str) -> bool:
+        parts = [part for part in name.split(".") if part]
+        plain = [part for part in parts if part != "_orig_mod"]  # What torch.compile adds.
+        paths = {*accumulate(parts, "{}.{}".format), *accumulate(plain, "{}.{}".format)}
+        found = {each for each in patterns if any(fnmatchcase(path, each) for path in paths)}
+        names.update(paths)
+        used.update(found)
+        return bool(found)
+
+    named = model.named_parameters(remove_duplicate=False)
+    parameters: set[Tensor] = {each for name, each in named if matches(name)}
+    norms = {
+        module
+        for path, module in model.named_modules(remove_duplicate=False)
+        if getattr(module, "track_running_stats", False)
+        and (own <= parameters if (own := set(module.parameters())) else matches(path))
+    }
+    if unused := [each for each in patterns if each not in used]:
+        close = difflib.get_close_matches(unused[0], sorted(names), 1)
+        advice = f" Did you mean {close[0]!r}?" if close else ""
+        raise UsageError(
+            f"Freeze({unused[0]!r}) matches no parameter.{advice} Names are those of "
+            f"model.named_parameters(), such as {next(model.named_parameters())[0]!r}."
+        )
+    return parameters, norms

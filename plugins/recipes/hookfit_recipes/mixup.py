@@ -25,7 +25,7 @@ class Mixup:
     """
 
     def __init__(self, alpha: float = 0.2) -> None:
-        if not (isinstance(alpha, Real) and 0 < alpha < math.inf):
+        if not (isinstance(alpha, (float, Real)) and 0 < alpha < math.inf):
             raise UsageError(f"Mixup has alpha={alpha!r}. Pass a number above 0, such as 0.2.")
         self.alpha = alpha
         concentration = torch.tensor(alpha, dtype=torch.float64, device="cpu")

@@ -28,7 +28,9 @@ class TimeLimit:
         if isinstance(seconds, timedelta):
             seconds = seconds.total_seconds()
         parts = seconds, minutes, hours
-        if not (all(isinstance(each, Real) and each >= 0 for each in parts) and any(parts)):
+        if not (
+            all(isinstance(each, (float, Real)) and each >= 0 for each in parts) and any(parts)
+        ):
             raise UsageError(
                 f"TimeLimit has seconds={seconds!r}, minutes={minutes!r} and hours={hours!r}. "
                 "Pass a time above 0, as in TimeLimit(hours=2)."

@@ -70,12 +70,18 @@ def find_lr(
     Example:
         lr = find_lr(model, loader, optimizer=optimizer).suggestion
     """
-    if not (isinstance(start, Real) and isinstance(end, Real) and 0 < start < end < math.inf):
+    if not (
+        isinstance(start, (float, Real))
+        and isinstance(end, (float, Real))
+        and 0 < start < end < math.inf
+    ):
         raise UsageError(f"find_lr has start={start!r} and end={end!r}. Pass 0 < start < end.")
     if not (hasattr(steps, "__index__") and steps >= _FEWEST_STEPS):
         raise UsageError(f"find_lr has steps={steps!r}. Pass a whole number from {_FEWEST_STEPS}.")
     if not isinstance(plugins, (list, tuple)):
         plugins = [] if plugins is None else [plugins]
+    if isinstance(model, nn.Module):
+        _check_undoable(model, plugins)
 
     with Undo() as undo:
         undo.enter_context(preserve_rng(data=data))
@@ -102,6 +108,19 @@ def find_lr(
     return sweep.curve()
 
 
+def _check_undoable(model: nn.Module, plugins: Any) -> None:
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise UsageError(
+            "find_lr cannot make a lazy module lazy again. Send one batch through the model first."
+        )
+    names = {each if isinstance(each, str) else type(each).__name__.lower() for each in plugins}
+    if "fsdp" in names or any(hasattr(each, "placements") for each in model.parameters()):
+        raise UsageError(
+            "find_lr cannot put a sharded model back as it was. Search with the plain model, in "
+            "one process or with 'ddp'."
+        )
+
+
 def _remembered(given: Any, undo: Undo) -> Any:
     """The `optimizer` argument, with whatever optimizers it stands for shown to `undo`."""
     if callable(given) and not isinstance(given, type):
@@ -126,14 +145,6 @@ class _Sweep:
         for name, plugin in state.hooks.plugins.items():
             if isinstance(plugin, (Schedule, Plateau)):
                 raise UsageError(f"find_lr sets the learning rate itself. Leave {name} out.")
-            if name == "FSDP":
-                raise UsageError(
-                    "find_lr cannot undo FSDP's sharding. Search with DDP or in one process."
-                )
-        if any(map(nn.parameter.is_lazy, state.model.parameters())):
-            raise UsageError(
-                "find_lr cannot make a lazy module lazy again. Send one batch through the model."
-            )
         self._undo.enter_context(preserve_rng(state.device))
 
     @hookimpl

@@ -1,9 +1,9 @@
 """The settings in an optimizer's parameter groups, which is what schedulers change."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -41,14 +41,18 @@ def rates(optimizer: Optimizer) -> list[float]:
 def put(group: dict[str, Any], key: str, value: Any) -> None:
     """Set a value. A tensor keeps its identity, since a compiled step may hold on to it."""
     if isinstance(group.get(key), Tensor):
-        group[key].fill_(float(value))
+        group[key].copy_(torch.as_tensor(value, dtype=group[key].dtype))
     else:
-        group[key] = copy.deepcopy(value)
+        group[key] = _own(value)
+
+
+def _own(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
 
 
 def read_settings(optimizer: Optimizer) -> Settings:
     return [
-        {key: copy.deepcopy(value) for key, value in group.items() if key not in _MEMBERS}
+        {key: _own(value) for key, value in group.items() if key not in _MEMBERS}
         for group in optimizer.param_groups
     ]
 

@@ -89,13 +89,15 @@ class Schedule:
 
     @hookimpl(trylast=True)
     def on_step_end(self, skipped: bool) -> None:
-        if not skipped and self.interval == "step":
-            self._step()
+        if not skipped and self.interval == "step" and self._counted():
+            for scheduler in self.schedulers:
+                scheduler.step()
 
     @hookimpl(trylast=True)
     def on_epoch_end(self) -> None:
-        if self.interval == "epoch":
-            self._step()
+        if self.interval == "epoch" and self._counted():
+            for track in self._tracks:
+                track.advance(1)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -112,11 +114,10 @@ class Schedule:
             message = f"{self._name} has another interval= or optimizer= now, so it starts afresh."
             warnings.warn(message, ResumeWarning, stacklevel=2)
 
-    def _step(self) -> None:
+    def _counted(self) -> bool:
+        """Count one more interval, and say whether the curve reaches that far."""
         self._count += 1
-        if self._total is None or self._count <= self._total:
-            for scheduler in self.schedulers:
-                scheduler.step()
+        return self._total is None or self._count <= self._total
 
     def _length(self, state: State) -> int | None:
         """What to give the factory as `total_steps`."""

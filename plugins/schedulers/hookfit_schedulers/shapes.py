@@ -35,12 +35,12 @@ class WarmupCosine(Schedule):
         total_steps: int | None = None,
         optimizer: int | None = None,
     ) -> None:
-        if not (isinstance(warmup, Real) and 0 <= warmup < 1) and not _is_count(warmup):
+        if not (isinstance(warmup, (float, Real)) and 0 <= warmup < 1) and not _is_count(warmup):
             raise UsageError(
                 f"WarmupCosine has warmup={warmup!r}. Pass a whole number of steps, such as 100, "
                 "or a share of the run below 1, such as 0.05."
             )
-        if not (isinstance(min_factor, Real) and 0 <= min_factor <= 1):
+        if not (isinstance(min_factor, (float, Real)) and 0 <= min_factor <= 1):
             raise UsageError(f"WarmupCosine has min_factor={min_factor!r}. Pass 0 to 1.")
         options: dict[str, Any] = {"warmup": float(warmup), "min_factor": float(min_factor)}
         if total_steps is not None:
@@ -71,8 +71,10 @@ class OneCycle(Schedule):
         optimizer: int | None = None,
         **kwargs: Any,
     ) -> None:
-        peaks = max_lr if isinstance(max_lr, (list, tuple)) else [max_lr]
-        if max_lr is not None and not all(isinstance(each, Real) and each > 0 for each in peaks):
+        peaks: Any = max_lr if isinstance(max_lr, (list, tuple)) else [max_lr]
+        if max_lr is not None and not all(
+            isinstance(each, Real) and float(each) > 0 for each in peaks
+        ):
             raise UsageError(f"OneCycle has max_lr={max_lr!r}. Pass a learning rate above 0.")
         super().__init__(OneCycleLR, "step", optimizer=optimizer, max_lr=max_lr, **kwargs)
         self.factory = _one_cycle  # The arguments have been checked against torch's class.

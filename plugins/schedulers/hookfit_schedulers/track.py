@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hookfit import UsageError
-from hookfit_schedulers.groups import Settings, read_settings, write_settings
+from hookfit_schedulers.groups import Settings, put, read_settings, write_settings
 
 _SCALARS = (type(None), bool, int, float, str)
 _MAPPINGS = (dict, OrderedDict, Counter)
@@ -52,20 +52,30 @@ class Track:
         """Stand where `saved` stood after `count` steps. Returns what differs, if anything does."""
         for key, now in self.outline.items():
             if (then := saved["outline"].get(key, now)) != now:
-                self.replay(count)
+                self.advance(count)
+                self._keep_unscheduled()
                 return f"{key} was {then:.60} and is now {now:.60}"
         if saved["state"] is None:
-            self.replay(count)
+            self.advance(count)
         else:
             self.scheduler.load_state_dict(saved["state"])
         write_settings(self.optimizer, self._found)
         return None
 
-    def replay(self, count: int) -> None:
+    def advance(self, count: int) -> None:
+        """Step without torch's check for an update before, which a resumed optimizer fails."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for _ in range(count):
                 self.scheduler.step()
+
+    def _keep_unscheduled(self) -> None:
+        """Bring back what others changed in the groups, as some optimizers keep state there."""
+        every = zip(self.optimizer.param_groups, self.start, self._found, strict=False)
+        for group, start, found in every:
+            for key in found.keys() - {"lr"}:
+                if _outline(group.get(key)) == _outline(start.get(key)):
+                    put(group, key, found[key])
 
     def _state(self) -> dict[str, Any]:
         return dict(getattr(self.scheduler, "state_dict", dict)())
