@@ -1,0 +1,61 @@
+"""A sum over the rows of large tensors that never holds more than a chunk's intermediates."""
+
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+CHUNK = 2**20  # Elements.
+
+
+def sum_in_chunks(function: Callable[..., Tensor], first: Tensor, *others: Tensor) -> Tensor:
+    """`function(first, *others)`, a sum over rows, with a gradient for `first` alone.
+
+    A row is the last dimension. The tensors agree in all the others.
+    """
+    if first.numel() <= CHUNK:
+        return function(first, *others)
+    return _Chunked.apply(function, first, *others)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class _Chunked(torch.autograd.Function):
+    """Keeps only its inputs, and computes each chunk again in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        ctx.function = function
+        ctx.save_for_backward(*tensors)
+        # Added as they come: small results that stay alive between the large temporaries
+        # keep the allocator from using their memory again.
+        sums = (function(*(each[at] for each in tensors)) for at in _chunks(tensors[0].shape))
+        total = next(sums)
+        for each in sums:
+            total += each
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        first, *others = ctx.saved_tensors
+        gradient = torch.empty_like(first)
+        for at in _chunks(first.shape):
+            with torch.enable_grad():
+                chunk = first[at].detach().requires_grad_()
+                total = ctx.function(chunk, *(each[at] for each in others))
+            gradient[at] = torch.autograd.grad(total, chunk, scale)[0]
+        return None, gradient, *[None] * len(others)
+
+
+def _chunks(shape: Sequence[int]) -> Iterator[tuple[int | slice, ...]]:
+    """Indices of whole rows. They give views, where flattening shifted logits would copy them."""
+    inner = prod(shape[1:])
+    if inner <= CHUNK or len(shape) == 2:
+        step = max(CHUNK // inner, 1)
+        for start in range(0, shape[0], step):
+            yield (slice(start, start + step),)
+    else:
+        for index in range(shape[0]):
+            yield from ((index, *rest) for rest in _chunks(shape[1:]))

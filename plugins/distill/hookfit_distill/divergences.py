@@ -1,0 +1,83 @@
+"""How far a prediction is from those of its teachers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from hookfit_distill.chunks import sum_in_chunks
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """One of the formulas, with its settings.
+
+    Attributes:
+        weights: Each teacher's share. They sum to 1.
+        binary: Whether each logit is a yes-or-no question of its own.
+    """
+
+    name: str
+    temperature: float
+    weights: tuple[float, ...]
+    binary: bool = False
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether a row's value is a mean over its elements, so that it has no classes."""
+        return self.binary or self.name == "mse"
+
+    def total(self, student: Tensor, teachers: Sequence[Tensor], shares: Tensor) -> Tensor:
+        """The sum of each row's divergence times its share. Classes are the last dimension."""
+        given = (teacher.detach() for teacher in teachers)
+        return sum_in_chunks(self._total, student, shares.unsqueeze(-1), *given)
+
+    def _total(self, student: Tensor, shares: Tensor, *teachers: Tensor) -> Tensor:
+        # Padding may hold NaN, which a product with 0 would keep, in the gradient too.
+        counted = shares != 0
+        student, *given = (at_least_fp32(each).where(counted, 0) for each in (student, *teachers))
+        weighted = [
+            (each, weight) for each, weight in zip(given, self.weights, strict=True) if weight
+        ]
+        if self.name == "mse":
+            mean = reduce(torch.add, (each * weight for each, weight in weighted))
+            rows = (student - mean).square().mean(-1)
+        elif self.binary or student.shape[-1] == 1:
+            pairs = [(_no_and_yes(each), weight) for each, weight in weighted]
+            rows = self._of_logits(_no_and_yes(student), pairs).mean(-1)
+        else:
+            rows = self._of_logits(student, weighted)
+        return (rows * shares.squeeze(-1).to(rows.dtype)).sum()
+
+    def _of_logits(self, student: Tensor, teachers: list[tuple[Tensor, float]]) -> Tensor:
+        def soften(logits: Tensor, weight: float = 1) -> Tensor:
+            logs = (logits / self.temperature).log_softmax(-1)
+            return logs if weight == 1 else logs + math.log(weight)
+
+        log_q = soften(student)
+        log_p = reduce(torch.logaddexp, (soften(*each) for each in teachers))
+        if self.name == "kl":
+            rows = _kl(log_p, log_q)
+        elif self.name == "reverse_kl":
+            rows = _kl(log_q, log_p)
+        else:
+            # The gradient of logaddexp is NaN for a class that both rule out with -inf.
+            log_m = log_p.logaddexp(log_q.clamp(min=torch.finfo(log_q.dtype).min)) - math.log(2)
+            rows = (_kl(log_p, log_m) + _kl(log_q, log_m)) / 2
+        return rows * self.temperature**2
+
+
+def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    p = log_p.exp()
+    return (p * (log_p - log_q).where(p > 0, 0)).sum(-1)
+
+
+def _no_and_yes(logits: Tensor) -> Tensor:
+    return torch.stack([torch.zeros_like(logits), logits], -1)
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.float64 else tensor.float()

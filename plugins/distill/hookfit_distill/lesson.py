@@ -1,0 +1,144 @@
+"""One run's distillation: from the two models' outputs to the loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hookfit import Output, State, UsageError
+from hookfit_distill.counting import Counting, classes_last, find_class_dim
+from hookfit_distill.divergences import Divergence
+from hookfit_distill.features import Features
+from hookfit_distill.losses import blend, check_predictions, needs_labels
+from hookfit_distill.taps import Taps
+from hookfit_distill.task import attention_mask, is_encoder_decoder, is_shifted, read_task
+from hookfit_distill.teachers import Teachers, check_vocabularies, prediction_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments of `Distill`, checked."""
+
+    teachers: list[nn.Module]
+    temperature: float
+    alpha: float
+    divergence: str
+    loss: Callable[[Any, Any, Any], Tensor] | None
+    weights: tuple[float, ...]
+    class_dim: int | None
+    teacher_forward: Callable[[Any, Any], Any] | None
+    features: dict[str, str]
+    feature_weight: float
+    cache_bytes: int | None
+
+
+class Lesson:
+    """All that `Distill` keeps for one run."""
+
+    def __init__(self, state: State, settings: Settings) -> None:
+        self._settings, self._task = settings, read_task(state.loss)
+        self._two_stacks = is_encoder_decoder(state.model)
+        self._sequence_dim: int | None = None  # The class dimension of 3-D predictions so far.
+        binary = self._task.kind == "binary"
+        self._formula = Divergence(
+            settings.divergence, settings.temperature, settings.weights, binary
+        )
+        if settings.loss is None:
+            self._check_fit(state)
+        self.taps = Taps(state.model, settings.features, "the student")
+        state.add_cleanup(self.taps.remove)
+        self.features = Features(settings.features, state.model)
+        layers = list(settings.features.values())
+        self.teachers = Teachers(
+            state, settings.teachers, settings.teacher_forward, layers, settings.cache_bytes
+        )
+
+    def _check_fit(self, state: State) -> None:
+        settings = self._settings
+        if settings.teacher_forward is None and state.loss is not None:
+            check_vocabularies(settings.teachers, state.model)
+        no_logits = self._task.kind == "values" and settings.class_dim is None
+        if no_logits and settings.divergence != "mse":
+            raise UsageError(
+                f"divergence={settings.divergence!r} compares logits, but the task's loss= is one "
+                "for plain values. Pass divergence='mse'; or class_dim=, if they are logits."
+            )
+
+    def judge(
+        self,
+        batch: Any,
+        output: Output,
+        predictions: list[Any],
+        ours: list[Tensor],
+        theirs: list[Tensor],
+    ) -> Output:
+        """`output` with the distillation loss. `ours` and `theirs` are the matched layers."""
+        settings, hard, summed = self._settings, output.loss, output.reduction == "sum"
+        shifted = is_shifted(batch, output.target)
+        prediction = prediction_of(output)
+        if shifted:
+            predictions = [_shifted_like(prediction, each) for each in predictions]
+        if settings.loss is None:
+            check_predictions(predictions, prediction)
+        input_mask = mask = attention_mask(batch)
+        if self._two_stacks:
+            mask = attention_mask(batch, "decoder_attention_mask")
+
+        if isinstance(prediction, Tensor) and (settings.loss is None or ours):
+            dim = self._class_dim(prediction, output, mask)
+            rows = classes_last(prediction, dim)
+            counting = Counting(rows, output.target, self._task, mask, summed, shifted)
+            hard = hard if hard is None else counting.or_zero(hard)
+        elif ours:  # A prediction that only loss= can read: each sample counts once.
+            dim, counting = None, Counting(ours[0].flatten(1), None, self._task, summed=summed)
+
+        parts = {} if hard is None else {"hard_loss": hard}
+        if settings.loss is None:
+            teachers = [classes_last(each, dim) for each in predictions]
+            soft = self._formula.total(rows, teachers, counting.shares(rows.shape[:-1], mask))
+            if summed and self._formula.elementwise:
+                soft = soft * rows.shape[-1]
+            if hard is None and settings.alpha != 1:
+                raise needs_labels(settings.alpha)
+            loss = soft if hard is None else blend(soft, hard, settings.alpha)
+            parts["soft_loss"] = soft
+        else:
+            loss = self._own_loss(predictions, prediction, output)
+        if ours:
+            layout = dim if isinstance(prediction, Tensor) and prediction.ndim == 3 else None
+            error = self.features.loss(ours, theirs, counting, (input_mask, mask), layout)
+            loss = loss + settings.feature_weight * error
+            parts["feature_loss"] = error
+        for name in parts.keys() & output.logs.keys():
+            raise UsageError(f"Output.logs has {name!r}, which Distill logs too. Rename it.")
+        logs = {name: part.detach() for name, part in parts.items()}
+        return output.replace(loss=loss, logs={**output.logs, **logs})
+
+    def _class_dim(self, prediction: Tensor, output: Output, mask: Tensor | None) -> int | None:
+        given, three = self._settings.class_dim, prediction.ndim == 3
+        if given is None:
+            given = output.class_dim
+        if given is None and three:
+            given = self._sequence_dim  # A later batch may be as long as there are classes.
+        elementwise = self._formula.elementwise or self._settings.loss is not None
+        dim = find_class_dim(prediction.shape, output.target, mask, given, elementwise)
+        if three:
+            self._sequence_dim = dim
+        return dim
+
+    def _own_loss(self, predictions: list[Any], prediction: Any, output: Output) -> Tensor:
+        assert self._settings.loss is not None
+        teacher = predictions if len(predictions) > 1 else predictions[0]
+        loss = self._settings.loss(teacher, prediction, output.target)
+        if not isinstance(loss, Tensor):
+            raise UsageError(f"Distill's loss= returned a {type(loss).__name__}. Return a tensor.")
+        return torch.sum(loss) if output.reduction == "sum" else loss.mean()
+
+
+def _shifted_like(student: Any, teacher: Any) -> Any:
+    if not (isinstance(student, Tensor) and isinstance(teacher, Tensor)):
+        return teacher
+    longer = student.ndim == teacher.ndim == 3 and teacher.shape[1] == student.shape[1] + 1
+    return teacher[:, :-1] if longer else teacher

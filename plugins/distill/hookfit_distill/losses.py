@@ -1,0 +1,144 @@
+"""The losses as plain functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from hookfit import UsageError
+from hookfit_distill.arguments import check_class_dim, check_formula, teacher_shares
+from hookfit_distill.counting import Counting, classes_last, find_class_dim, holds_indices
+from hookfit_distill.divergences import Divergence, at_least_fp32
+from hookfit_distill.task import IGNORED, Task
+
+
+def soft_loss(
+    teacher_prediction: Tensor | Sequence[Tensor],
+    prediction: Tensor,
+    target: Tensor | None = None,
+    *,
+    temperature: float = 2.0,
+    divergence: str = "kl",
+    weights: Sequence[float] | None = None,
+    class_dim: int | None = None,
+    ignore_index: int = IGNORED,
+) -> Tensor:
+    """T² times the mean divergence of a prediction from the teacher's, in fp32 and in chunks.
+
+    Args:
+        teacher_prediction: Logits shaped like `prediction`, or a list of them. None gets a
+            gradient.
+        prediction: The student's logits: (N, C), (N, T, C) or (N, C, H, W).
+        target: Class indices. They only tell which positions are padding.
+        temperature: Both sets of logits are divided by it.
+        divergence: "kl", "reverse_kl", "jsd", or "mse", which has no temperature.
+        weights: How much each of several teachers counts. By default they are equal.
+        class_dim: The dimension that holds the classes, where the shapes do not tell.
+        ignore_index: The target that marks padding.
+
+    Example:
+        soft_loss(teacher(x), student(x), temperature=4.0).backward()
+    """
+    check_formula(temperature, divergence)
+    check_class_dim(class_dim)
+    several = isinstance(teacher_prediction, (list, tuple))
+    teachers: Any = teacher_prediction if several else [teacher_prediction]
+    formula = Divergence(divergence, temperature, teacher_shares(weights, len(teachers)))
+    check_predictions(teachers, prediction)
+    dim = find_class_dim(prediction.shape, target, None, class_dim, formula.elementwise)
+    rows, *given = (classes_last(each, dim) for each in (prediction, *teachers))
+    counting = Counting(rows, target, Task(ignore_index=ignore_index))
+    return formula.total(rows, given, counting.shares(rows.shape[:-1], None))
+
+
+def distillation_loss(
+    teacher_prediction: Tensor | Sequence[Tensor],
+    prediction: Tensor,
+    target: Tensor | None = None,
+    *,
+    temperature: float = 2.0,
+    alpha: float = 0.5,
+    divergence: str = "kl",
+    weights: Sequence[float] | None = None,
+    class_dim: int | None = None,
+    ignore_index: int = IGNORED,
+) -> Tensor:
+    """`alpha` times `soft_loss`, plus `1 - alpha` times the loss against `target`.
+
+    That loss is cross-entropy, or the squared error where `divergence` is "mse" and the target
+    holds values. With `alpha=1` no target is needed. The other arguments are those of `soft_loss`.
+
+    Example:
+        distillation_loss(teacher(x), student(x), y, temperature=4.0, alpha=0.9).backward()
+    """
+    check_formula(temperature, divergence, alpha)
+    soft = soft_loss(
+        teacher_prediction,
+        prediction,
+        target,
+        temperature=temperature,
+        divergence=divergence,
+        weights=weights,
+        class_dim=class_dim,
+        ignore_index=ignore_index,
+    )
+    if alpha == 1:
+        return soft
+    if target is None:
+        raise needs_labels(alpha)
+    prediction = at_least_fp32(prediction)
+    target = target.long() if holds_indices(target) else target
+    dim = find_class_dim(prediction.shape, target, None, class_dim, divergence == "mse")
+    rows = classes_last(prediction, dim).flatten(0, -2)
+    if rows.shape[1] == 1 or (divergence == "mse" and not holds_indices(target)):
+        error = F.mse_loss if divergence == "mse" else F.binary_cross_entropy_with_logits
+        errors = error(prediction, target.to(prediction).view_as(prediction), reduction="none")
+        counted = target.view_as(prediction) != ignore_index if holds_indices(target) else None
+        hard = errors.mean() if counted is None else _mean(errors.where(counted, 0), counted)
+    elif holds_indices(target):
+        counted = target.flatten() != ignore_index
+        rows, labels = rows.where(counted.unsqueeze(1), 0), target.flatten()
+        errors = F.cross_entropy(rows, labels, ignore_index=ignore_index, reduction="none")
+        hard = _mean(errors, counted)
+    else:
+        hard = F.cross_entropy(rows, classes_last(target, dim).flatten(0, -2).to(rows))
+    return blend(soft, hard, alpha)
+
+
+def _mean(errors: Tensor, counted: Tensor) -> Tensor:
+    return errors.sum() / counted.sum().clamp(min=1)
+
+
+def blend(soft: Tensor, hard: Tensor, alpha: float) -> Tensor:
+    # A part that does not count is left out: it may be infinite, and its backward pass costs time.
+    if alpha in (0, 1):
+        return soft if alpha else hard
+    return alpha * soft + (1 - alpha) * hard
+
+
+def needs_labels(alpha: float) -> UsageError:
+    return UsageError(
+        f"alpha={alpha} gives the task's loss a share, but this batch has no labels to compute it "
+        "from. To learn from the teacher alone, pass alpha=1."
+    )
+
+
+def check_predictions(teachers: Sequence[Any], prediction: Any) -> None:
+    for index, each in enumerate((prediction, *teachers)):
+        who = "The teacher's" if len(teachers) == 1 else f"Teacher {index - 1}'s"
+        if not isinstance(each, Tensor) or not each.is_floating_point():
+            found = each.dtype if isinstance(each, Tensor) else type(each).__name__
+            who = who if index else "The student's"
+            raise UsageError(
+                f"{who} prediction is {found}, not a tensor of logits or values. Have forward= "
+                "return hookfit.Output(loss, prediction=logits, target=y), and teacher_forward= "
+                "the logits."
+            )
+        if each.shape != prediction.shape:
+            raise UsageError(
+                f"{who} prediction has shape {tuple(each.shape)} and the student's "
+                f"{tuple(prediction.shape)}. They need the same classes or vocabulary, in the "
+                "same order. Build the student so, or pick the teacher's matching columns in "
+                "teacher_forward=."
+            )

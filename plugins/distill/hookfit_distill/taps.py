@@ -1,0 +1,94 @@
+"""Reading what named submodules put out during a forward pass."""
+
+import difflib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from hookfit import UsageError
+
+
+class Taps:
+    """Forward hooks on submodules of `root`. `owner` names it in errors."""
+
+    def __init__(self, root: nn.Module, names: Iterable[str], owner: str) -> None:
+        known = {
+            ".".join(part for part in name.split(".") if part != "_orig_mod"): module
+            for name, module in root.named_modules(remove_duplicate=False)
+        }
+        self._names, self._owner = list(names), owner
+        for name in self._names:
+            if name not in known:
+                raise _unknown(name, [each for each in known if each], owner)
+        self._modules = {name: known[name] for name in self._names}
+        self._handles: list[RemovableHandle] = []
+        self._heard: dict[str, list[tuple[Any, bool]]] = {}  # Each output, with the grad mode.
+
+    @contextmanager
+    def listening(self) -> Iterator[list[Tensor]]:
+        """Yields a list that holds each name's output once the block has ended."""
+        # Not sooner: a copy of the model that a plugin makes at the start would keep the hooks.
+        self._handles = self._handles or [
+            module.register_forward_hook(self._hook(name)) for name, module in self._modules.items()
+        ]
+        outputs: list[Tensor] = []
+        self._heard = {name: [] for name in self._modules}
+        try:
+            yield outputs
+            outputs += map(self._only_output, self._names)
+        finally:
+            self._heard = {}
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _hook(self, name: str) -> Callable[..., None]:
+        def keep(module: nn.Module, inputs: Any, output: Any) -> None:
+            if name in self._heard:
+                while isinstance(output, (tuple, list, Mapping)) and output:
+                    output = next(iter(output.values() if isinstance(output, Mapping) else output))
+                # The next layer may work in place.
+                kept = output.clone() if isinstance(output, Tensor) else output
+                self._heard[name].append((kept, torch.is_grad_enabled()))
+
+        return keep
+
+    def _only_output(self, name: str) -> Tensor:
+        heard, where = self._heard[name], f"features= names {name!r} in {self._owner}, which"
+        if not heard:
+            raise UsageError(
+                f"{where} was not called in the forward pass. Name a layer that is called, not a "
+                "list of layers. If such a model was compiled earlier, call torch.compiler.reset()."
+            )
+        if len(heard) > 1:
+            raise UsageError(
+                f"{where} was called {len(heard)} times in one forward pass. "
+                "Name a layer that is called once, such as the block around it."
+            )
+        output, had_gradients = heard[0]
+        if torch.is_grad_enabled() and not had_gradients:
+            raise UsageError(
+                f"{where} runs without gradients, so matching it would train nothing. If it is "
+                "inside an activation checkpoint, pass use_reentrant=False to that."
+            )
+        if not isinstance(output, Tensor) or not output.is_floating_point() or output.ndim < 2:
+            raise UsageError(
+                f"{where} does not put out a floating-point tensor shaped (N, ...). "
+                "Name another layer."
+            )
+        return output
+
+
+def _unknown(name: str, known: list[str], owner: str) -> UsageError:
+    close = [each for each in known if each.endswith(f".{name}")][:3]
+    close = close or difflib.get_close_matches(name, known)
+    if close:
+        advice = f"Did you mean {' or '.join(map(repr, close))}?"
+    else:
+        advice = f"The names are those of named_modules(), which start with {known[:8]}."
+    return UsageError(f"features= names {name!r}, which is not a module of {owner}. {advice}")
