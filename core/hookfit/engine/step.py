@@ -143,6 +143,8 @@ def _backward(state: State, output: Output, weight: Number, window: Window) -> N
     if type(weight) is not Tensor and not weight:
         with zeroed_backward(loss):
             run.call.run_backward(state, loss)
+        if run.recomputes:
+            run.losses.append(torch.zeros_like(loss))
         return
     # Processes average their gradients, so each multiplies its share by their number.
     size = run.world.size
@@ -190,7 +192,7 @@ def _closure(state: State, window: Window) -> Callable[[], Tensor]:
 
 def _window_loss(state: State) -> Tensor:
     world, losses = state.world, state._run.losses
-    total = sum(losses[1:], losses[0]) if losses else torch.zeros((), device=state.device)
+    total = sum(losses[1:], losses[0])
     return total if world.size == 1 else world.sum(total.double()).to(total.dtype) / world.size
 
 
