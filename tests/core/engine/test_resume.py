@@ -67,6 +67,27 @@ def test_a_snapshot_from_a_save_point_outlives_the_run_and_serves_twice():
         assert_same_weights(train(5, resume=each).model, unbroken.model)
 
 
+def test_a_state_whose_weights_have_moved_on_warns():
+    first = train(epochs=1)
+    train(model=first.model, resume=first)
+    with pytest.warns(ResumeWarning, match="changed after that run ended"):
+        train(resume=first)
+
+
+def test_a_plugin_may_offer_the_snapshot_unless_the_caller_has_one():
+    offered = snapshot(train(plugins=[StopAt(4)]))
+
+    @hookimpl
+    def get_snapshot():
+        return offered
+
+    assert_same_weights(train(1, plugins=[get_snapshot]).model, train().model)
+    other = train(2, epochs=1)
+    assert_same_weights(
+        train(1, plugins=[get_snapshot], resume=snapshot(other)).model, train(2).model
+    )
+
+
 def test_larger_totals_go_on_and_the_same_ones_warn():
     short = snapshot(train(epochs=2))
     assert_same_weights(train(1, resume=short).model, train().model)
