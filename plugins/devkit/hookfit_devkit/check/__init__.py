@@ -1,0 +1,1 @@
+"""`check_plugin`: small runs that hold a plugin to the rules."""

@@ -1,0 +1,160 @@
+"""The runs that a plugin is tried on: the same problem, afresh each time, in a scratch folder."""
+
+import copy
+import importlib
+import importlib.util
+import inspect
+import os
+import random
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import hookfit
+from hookfit import UsageError
+from hookfit_devkit.check.leftovers import settings_restored
+from hookfit_devkit.check.outcome import Key, Outcome, Recorder, Values, differing, kind_of
+
+_NUMPY = importlib.import_module("numpy.random") if importlib.util.find_spec("numpy") else None
+
+
+class Fault(Exception):
+    """A rule is broken. The message says how, and what to do."""
+
+
+class Bench:
+    """Runs the caller's problem with and without the plugin.
+
+    Args:
+        factory: Builds the plugin.
+        given: The caller's arguments for `fit`.
+        folder: An empty folder, which is the working directory of every run.
+    """
+
+    def __init__(self, factory: Callable[[], Any], given: Mapping[str, Any], folder: Path) -> None:
+        self.factory, self.folder = factory, folder
+        self.run_dir = folder / "run"
+        self.unsettled: list[str] = []  # The global settings that the latest run left changed.
+        self._arguments = _with_defaults(given)
+        self.arguments()
+
+    def arguments(self) -> dict[str, Any]:
+        """Copied together, so that an optimizer holds the parameters of the model's copy."""
+        plugins = self._arguments["plugins"]
+        kept: dict[int, Any] = {id(each): each for each in plugins if inspect.ismodule(each)}
+        copies = {}
+        for name, value in self._arguments.items():
+            try:
+                # val= may be the training data, whose pass a validation must not disturb.
+                copies[name] = copy.deepcopy(value, {} if name == "val" else kept)
+            except Exception as error:
+                raise UsageError(
+                    f"check_plugin() copies {name}= for each of its runs, and cannot: {error}. "
+                    "Pass a small one that copy.deepcopy accepts, such as a list of batches."
+                ) from error
+        return copies
+
+    def new_plugin(self) -> Any:
+        _seed(0)  # A factory may build a random module, such as a teacher.
+        return self.factory()
+
+    def clear(self) -> None:
+        shutil.rmtree(self.run_dir, ignore_errors=True)
+
+    def fit(
+        self, plugin: Any, *, probes: Sequence[Any] = (), seed: int = 1, **changes: Any
+    ) -> Outcome:
+        """Train with `plugin`, or without one if it is None. `probes` are listed after it."""
+        arguments = {**self.arguments(), "run_dir": self.run_dir, **changes}
+        if "resume" not in changes:
+            self.clear()
+        recorder = Recorder()
+        tried = [] if plugin is None else [plugin]
+        arguments["plugins"] = [recorder, *arguments["plugins"], *tried, *probes]
+        with self._running(seed):
+            state = hookfit.fit(**arguments)
+        generators = {"torch": torch.get_rng_state(), "random": random.getstate()[1]}
+        if _NUMPY:
+            generators["numpy"] = _NUMPY.get_state()[1].tolist(), _NUMPY.get_state()[2]
+        if state.device.type != "cpu":
+            generators["device"] = torch.get_device_module(state.device).get_rng_state(state.device)
+        return Outcome(state, plugin, recorder, generators)
+
+    def infer(
+        self, function: Callable[..., Any], plugin: Any, model: nn.Module, seed: int = 1
+    ) -> Any:
+        """Call `evaluate` or `predict` on the validation data, with the arguments that it takes."""
+        arguments = self.arguments()
+        val = arguments["val"]
+        val = next(iter(val.values())) if isinstance(val, Mapping) else val
+        data = arguments["data"] if val is None or isinstance(val, float) else val
+        arguments["plugins"] += [] if plugin is None else [plugin]
+        arguments |= {"model": model, "data": data}
+        taken = inspect.signature(function).parameters
+        with self._running(seed):
+            return function(**{name: value for name, value in arguments.items() if name in taken})
+
+    @contextmanager
+    def _running(self, seed: int) -> Iterator[None]:
+        os.chdir(self.folder)
+        _seed(seed)
+        self.unsettled = []
+        with settings_restored(self.unsettled):
+            yield
+
+    @cached_property
+    def reference(self) -> Outcome:
+        """An unbroken run of a new instance."""
+        return self.fit(self.new_plugin())
+
+    @cached_property
+    def twin(self) -> Outcome:
+        """The same again."""
+        return self.fit(self.new_plugin())
+
+    def differences(self, one: Values, other: Values) -> list[Key]:
+        """Without what differs even between twin runs, which is taken to come from a clock."""
+        unsteady = set(map(kind_of, differing(self.reference.all_values(), self.twin.all_values())))
+        return [key for key in differing(one, other) if kind_of(key) not in unsteady]
+
+
+def _seed(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    if _NUMPY:
+        _NUMPY.seed(seed)
+
+
+def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A problem that reaches every hook, with short batches, windows and random layers."""
+    _seed(0)
+    layers = nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 3)
+    inputs = torch.randn(26, 6)
+    targets = inputs[:, :3].argmax(1)
+    arguments: dict[str, Any] = {
+        "model": nn.Sequential(*layers),
+        "data": DataLoader(TensorDataset(inputs[:19], targets[:19]), 4, shuffle=True),
+        "val": DataLoader(TensorDataset(inputs[19:], targets[19:]), 4),
+        "optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9),
+        "epochs": None if "steps" in given else 3,
+        "accumulate": 2,
+        "log_every_steps": 2,
+        "progress": False,
+    }
+    if "data" in given:
+        arguments["val"] = given["data"]
+    if not given.keys() & {"data", "forward", "loss"}:
+        arguments["metrics"] = {"acc": hookfit.accuracy}
+    arguments |= given
+    if arguments["val"] is not None:
+        arguments.setdefault("val_every_steps", 4)
+    others = given.get("plugins") or []
+    arguments["plugins"] = list(others) if isinstance(others, (list, tuple)) else [others]
+    return arguments

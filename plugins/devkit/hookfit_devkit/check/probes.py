@@ -1,0 +1,159 @@
+"""Plugins that run beside the one on trial: to stop its run, break it, or watch its graphs."""
+
+import gc
+import weakref
+from collections import deque
+from collections.abc import Generator, Mapping
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from hookfit import State, get_weights, hookimpl, snapshot
+from hookfit_devkit.check.outcome import Place, Values, differing, flatten, place_of
+
+_SEARCH_DEPTH = 6
+
+
+class Stop:
+    """Stops a run at one place, and keeps its snapshot."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.snapshot: dict[str, Any] | None = None
+
+    @hookimpl
+    def get_stop_reason(self, state: State) -> str | None:
+        return "check_plugin" if place_of(state) == self.place else None
+
+    @hookimpl(trylast=True)
+    def on_save_point(self, state: State) -> None:
+        if place_of(state) == self.place:
+            self.snapshot = snapshot(state)
+
+
+class Break:
+    """Raises an error at one moment of a run, inside every other plugin's wrappers."""
+
+    MOMENTS = (
+        "another plugin's on_fit_setup",
+        "another plugin's on_fit_start",
+        "a forward pass",
+        "a backward pass",
+        "a validation",
+    )
+
+    def __init__(self, moment: str | None, kind: type[BaseException]) -> None:
+        self.moment, self.kind = moment, kind
+        self.raised = False
+
+    def _reach(self, moment: str) -> None:
+        if moment == self.moment and not self.raised:
+            self.raised = True
+            raise self.kind(self)
+
+    def caused(self, error: BaseException) -> bool:
+        return error.args == (self,)
+
+    def __str__(self) -> str:
+        return f"check_plugin raised this in {self.moment}"
+
+    @hookimpl(trylast=True)
+    def on_fit_setup(self) -> None:
+        self._reach("another plugin's on_fit_setup")
+
+    @hookimpl(trylast=True)
+    def on_fit_start(self) -> None:
+        self._reach("another plugin's on_fit_start")
+
+    @hookimpl(wrapper=True, trylast=True)
+    def run_forward(self, state: State) -> Generator[None, Any, Any]:
+        output = yield
+        if not state.training:
+            self._reach("a validation")
+        elif state.step >= 2:
+            self._reach("a forward pass")
+        return output
+
+    @hookimpl(wrapper=True, trylast=True)
+    def run_backward(self, state: State) -> Generator[None, Any, Any]:
+        result = yield
+        if state.step >= 2:
+            self._reach("a backward pass")
+        return result
+
+
+class WatchSwaps:
+    """Listed first, it notes weights that a failed validation does not put back."""
+
+    def __init__(self) -> None:
+        self.swapped = False
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def run_validation(self, state: State) -> Generator[None, Any, Any]:
+        before: Values = flatten(get_weights(state.model))
+        try:
+            return (yield)
+        except BaseException:
+            self.swapped = bool(differing(before, flatten(get_weights(state.model))))
+            raise
+
+
+class _Mark:
+    """Hung on the nodes of a graph, it lives as long as any of them."""
+
+
+class WatchGraphs:
+    """Notes whether a graph outlives its step, and which of the plugin's attributes holds one."""
+
+    def __init__(self, plugin: Any) -> None:
+        # Not an attribute: a lone @hookimpl function would count as a hook of this object.
+        self._find_holder = partial(_holder, plugin, "self", _SEARCH_DEPTH)
+        self.outlived = False
+        self.holder: str | None = None
+        self._marks: weakref.WeakSet[_Mark] = weakref.WeakSet()
+
+    @hookimpl(wrapper=True, trylast=True)
+    def run_backward(self, loss: Tensor) -> Generator[None, Any, Any]:
+        self._marks.add(_marked(loss))
+        return (yield)
+
+    @hookimpl(trylast=True)
+    def on_save_point(self) -> None:
+        self.holder = self.holder or self._find_holder({})
+        if self._marks and not (self.outlived or self.holder):
+            gc.collect()
+            self.outlived = bool(self._marks)
+
+
+def _marked(loss: Tensor) -> _Mark:
+    mark, seen = _Mark(), set()
+    pending: list[Any] = [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        # A node without sources belongs to a parameter, and may serve many steps.
+        if node is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            node.metadata["check_plugin"] = mark
+            pending += [source for source, _ in node.next_functions]
+    return mark
+
+
+def _holder(value: Any, path: str, depth: int, seen: dict[int, Any]) -> str | None:
+    """The path to a tensor with a graph, such as `self.losses[0]`."""
+    if isinstance(value, Tensor):
+        return path if value.grad_fn is not None else None
+    outside = isinstance(value, (type, State, nn.Module, ModuleType)) and path != "self"
+    if outside or not depth or id(value) in seen:
+        return None
+    seen[id(value)] = value
+    children = {f".{name}": item for name, item in getattr(value, "__dict__", {}).items()}
+    if isinstance(value, Mapping):
+        children |= {f"[{key!r:.40}]": item for key, item in value.items()}
+    elif isinstance(value, (list, tuple, deque)):
+        children |= {f"[{number}]": item for number, item in enumerate(value)}
+    for name, child in children.items():
+        if found := _holder(child, path + name, depth - 1, seen):
+            return found
+    return None

@@ -1,0 +1,200 @@
+"""The rules about `fit`. Each function raises a Fault if the plugin breaks its rule."""
+
+import io
+import warnings
+from typing import Any
+
+import torch
+
+from hookfit import PluginError, Record, ResumeWarning
+from hookfit_devkit.check.bench import Bench, Fault
+from hookfit_devkit.check.leftovers import Leftovers, written_files
+from hookfit_devkit.check.outcome import (
+    ATTRIBUTE,
+    SAVED,
+    TRAINING,
+    Values,
+    contrast,
+    differing,
+    saved_state,
+)
+from hookfit_devkit.check.probes import Break, Stop, WatchGraphs, WatchSwaps
+
+_MOST_STOPS = 12
+
+
+def valid_hooks(bench: Bench) -> None:
+    plugin = bench.new_plugin()
+    if plugin is None:
+        raise Fault("the factory returned None. Have it return the plugin.")
+    try:
+        bench.reference = bench.fit(plugin)
+    except PluginError as error:
+        raise Fault(str(error)) from error
+
+
+def no_graphs(bench: Bench) -> None:
+    plugin = bench.new_plugin()
+    bench.fit(plugin, probes=[watch := WatchGraphs(plugin)])
+    if watch.holder or (watch.outlived and not _outlive_anyway(bench)):
+        raise Fault(
+            f"{watch.holder or 'something'} holds a tensor with its autograd graph after the step "
+            "has ended, which keeps its memory too. Store tensor.detach() or tensor.item(), or "
+            "drop the tensor when its batch is done."
+        )
+
+
+def _outlive_anyway(bench: Bench) -> bool:
+    watch = WatchGraphs(None)
+    try:
+        bench.fit(None, probes=[watch])
+    except Exception:  # The problem may need the plugin.
+        return False
+    return watch.outlived
+
+
+def repeatable(bench: Bench) -> None:
+    expected, found = bench.reference.all_values(), bench.twin.all_values()
+    for key in differing(expected, found):
+        if key[0] in TRAINING:
+            raise Fault(
+                f"of two new instances with the same seed, in the second run "
+                f"{contrast(key, found, expected)}. Keep state on the instance, not on its class "
+                "or module, and seed any generator of your own."
+            )
+
+
+def _compare(bench: Bench, found: Values, situation: str, advice: str) -> None:
+    expected = bench.reference.all_values()
+    if keys := bench.differences(expected, found):
+        # The plugin's own values are nearer to the cause than the weights are.
+        key = min(keys, key=lambda key: key[0] not in (SAVED, ATTRIBUTE))
+        if key[0] == ATTRIBUTE:
+            advice += " If the attribute is no result of the run, start its name with _."
+        raise Fault(f"{situation}, {contrast(key, found, expected)}. {advice}")
+
+
+def starts_clean(bench: Bench) -> None:
+    plugin, earlier = bench.new_plugin(), bench.folder / "earlier"
+    bench.fit(plugin, seed=2, run_dir=earlier)
+    files = written_files(earlier)
+    _compare(
+        bench,
+        bench.fit(plugin).all_values(),
+        "after its second fit",
+        "Keep only configuration in __init__, and reset the rest in on_fit_setup.",
+    )
+    if written_files(earlier) != files:
+        raise Fault(
+            "its second fit changed files in the run_dir of the first. "
+            "Read state.run_dir again in each run."
+        )
+
+
+def resumes_exactly(bench: Bench) -> None:
+    """One run is stopped again and again, and a new instance takes over each time."""
+    last_step = bench.reference.places[-1][1] if bench.reference.places else 0
+    places = [place for place in bench.reference.places if place[1] < last_step]
+    if len(places) > _MOST_STOPS:
+        epoch_ends = [place for place in places if not place[2]][:2]
+        spread = places[:: -(-len(places) // _MOST_STOPS)]
+        places = [place for place in places if place in spread or place in epoch_ends]
+    records: list[Record] = []
+    resume: dict[str, Any] = {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ResumeWarning)
+        for place in places:
+            plugin, stop = bench.new_plugin(), Stop(place)
+            outcome = bench.fit(plugin, probes=[stop], **resume)
+            if stop.snapshot is None:  # It has strayed, and ended before this place.
+                break
+            _check_storable(saved_state(plugin))
+            records += outcome.records
+            resume = {"resume": stop.snapshot, "seed": 2}  # A new process has other generators.
+        else:
+            outcome = bench.fit(bench.new_plugin(), **resume)
+    _compare(
+        bench,
+        outcome.all_values(records),
+        "after a run that was stopped and resumed",
+        "Return all that the plugin has gathered from state_dict(), and take it back in "
+        "load_state_dict(), which comes after on_fit_setup and before on_fit_start. A resumed "
+        "epoch has no on_epoch_start.",
+    )
+
+
+def _check_storable(saved: Any) -> None:
+    file = io.BytesIO()
+    try:
+        torch.save(saved, file)
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except Exception as error:
+        raise Fault(
+            f"its state_dict() cannot be stored without pickle: {saved!r:.200}. Return only "
+            "tensors, numbers, strings and None, in lists, tuples and dicts."
+        ) from error
+
+
+def cleans_up(bench: Bench) -> None:
+    plugin = bench.new_plugin()
+    breaks = [Break(None, RuntimeError), *(Break(moment, RuntimeError) for moment in Break.MOMENTS)]
+    for breaker in (*breaks, Break("a validation", KeyboardInterrupt)):
+        _end_once(bench, plugin, breaker)
+    _compare(
+        bench,
+        bench.fit(plugin).all_values(),
+        "after fits that failed and then a whole one",
+        "Reset in on_fit_setup: a run can end anywhere.",
+    )
+
+
+def _end_once(bench: Bench, plugin: Any, breaker: Break) -> None:
+    cause = "Ctrl-C" if breaker.kind is KeyboardInterrupt else "an error"
+    situation = f"after {cause} in {breaker.moment}" if breaker.moment else "after a whole run"
+    arguments, swaps = bench.arguments(), WatchSwaps()
+    arguments["plugins"].insert(0, swaps)
+    leftovers = Leftovers(arguments["model"], bench.folder)
+    try:
+        bench.fit(plugin, probes=[breaker], **arguments)
+    except BaseException as error:
+        if not breaker.caused(error):
+            if breaker.raised and isinstance(error, Exception):
+                raise Fault(
+                    f"{situation}, it raised {error!r} instead. Let errors pass."
+                ) from error
+            raise
+        for note in getattr(error, "__notes__", ()):
+            if note.startswith("Also"):
+                raise Fault(
+                    f"{situation}, its ending failed. {note}. on_fit_end and cleanups must cope "
+                    "with a run that got no further than on_fit_setup."
+                ) from error
+    else:
+        if breaker.raised:
+            raise Fault(f"{situation}, the run went on. Raise again whatever a wrapper catches.")
+    del arguments
+    left = [f"{name} changed" for name in bench.unsettled] + leftovers.find()
+    if swaps.swapped:
+        left.append("other weights in the model")
+    if left:
+        raise Fault(
+            f"{situation}, it left {' and '.join(left[:3])}. Where you change something, call "
+            "state.add_cleanup(undo); in a wrapper, put the yield in try/finally."
+        )
+
+
+def only_observes(bench: Bench) -> None:
+    plain, observed = bench.fit(None), bench.reference
+    if drawn := differing(plain.generators, observed.generators):
+        raise Fault(
+            f"the {drawn[0][0]} random generator ends in another state than without the plugin. "
+            "Draw inside `with hookfit.preserve_rng(state.device):`. Iterating a DataLoader and "
+            "calling a model with dropout draw too."
+        )
+    for key in differing(plain.values, observed.values):
+        if key[0] in TRAINING:
+            raise Fault(
+                f"beside a run without the plugin, {contrast(key, observed.values, plain.values)}. "
+                "Change no weight, gradient or batch, and call the model only in eval mode. If the "
+                "plugin is meant to change training, leave out observer=True."
+            )

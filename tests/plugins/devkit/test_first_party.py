@@ -1,0 +1,90 @@
+"""Every plugin of this repository keeps the rules."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from hookfit import installed_plugins, plugin
+from hookfit_devkit import check_plugin
+from hookfit_devkit.command import describe_plugins
+from reference import ROOT, make_loader
+
+
+def case(name, *, observer=False, problem=None, **options):
+    return pytest.param(name, observer, problem or {}, options, id=name)
+
+
+def images():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Dropout(0.2), nn.Flatten(), nn.Linear(12, 3))
+    return {
+        "model": model,
+        "data": (torch.randn(11, 2, 3, 3), torch.arange(11) % 3),
+        "batch_size": 4,
+    }
+
+
+def teacher():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 12), nn.Dropout(0.5), nn.Tanh(), nn.Linear(12, 3))
+
+
+# Options are chosen so that each plugin acts within three short epochs.
+CASES = [
+    case("amp"),
+    case("amp", dtype="fp16", growth_interval=2),
+    case("channels-last", problem=images()),
+    case("checkpoint", observer=True, every_steps=2, monitor="val/loss"),
+    case("checkpoint", observer=True, background=True),
+    case("clip", max_norm=0.1),
+    case("compile", backend="eager"),
+    case("csv", observer=True),
+    case("ddp", observer=True),
+    case("distill", teacher=teacher(), features={"2": "2"}, cache=True),
+    case("early-stop", patience=2, min_delta=0.3, restore_best=True),
+    case("ema", decay=0.5),
+    case("fast-batches", observer=True),
+    case("freeze", patterns="0.*", thaw_epoch=2),
+    case("fsdp", observer=True),
+    case("log", observer=True),
+    case("loss-summary", observer=True),
+    case("mixup"),
+    case("one-cycle"),
+    case("plateau", patience=0, threshold=0.2),
+    # Each fit draws a picture, so this one has a short run.
+    case("plot", observer=True, problem={"data": make_loader(8), "epochs": 2}),
+    case("prefetch", observer=True),
+    case("profile", observer=True),
+    case("schedule", factory=torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.5),
+    case("table", observer=True),
+    case("tensorboard", observer=True),
+    case("time-limit", observer=True, hours=1),
+    case("warmup-cosine", warmup=0.3),
+]
+
+
+def first_party():
+    """The entry points in the checkout, which an editable install may not have caught up with."""
+    names = set()
+    for path in ROOT.glob("plugins/*/pyproject.toml"):
+        section = path.read_text().partition("[project.entry-points.hookfit]")[2]
+        names |= set(re.findall(r'^"?([\w-]+)"? *=', section.partition("\n[")[0], re.MULTILINE))
+    return names
+
+
+@pytest.mark.parametrize(("name", "observer", "problem", "options"), CASES)
+def test_keeps_the_rules(name, observer, problem, options):
+    check_plugin(lambda: plugin(name, **options), observer, **problem)
+
+
+def test_no_plugin_is_left_out():
+    assert {each.id for each in CASES} == first_party()
+
+
+def test_each_is_installed_and_says_what_it_is_for():
+    assert first_party() <= {each.name for each in installed_plugins()}
+    rows = [re.split(r"  +", line) for line in describe_plugins().splitlines()]
+    for name, *_, purpose in rows:
+        assert name not in first_party() or re.fullmatch(r"[A-Z][a-z].*\.", purpose), name
