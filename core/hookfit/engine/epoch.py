@@ -34,7 +34,7 @@ def train_epoch(state: State, data: Any = None) -> State:
     assert feed is not None
     run.busy = True
     if run.unreplayed is not None:
-        feed.replay(run.unreplayed, state.epoch, state.in_epoch)
+        feed.replay(run.unreplayed, state.epoch, state.in_epoch and not run.cut, progress)
         run.unreplayed = None
     if not state.in_epoch:
         state = _start_epoch(state, feed)
@@ -74,6 +74,7 @@ def _choose_feed(state: State, data: Any) -> State:
         feed = run.feed
     else:
         feed = new_feed(state, run.batcher.batches(data, "data", shuffle=True))
+        feed.borrowed = True
     if feed is None:
         raise UsageError("train_epoch() has no data. Pass it here, or to init(model, data).")
     if feed is run.feed:

@@ -1,19 +1,33 @@
 """The training data, and this process's position in it."""
 
+import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from copy import deepcopy
 from itertools import islice
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from hookfit.parts import rng
 from hookfit.parts.data import layers
 from hookfit.parts.fingerprint import fingerprint, same_batch
-from hookfit.values.errors import warn_inexact
+from hookfit.parts.progress import Progress
+from hookfit.parts.replay import Check, Replay
+
+_RECENT = 8
+
+# Data that still stands where a run of this process left it, by the name of that place.
+_standing: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 class Feed:
     """Hands out batches, and notes what it takes to come back to the same place.
+
+    It notes how each pass started, and checks for a replay to be held to: the first window, a
+    sample (the latest of windows 2, 5, 14, 41 and so on), and the last window.
 
     Args:
         given: The data before `transform_data`.
@@ -23,17 +37,34 @@ class Feed:
     def __init__(self, given: Any, data: Iterable[Any], device: torch.device) -> None:
         self.given, self.data, self.device = given, data, device
         self.generators = rng.find_generators([given, data])
+        self.borrowed = False  # Whether it came to train_epoch, which may get other data next.
         self.passes = self.taken = 0
         self.window: list[Any] = []  # The latest batches of this pass.
         self._batches: Iterator[Any] = iter(())
+        self._exhausted = False
         self._starts: list[dict[str, Any]] = []
-        self._before_window: dict[str, Any] | None = None
-        self._windows = 0
-        self._draws = False
-        self._stateful: Any = next((part for part in (data, given) if has_state(part)), None)
-        self._persistent = [
-            part for part in layers(given, data) if getattr(part, "persistent_workers", False)
-        ]
+        self._samples: list[Check] = []
+        self._checks: list[Check] = []  # Of the latest windows that were watched.
+        self._windows = self._next_sample = 0
+        self._draws = self._edited = self._watch_each = False
+        self._pass_name = ""
+
+        walkers = (getattr(type(part), "__iter__", None) for part in layers(given))
+        origins = (getattr(each, "__module__", "torch.") for each in walkers)
+        self.has_own_order = not all(name.startswith(("torch.", "torchdata.")) for name in origins)
+        loaders = [part for part in layers(data, given) if isinstance(part, DataLoader)]
+        self.with_workers = [loader for loader in loaders if loader.num_workers]
+        self.persistent = [loader for loader in self.with_workers if loader.persistent_workers]
+        # What holds state from pass to pass. A stateful DataLoader would spend random numbers on
+        # loading it, so its dataset is asked.
+        self.keeper: Any = next((part for part in (data, given) if has_state(part)), None)
+        self.may_jump = has_state(data) and not self.with_workers  # No state has their generators.
+        if (loader := next(filter(has_state, loaders), None)) is not None:
+            self.keeper = loader.dataset if has_state(loader.dataset) else None
+            # torchdata skips ahead in a stream without state, and then counts those batches twice.
+            self.may_jump &= self.keeper is not None or not isinstance(
+                loader.dataset, IterableDataset
+            )
 
     def set_epoch(self, epoch: int) -> None:
         for part in layers(self.given, self.data):
@@ -42,91 +73,134 @@ class Feed:
 
     def open(self) -> None:
         """Start a pass."""
-        start = rng.capture(self.device, self.generators)
-        # Persistent workers carry their generators from pass to pass, so every start matters.
-        self._starts = [*self._starts, start] if self._persistent else [start]
-        self.taken, self.window, self._windows, self._before_window = 0, [], 0, None
+        start = {
+            "rng": rng.capture(self.device, self.generators),
+            "warm": any(loader._iterator is not None for loader in self.persistent),
+            "keeper": None if self.keeper is None else deepcopy(self.keeper.state_dict()),
+        }
+        # Persistent workers carry their generators from pass to pass, so every pass matters.
+        self._starts = [*self._passes(), start] if self.persistent else [start]
+        self.taken, self.window, self._exhausted = 0, [], False
+        self._samples, self._checks = [], []
+        self._windows = self._next_sample = 0
         self.passes += 1
+        self._leave_place()
         self._batches = iter(self.data)
+
+    def _passes(self) -> list[dict[str, Any]]:
+        progress = {"taken": self.taken, "exhausted": self._exhausted}
+        return self._starts[:-1] + [start | progress for start in self._starts[-1:]]
+
+    def _leave_place(self) -> None:
+        self._pass_name = os.urandom(8).hex()
+        for place in [place for place, data in _standing.items() if data is self.given]:
+            del _standing[place]
 
     def take(self, count: int) -> list[Any]:
         """The next `count` batches, or those that are left."""
-        # Data that draws from the global generators shares them with dropout, so its last batch
-        # can be replayed only from the states before it. The second window shows whether it draws.
         self._windows += 1
-        watched = self._windows == 2 or (self._draws and self._windows > 2)
-        before = rng.capture(self.device) if watched else None
-        window = list(islice(self._batches, count))
+        if self._watch_each or self._windows >= self._next_sample:
+            window = self._take_watched(count)
+        else:
+            window = list(islice(self._batches, count))
         if window:
             self.taken += len(window)
-            self.window, self._before_window = window.copy(), before
-            if before is not None and not self._draws:
-                self._draws = rng.moved_since(before, self.device)
+            self.window = window.copy()
         if len(window) < count:
+            self._exhausted = True
             self.close()
+        return window
+
+    def _take_watched(self, count: int) -> list[Any]:
+        checks = self._checks
+        latest = checks[-1] if checks and checks[-1]["to"] == self.taken and self.window else {}
+        # Hooks that edit batches in place leave nothing to take a fingerprint of at a save.
+        if self._windows == 2 and "marks" in latest:
+            self._edited |= not same_batch(self.window[-1], latest["marks"])
+        due = self._windows >= self._next_sample
+        if due:
+            self._next_sample = 3 * self._windows - 1
+        is_sample = due and self.taken > 0
+        check: Check = {"from": self.taken}
+        if is_sample and self.may_jump:
+            check["loader"] = deepcopy(self.data.state_dict())  # type: ignore[attr-defined]
+        # Data that draws from the global generators shares them with dropout, so a batch can be
+        # replayed only from their states before it.
+        if is_sample or (self._draws and self.taken):
+            check["rng"] = rng.capture(self.device, self.generators if "loader" in check else {})
+        window = list(islice(self._batches, count))
+        if not window:
+            return window
+        check["to"] = self.taken + len(window)
+        if "loader" in check:
+            check["rng_after"] = rng.capture(self.device, self.generators)
+        if is_sample:
+            self._draws = self._draws or rng.moved_since(check["rng"], self.device)
+        # A shuffle buffer that was replayed with other draws need not show it in the next batch.
+        recent = _RECENT if self._draws and self.has_own_order else 1
+        if due or self._edited or recent > 1:
+            check["marks"] = fingerprint(window[-1])
+        if due:
+            self._samples = [*self._samples[:1], check]
+        self._checks = [*checks, check][-recent:]
+        self._watch_each = self._draws or self._edited
         return window
 
     def close(self) -> None:
         self._batches = iter(())
+        with suppress(TypeError):  # A list has no weak reference, and no place to stand at.
+            _standing[f"{self._pass_name}/{self.taken}"] = self.given
+
+    def _saved_checks(self) -> list[Check]:
+        checks = {check["to"]: check for check in (*self._samples, *self._checks)}
+        if self.window:
+            last = checks.get(self.taken, {"from": self.taken - len(self.window), "to": self.taken})
+            if "marks" not in last:
+                checks[self.taken] = {**last, "marks": fingerprint(self.window[-1]), "late": True}
+        found = [checks[end] for end in sorted(checks) if "marks" in checks[end]]
+        if not isinstance(self.data, (list, tuple)):
+            return found
+        return [  # Edits to the batches of a list last, so they must match as well.
+            {**check, "marks": fingerprint(self.data[check["to"] - 1]), "late": False}
+            for check in found
+            if check["to"] <= len(self.data)
+        ]
 
     def state_dict(self, in_epoch: bool) -> dict[str, Any]:
+        jumps = self.may_jump and in_epoch and self._starts and not self._exhausted
         return {
             "taken": self.taken,
-            "starts": self._starts,
+            "passes": self._passes(),
+            "checks": self._saved_checks(),
             "generators": rng.capture(self.device, self.generators),
-            "window": len(self.window),
-            "before_window": self._before_window if in_epoch else None,
-            "fingerprint": fingerprint(self.window[-1]) if in_epoch and self.window else None,
-            "loader": self._loader_state(),
+            "loader": self.data.state_dict() if jumps else None,  # type: ignore[attr-defined]
+            "keeper": self.keeper.state_dict()
+            if self.keeper is not None and self._starts
+            else None,
+            "place": f"{self._pass_name}/{self.taken}",
+            "passing": self.borrowed and self.passes == 1,
         }
 
-    def _loader_state(self) -> Any:
-        # Asked before its first pass, a loader may start one to have something to report.
-        return None if self._stateful is None or not self._starts else self._stateful.state_dict()
-
-    def replay(self, saved: dict[str, Any], epoch: int, in_epoch: bool) -> None:
+    def replay(
+        self, saved: dict[str, Any], epoch: int, in_epoch: bool, progress: Progress | None = None
+    ) -> None:
         """Come back to a saved position, leaving the global generators as they are."""
-        starts = saved["starts"]
+        if not saved["passes"]:
+            return
+        standing = _standing.get(saved["place"]) is self.given
+        self._leave_place()
         with rng.forked(self.device):
-            if self._stateful is not None and saved["loader"] is not None:
-                self.set_epoch(epoch)
-                self._stateful.load_state_dict(saved["loader"])
-                if in_epoch:
-                    self.open()
-                    self.taken = saved["taken"]
-            elif starts:
-                for loader in self._persistent:
-                    loader._iterator = None  # Workers that served an earlier run have moved on.
-                whole = starts[:-1] if in_epoch else starts
-                for number, start in enumerate(whole if self._persistent else (), 1):
-                    self._reopen(epoch - len(starts) + number, start)
-                    for _ in self._batches:
-                        pass
-                if in_epoch:
-                    self._reopen(epoch, starts[-1])
-                    self._replay_batches(saved)
+            replay = Replay(self, saved, epoch, progress or Progress(False))
+            if not replay.run(in_epoch, standing):
+                return
         rng.restore_generators(saved["generators"], self.generators)
-        self._starts = list(starts)
-
-    def _reopen(self, epoch: int, start: dict[str, Any]) -> None:
-        self.set_epoch(epoch)
-        rng.restore(start, self.device, self.generators)
-        self.open()
-
-    def _replay_batches(self, saved: dict[str, Any]) -> None:
-        self.taken = sum(1 for _ in islice(self._batches, saved["taken"] - saved["window"]))
-        if saved["before_window"] is not None:
-            rng.restore(saved["before_window"], self.device)
-        self._windows = 1 if self.taken else 0
-        self.take(saved["window"])
-        if saved["fingerprint"] is not None and not (
-            self.taken == saved["taken"] and same_batch(self.window[-1], saved["fingerprint"])
-        ):
-            warn_inexact(
-                f"batch {saved['taken']} of this epoch differs from the one that was trained on. "
-                "The data changed, or it keeps state or draws random numbers that cannot be "
-                "replayed. Give it its own seeded generator, or state_dict and load_state_dict."
-            )
+        self._batches, self.window = replay.batches, replay.window
+        self._starts, self.passes = list(saved["passes"]), 1 if saved["passing"] else 2
+        self.taken, self._exhausted = saved["taken"], saved["passes"][-1]["exhausted"]
+        checks = saved["checks"] or []
+        self._samples = checks[:1] + [check for check in checks if "loader" in check][-1:]
+        self._checks = checks[-_RECENT:]
+        self._windows = self._next_sample = 0
 
 
 def has_state(value: Any) -> bool:
@@ -135,5 +209,6 @@ def has_state(value: Any) -> bool:
 
 def unverified_position(saved: dict[str, Any], taken: int) -> dict[str, Any]:
     """A saved position moved to `taken` batches, for data that is now divided differently."""
-    unknown = dict.fromkeys(("before_window", "fingerprint", "loader"))
-    return {**saved, **unknown, "taken": taken, "window": min(taken, 1)}
+    passes = [{**each, "taken": taken, "exhausted": False} for each in saved["passes"][-1:]]
+    unknown = dict.fromkeys(("checks", "loader", "keeper"))
+    return {**saved, **unknown, "taken": taken, "passes": passes, "place": ""}

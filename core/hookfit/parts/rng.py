@@ -59,11 +59,14 @@ def restore_generators(states: Mapping[str, Any], generators: Mapping[str, Any])
             generator.set_state(states[name])
 
 
-def moved_since(states: Mapping[str, Any], device: torch.device) -> bool:
-    """Whether a global generator has been drawn from since `states` were captured."""
+def moved_since(
+    states: Mapping[str, Any], device: torch.device, generators: Mapping[str, Any] = _NO_GENERATORS
+) -> bool:
+    """Whether a generator has been drawn from since `states` were captured."""
     return any(
-        not torch.equal(now, states[name]) if isinstance(now, Tensor) else now != states.get(name)
-        for name, now in capture(device).items()
+        not torch.equal(now, states[name]) if isinstance(now, Tensor) else now != states[name]
+        for name, now in capture(device, generators).items()
+        if name in states
     )
 
 
