@@ -31,6 +31,7 @@ _COMPARED = {
     "batches_per_epoch": "the number of batches an epoch",
     "accumulate": "accumulate=",
     "processes": "the number of processes",
+    "sharding": "the model's sharding",
     "device": "the device",
 }
 
@@ -164,7 +165,7 @@ def _compare_setup(state: State, then: Mapping[str, Any], now: Mapping[str, Any]
     changes = [
         f"{label} was {then[key]} and is now {now[key]}"
         for key, label in _COMPARED.items()
-        if then[key] != now[key] and None not in (then[key], now[key])
+        if then.get(key) not in (None, now[key]) and now[key] is not None
     ]
     if changes:
         warn_inexact(f"{'; '.join(changes)}. Weights, optimizers and plugin state carry over.")

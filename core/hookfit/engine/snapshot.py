@@ -43,6 +43,7 @@ def snapshot(state: State, *, copy: bool = True) -> dict[str, Any]:
             "Resume from one that was taken in on_save_point."
         )
     else:
+        run.warn_if_final_changed()
         tree = run.final
     tree = map_tensors(tree, whole)
     return copied(tree) if copy else tree  # type: ignore[no-any-return]
@@ -90,11 +91,13 @@ def describe_setup(state: State) -> dict[str, Any]:
     """What a resumed run is compared with."""
     run: Run = state._run
     batch_size = run.feed and getattr(run.feed.given, "batch_size", None)
+    sharded = any(hasattr(parameter, "placements") for parameter in state.model.parameters())
     return {
         "batch_size": batch_size if isinstance(batch_size, int) else None,
         "batches_per_epoch": run.batches_per_epoch,
         "accumulate": run.accumulate,
         "processes": run.world.size,
+        "sharding": "on" if sharded else "off",
         "device": state.device.type,
         "optimizers": [type(optimizer).__name__ for optimizer in state.optimizers],
         "learning_rates": run.first_lrs,

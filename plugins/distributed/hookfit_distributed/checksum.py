@@ -15,7 +15,7 @@ _DEPTH = 8
 def checksum(value: Any, total: int = 0, depth: int = _DEPTH) -> int:
     """Of the tensors, arrays, numbers and text in `value`. Where they lie does not count."""
     if isinstance(value, Tensor):
-        if value.layout != torch.strided or value.is_meta or value.is_nested:
+        if value.layout != torch.strided or value.is_meta or value.is_nested or not value.numel():
             return total
         dense = value.detach().cpu().contiguous()
         return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()), total)

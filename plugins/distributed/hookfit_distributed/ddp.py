@@ -38,9 +38,6 @@ class DDP(Parallel):
                 "DDP got a model that is sharded. Go on with 'fsdp', or copy it into a plain model "
                 "with set_weights(plain, get_weights(model))."
             )
-        first = next(model.parameters(), None)
-        if first is not None and not first.is_cpu and first.device != state.device:
-            model.to(state.device)  # After model.cuda(), every process has it on device 0.
         session.replicas.add(model, "the model")
 
     @hookimpl(wrapper=True, tryfirst=True)

@@ -27,8 +27,8 @@ class Dealt:
     Args:
         source: A sampler or a stream of batches.
         name: What to call the data in an error.
-        if_different: Called when the processes turn out to get different items, after which each
-            keeps all of its own. Without it, that is an error.
+        if_different: Called when the processes first turn out to get different items. In such a
+            pass each keeps all of its own. Without it, that is an error.
         dataset: What a sampler points into. Its generators stay each process's own.
     """
 
@@ -43,13 +43,11 @@ class Dealt:
         self.sampler = source  # The name under which the engine looks for set_epoch.
         self._world, self._name, self._if_different = world, name, if_different
         self._private = randomness.private_generators(source, without=dataset)
-        self._different = False
+        self._told = False
         inner = source.sampler if type(source) is torch_data.BatchSampler else source
         self._draws_later = type(inner) not in _DRAW_AT_THE_START
 
     def __iter__(self) -> Iterator[Any]:
-        if self._different:
-            return iter(self.sampler)
         # A loader draws its workers' seed between this and the first item.
         return self._deal(self._as_rank_zero(lambda: iter(self.sampler))[0])
 
@@ -98,8 +96,9 @@ class Dealt:
                 "If each process already reads only its share, pass shard=False to the plugin. "
                 "If not, give the data a seeded generator."
             )
-        self._different = True
-        self._if_different()
+        if not self._told:
+            self._if_different()
+        self._told = True
 
 
 class SizedDealt(Dealt):

@@ -100,9 +100,27 @@ class FSDP(Parallel):
                     modules = f" (of {', '.join(state.modules)})" if state.modules else ""
                     raise UsageError(
                         f"FSDP cannot train parameters outside the model{modules} in one group "
-                        "with the model's, which are sharded. Give them a parameter group of "
-                        "their own, make them part of the model, or use 'ddp'."
+                        "with the model's, which are sharded. Use 'ddp', or give them a group of "
+                        "their own. A plugin's modules join the first: lambda model: "
+                        "AdamW([{'params': []}, {'params': model.parameters()}])"
                     )
+
+    @hookimpl(specname="on_fit_setup", tryfirst=True)
+    def allow_thawing(self, state: State) -> None:
+        """torch settles a block's gradient dtype at the first call, by what is trainable then."""
+        if self._session(state):
+            root = _root(state.model)
+            trained = {p.dtype for p in root.parameters() if p.requires_grad}
+            frozen = [p for p in root.parameters() if not p.requires_grad and {p.dtype} == trained]
+            try:
+                for parameter in frozen:
+                    parameter.requires_grad_(True)
+                with torch.no_grad():
+                    root._hookfit_call(lambda: None)
+                root.reshard()
+            finally:
+                for parameter in frozen:
+                    parameter.requires_grad_(False)
 
     # Outermost, so that what other plugins add to the loss sees whole parameters too.
     @hookimpl(wrapper=True, tryfirst=True)
@@ -142,7 +160,7 @@ def _predicate(blocks: Any) -> Callable[[nn.Module], bool] | None:
     if classes and all(isinstance(each, type) for each in classes):
         return lambda module: isinstance(module, tuple(classes))
     if blocks is None or (callable(blocks) and not isinstance(blocks, nn.Module)):
-        return blocks  # type: ignore[no-any-return]
+        return blocks
     raise UsageError(
         f"blocks={blocks!r:.60} is not allowed. Pass a class such as nn.TransformerEncoderLayer, "
         "a tuple of classes, or a function that takes a module and returns True for a block."

@@ -38,6 +38,8 @@ class Gradients:
         self._trained: list[Tensor] = []
         self._ddp: Any = None
         self._arrived: list[Tensor] = []  # Parameters, as backward passes add to their gradients.
+        self._mid_step = False
+        self._missed_a_pass = False  # DDP would take what only earlier passes reached for unused.
         self._watches: list[Any] = []
         self._handles = [
             optimizer.register_step_pre_hook(self._before_update)
@@ -45,26 +47,29 @@ class Gradients:
             if hasattr(optimizer, "_optimizer_step_pre_hooks")
         ]
 
-    def before_backward(self, loss: Tensor) -> None:
-        """Announce the last backward pass of a step."""
+    def before_backward(self, loss: Tensor, last: bool) -> None:
+        """`last` says whether this pass completes the step's gradients."""
         held = [p for each in self._optimizers for g in each.param_groups for p in g["params"]]
         # Parameters may be thawed, added or given their shapes at any step.
         wanted = [p for p in self._owned + held if p.requires_grad and not is_lazy(p)]
         if (seen := list(map(id, wanted))) != self._seen:
             self._seen = seen
             self._rebuild(wanted, loss)
+            self._missed_a_pass = self._mid_step
+        self._mid_step = not last
         self._arrived.clear()
-        if self._ddp is not None:
+        if last and self._ddp is not None and not self._missed_a_pass:
             self._ddp.reducer.prepare_for_forward()
             self._ddp.reducer.prepare_for_backward([loss])
 
-    def after_backward(self) -> None:
+    def after_last_backward(self) -> None:
         # A plugin that replaces run_backward may make several passes, or assign gradients itself.
         one_pass = 0 < len(self._arrived) == len(set(map(id, self._arrived)))
         if self._ddp is not None and not self._arrived:
             self._release()
-        if self._ddp is None or not one_pass:
+        if self._ddp is None or self._missed_a_pass or not one_pass:
             self._average(self._trained)
+        self._missed_a_pass = False
         self._arrived.clear()
 
     def _before_update(self, optimizer: Any, *_: Any) -> None:
@@ -79,7 +84,9 @@ class Gradients:
         self._unwatch()
         distinct = {id(p): p for p in wanted if id(p) not in self._left_out and not is_sharded(p)}
         self._trained = trained = list(distinct.values())
-        self._watches = [p.register_post_accumulate_grad_hook(self._arrived.append) for p in trained]
+        self._watches = [
+            p.register_post_accumulate_grad_hook(self._arrived.append) for p in trained
+        ]
         if not trained:
             return
         # DDP takes parameters of one device type, and those that the graph shows.
@@ -107,7 +114,9 @@ class Gradients:
         if not parameters:
             return
         members = self._members
-        users = members.sum(torch.tensor([p.grad is not None for p in parameters], device="cpu") * 1)
+        users = members.sum(
+            torch.tensor([p.grad is not None for p in parameters], device="cpu") * 1
+        )
         dense: dict[Any, list[Tensor]] = {}
         for p in (p for p, count in zip(parameters, users.tolist(), strict=True) if count):
             if p.grad is None:

@@ -1,4 +1,4 @@
-"""Joining the other processes. torch keeps one default group a process, so this module has state."""
+"""Joining the other processes. torch has one default group, so this module has state."""
 
 import atexit
 import functools
@@ -148,11 +148,11 @@ def _local_device() -> torch.device | None:
 def _open(timeout: timedelta) -> None:
     global _opened
     store, rank, size = _store()
-    found = _accelerator()
+    prefix, found = _fresh_prefix(store, rank, size, timeout), _accelerator()
     excepthook = sys.excepthook
     dist.init_process_group(
         "gloo" if found is None else "cpu:gloo,{}:{}".format(*found),
-        store=dist.PrefixStore(_fresh_prefix(store, rank, size, timeout), store),
+        store=dist.PrefixStore(prefix, store),  # type: ignore[attr-defined]
         rank=rank,
         world_size=size,
         timeout=timeout,
@@ -177,12 +177,12 @@ def _close_at_exit() -> None:
 
 
 @functools.cache
-def _store() -> tuple[dist.Store, int, int]:
+def _store() -> tuple[Any, int, int]:
     # Kept for the life of the process: without torchrun, rank 0 is its server.
-    return next(dist.rendezvous("env://"))  # type: ignore[no-any-return]
+    return next(dist.rendezvous("env://"))  # type: ignore[attr-defined,no-any-return]
 
 
-def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+def _fresh_prefix(store: Any, rank: int, size: int, timeout: timedelta) -> str:
     """A name that all ranks agree on and that no earlier group has used.
 
     The store outlives groups and restarts, and holds the addresses of dead processes. A count
@@ -192,7 +192,7 @@ def _fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -
     if rank:
         store.set(f"hookfit/asks/{rank}", mine)
         store.wait([f"hookfit/answers/{mine}"], timeout)
-        prefix = store.get(f"hookfit/answers/{mine}").decode()
+        prefix: str = store.get(f"hookfit/answers/{mine}").decode()
         store.set(f"{prefix}/heard/{rank}", "")
         return prefix
     prefix, waiting = f"hookfit/{mine}", list(range(1, size))

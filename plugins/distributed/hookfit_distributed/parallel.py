@@ -84,20 +84,24 @@ class Parallel:
             return World()
         session = Session(timedelta(seconds=self.timeout_s))
         world = session.members.world(close=lambda: self._sessions.pop(key).close())
-        self._sessions[key := id(world)] = session
+        key: int = id(world)
+        self._sessions[key] = session
         return world
 
     # First, so that other plugins copy equal weights, and a model is sharded before it is moved.
     @hookimpl(tryfirst=True)
-    def transform_model(self, state: State, model: nn.Module) -> None:
+    def transform_model(self, state: State) -> None:
         if session := self._session(state):
             if state.device.type != "cpu" and state.device.index is not None:
                 torch.accelerator.set_device_index(state.device.index)
             if empty := [name for name, p in state.model.named_parameters() if p.is_meta]:
                 raise UsageError(
-                    f"The parameter {empty[0]!r} is on the meta device and has no values. Build the "
-                    "model on the CPU; or shard it with fully_shard, then fill it after to_empty()."
+                    f"The parameter {empty[0]!r} is on the meta device and has no values. Build "
+                    "the model on the CPU; or apply fully_shard and to_empty, and then fill it."
                 )
+            first = next(state.model.parameters(), None)
+            if first is not None and not first.is_cpu and first.device != state.device:
+                state.model.to(state.device)  # After .cuda(), every process has it on device 0.
             self._prepare(state, state.model, session)
 
     @hookimpl(tryfirst=True)
@@ -126,11 +130,10 @@ class Parallel:
         if session is None or session.gradients is None:
             return (yield)
         session.replicas.copy_new()
-        if state.accumulating:
-            return (yield)
-        session.gradients.before_backward(loss)
+        session.gradients.before_backward(loss, last=not state.accumulating)
         result = yield
-        session.gradients.after_backward()
+        if not state.accumulating:
+            session.gradients.after_last_backward()
         return result
 
     @hookimpl(tryfirst=True)

@@ -80,7 +80,8 @@ class Replicas:
                 # Through .data, so that a graph which has saved the tensor stays usable.
                 by_device.setdefault(each.device, []).append(each.data)
         for device, held in by_device.items():
-            dist._broadcast_coalesced(self._members.group_for(device), held, _BUCKET_BYTES, 0)
+            group = self._members.group_for(device)
+            dist._broadcast_coalesced(group, held, _BUCKET_BYTES, 0)  # type: ignore[attr-defined]
 
     def close(self) -> None:
         while self._handles:

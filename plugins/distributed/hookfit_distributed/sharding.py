@@ -2,7 +2,6 @@
 
 import copy
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from torch.utils.data import (
@@ -26,7 +25,7 @@ _LOOKED_AT = 16
 _SIZE_NAMES = ("num_replicas", "world_size")
 
 
-def share_of(state: State, data: Any, shard: bool | None) -> Iterable[Any]:
+def share_of(state: State, data: Any, shard: bool | None) -> Any:
     """This process's batches. `shard` is the caller's word, or None to find out."""
     world = state.world
     name = "val=" if state.split == "val" and "epochs" in state.settings else "data="
@@ -137,21 +136,8 @@ def _changed(loader: Any, rank: int, **parts: Any) -> Any:
     """A copy, since a loader's parts cannot be assigned and a subclass may take any arguments."""
     new = copy.copy(loader)
     if type(loader).__iter__ is not DataLoader.__iter__:
-        new.__class__ = _Replayed
+        new.__class__ = DataLoader  # torchdata's saved position says nothing of a dealt order.
     if rank and loader.num_workers:
         parts["worker_init_fn"] = WorkerStart(rank, loader.worker_init_fn)
     vars(new).update(parts, _iterator=None)
     return new
-
-
-class _Replayed(DataLoader[Any]):
-    """Stands in for torchdata's loader, whose saved position says nothing of a dealt order."""
-
-    def state_dict(self) -> None:
-        """None, so that the engine replays the pass and does not ask the original."""
-
-    def load_state_dict(self, saved: Any) -> None:
-        raise UsageError(
-            "This run was saved with data that each process read for itself, and now the data is "
-            "dealt out. Pass the same data and the same shard= as before."
-        )

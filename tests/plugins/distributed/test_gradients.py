@@ -1,0 +1,238 @@
+"""Whatever a run trains stays equal in all processes, and equal to one process's."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from plugins.distributed.ranks import (
+    Alone,
+    EqualReplicas,
+    assert_close,
+    both,
+    on_ranks,
+    quiet_fit,
+    rank,
+    steps_of,
+)
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from hookfit import hookimpl
+from reference import hand_loop, make_batches, make_model, sgd
+
+BATCHES = make_batches(4, 4, 4, 4, 4, 4, 4, 4, 3)
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.5)
+
+
+def compare(build, kind="ddp", data=BATCHES, atol=1e-5):
+    """`build()` gives a model, plugins and options. Returns both final states."""
+    states = []
+    for plugins, accumulate in (([Alone()], 4), ([kind, EqualReplicas()], 2)):
+        torch.manual_seed(0 if accumulate == 4 else rank())
+        model, others, options = build()
+        options = {"optimizer": sgd, "epochs": 2, "accumulate": accumulate, **options}
+        states.append(quiet_fit(model, data, *plugins, *others, **options))
+    assert_close(states[1].model, states[0].model, atol)
+    return states
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.spare = nn.Linear(6, 8), nn.Linear(8, 3), nn.Linear(8, 3)
+        self.gain = nn.Parameter(torch.ones(1))
+
+    def encode(self, x):
+        return self.body(x).tanh()
+
+    def forward(self, x):
+        return self.head(self.encode(x))
+
+
+@both
+@on_ranks(2)
+def test_forward_may_use_methods_and_attributes(kind):
+    def forward(model, batch):
+        return F.cross_entropy(model.head(model.encode(batch[0])) * model.gain, batch[1])
+
+    def mixed(model, batch):
+        return (
+            F.cross_entropy(model(batch[0]) * model.gain, batch[1]) + model.encode(batch[0]).mean()
+        )
+
+    for each in (forward, mixed):
+        compare(lambda each=each: (Parts(), [], {"forward": each, "val": BATCHES}), kind)
+
+
+@both
+@on_ranks(2)
+def test_parameters_that_no_rank_uses_are_left_alone(kind):
+    compare(lambda: (Parts(), [], {"optimizer": adamw}), kind)
+
+
+@on_ranks(2)
+def test_parameters_that_only_some_batches_use():
+    def forward(model, batch):
+        head = model.spare if batch[0].equal(BATCHES[1][0]) else model.head
+        return F.cross_entropy(head(model.encode(batch[0])), batch[1])
+
+    compare(lambda: (Parts(), [], {"forward": forward, "optimizer": adamw}))
+
+
+@both
+@on_ranks(2)
+def test_parameters_thawed_and_frozen_during_the_run(kind):
+    @hookimpl
+    def on_epoch_start(state):
+        state.model.body.requires_grad_(state.epoch == 2)
+
+    def build():
+        model = Parts()
+        model.body.requires_grad_(False)
+        return model, [on_epoch_start], {"epochs": 3}
+
+    compare(build, kind)
+
+
+@both
+@on_ranks(2)
+def test_parameters_of_the_loss(kind):
+    class Tempered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.rand(()) + 1)
+
+        def forward(self, prediction, target):
+            return F.cross_entropy(prediction * self.scale, target)
+
+    def build():
+        loss = Tempered()
+
+        def optimizer(model):
+            groups = [{"params": each.parameters()} for each in (model, loss)]
+            return torch.optim.SGD(groups, lr=0.1)
+
+        return Parts(), [], {"loss": loss, "optimizer": optimizer}
+
+    alone, several = compare(build, kind)
+    torch.testing.assert_close(several.loss.scale, alone.loss.scale)
+
+
+@on_ranks(2)
+def test_lazy_parameters_of_the_model_and_of_a_plugin():
+    class Extra:
+        @hookimpl
+        def get_modules(self):
+            return {"extra": nn.LazyLinear(1)}
+
+        @hookimpl(wrapper=True)
+        def run_forward(self, state):
+            output = yield
+            extra = state.modules["extra"](output.prediction)
+            return output.replace(loss=output.loss + extra.square().mean())
+
+    def build():
+        return nn.Sequential(nn.LazyLinear(8), nn.Tanh(), nn.Linear(8, 3)), [Extra()], {}
+
+    alone, several = compare(build)
+    assert_close(several.modules["extra"], alone.modules["extra"])
+
+
+@on_ranks(2)
+def test_closures():
+    def lbfgs(model):
+        return torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+
+    data = make_batches(4, 4, 4, 4, 3, dtype=torch.float64)
+    compare(lambda: (Parts().double(), [], {"optimizer": lbfgs}), data=data, atol=1e-8)
+
+
+@both
+@on_ranks(2)
+def test_activation_checkpoints(kind):
+    for reentrant in (False, True):
+
+        def forward(model, batch, reentrant=reentrant):
+            logits = checkpoint(model.head, model.encode(batch[0]), use_reentrant=reentrant)
+            return F.cross_entropy(logits, batch[1])
+
+        compare(lambda forward=forward: (Parts(), [], {"forward": forward}), kind)
+
+
+@on_ranks(2)
+def test_sparse_gradients():
+    def build():
+        model = nn.Sequential(nn.EmbeddingBag(20, 8, sparse=True), nn.Linear(8, 3))
+        return model, [], {"optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=0.1)}
+
+    compare(build, data=[((x.abs() * 5).long(), y) for x, y in BATCHES])
+
+
+@on_ranks(2)
+def test_a_plugin_that_replaces_backward():
+    @hookimpl(specname="run_backward")
+    def twice(loss):
+        (loss * 0.25).backward(retain_graph=True)
+        (loss * 0.5).backward()
+
+    @hookimpl(specname="run_backward")
+    def by_hand(state, loss):
+        parameters = list(state.model.head.parameters())
+        for p, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            p.grad = gradient if p.grad is None else p.grad + gradient
+
+    for plugin in (twice, by_hand):
+        compare(lambda plugin=plugin: (Parts(), [plugin], {}))
+
+
+@on_ranks(2)
+def test_a_plugin_that_makes_its_own_backward_pass_for_a_second_optimizer():
+    @hookimpl
+    def run_optimizer(state):
+        first, second = state.optimizers
+        first.step()
+        second.zero_grad()
+        state.model.spare(torch.full((8,), 1.0 + state.world.rank)).sum().backward()
+        second.step()
+
+    def optimizer(model):
+        return [torch.optim.SGD(each.parameters(), lr=1) for each in (model.head, model.spare)]
+
+    torch.manual_seed(0)
+    model = Parts()
+    before = model.spare.weight.detach().clone()
+    quiet_fit(model, BATCHES[:2], "ddp", EqualReplicas(), run_optimizer, optimizer=optimizer)
+    torch.testing.assert_close(model.spare.weight, before - 1.5)
+
+
+@on_ranks(2)
+def test_a_model_that_the_caller_has_wrapped():
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    syncs = []
+
+    def counting(group, bucket):
+        syncs.append(bucket.index())
+        return allreduce_hook(group, bucket)
+
+    torch.distributed.init_process_group("gloo")
+    model = nn.parallel.DistributedDataParallel(make_model())
+    model.register_comm_hook(None, counting)
+    quiet_fit(model, BATCHES, "ddp", optimizer=sgd, accumulate=2, val=BATCHES)
+    assert_close(model, hand_loop(make_model(), steps_of(BATCHES, 4)))
+    assert len(syncs) == 3
+
+
+@on_ranks(2)
+def test_nothing_is_left_on_the_model():
+    def fail(state):
+        raise KeyError
+
+    model = make_model()
+    with pytest.raises(KeyError):
+        quiet_fit(model, BATCHES, "ddp", hookimpl(specname="run_backward")(fail), optimizer=sgd)
+    if rank():  # Alone: a hook that was left would wait for rank 0.
+        assert_close(hand_loop(model, BATCHES), hand_loop(make_model(), BATCHES), atol=0)
+        assert not any(p._post_accumulate_grad_hooks for p in model.parameters())

@@ -1,0 +1,44 @@
+"""The example and the benchmarks."""
+
+import contextlib
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from plugins.distributed.ranks import launch, rank
+
+from reference import ROOT
+
+
+def run_script(path, arguments):
+    sys.argv = [path, *arguments]
+    with open(f"{rank()}.txt", "w") as file, contextlib.redirect_stdout(file):
+        runpy.run_path(str(ROOT / path), run_name="__main__")
+
+
+def printed(size, path, *arguments):
+    launch(size, run_script, path=path, arguments=arguments)
+    assert size == 1 or not Path("1.txt").read_text()
+    return Path("0.txt").read_text()
+
+
+def test_the_example_scores_alike_however_it_is_started():
+    def scores(size, plugin):
+        text = printed(size, "docs/examples/distributed.py", "--epochs=2", f"--plugin={plugin}")
+        return [float(each) for each in re.findall(r"\d\.\d+", text)]
+
+    alone = scores(1, "ddp")
+    assert len(alone) == 2
+    assert scores(2, "ddp") == pytest.approx(alone, abs=2e-4)
+    assert scores(2, "fsdp") == pytest.approx(alone, abs=2e-4)
+
+
+def test_the_step_benchmark_runs():
+    assert printed(2, "benchmarks/distributed_step.py", "--quick").count(" times ") == 3
+
+
+def test_the_memory_benchmark_shows_half():
+    shares = re.findall(r"(\S+) of it", printed(2, "benchmarks/distributed_memory.py", "--quick"))
+    assert list(map(float, shares)) == pytest.approx([0.5] * 3, abs=0.01)
