@@ -29,6 +29,10 @@ class Fault(Exception):
     """A rule is broken. The message says how, and what to do."""
 
 
+class UnusableProblem(UsageError):
+    """The caller's arguments are at fault, and not the plugin."""
+
+
 class Bench:
     """Runs the caller's problem with and without the plugin.
 

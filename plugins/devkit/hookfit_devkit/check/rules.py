@@ -14,7 +14,7 @@ import torch
 import hookfit
 from hookfit import UsageError
 from hookfit_devkit.check import training
-from hookfit_devkit.check.bench import Bench, Fault
+from hookfit_devkit.check.bench import Bench, Fault, UnusableProblem
 from hookfit_devkit.check.inference import safe_in_evaluate
 
 
@@ -50,6 +50,11 @@ def check_plugin(
         "observer": training.only_observes if observer else lambda bench: None,
     }
     build = _as_factory(factory)
+    if not isinstance(observer, bool):
+        raise UsageError(
+            f"observer= is a {type(observer).__name__}. Pass True or False, and name the other "
+            "arguments: check_plugin(factory, model=..., data=...)."
+        )
     skip = [skip] if isinstance(skip, str) else skip
     _check_arguments(skip, checks, arguments)
     # Seeding reaches every accelerator, whichever one the runs use.
@@ -63,6 +68,8 @@ def check_plugin(
             except Fault as fault:
                 message = f"The plugin fails the check {name!r}: {fault}"
                 raise AssertionError(message) from fault.__cause__
+            except UnusableProblem as problem:
+                raise UsageError(str(problem)) from None
             except Exception as error:
                 advice = _ADVICE.get(name, "The traceback above shows where.")
                 message = f"The plugin fails the check {name!r}: a run raised {error!r}. {advice}"

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from hookfit import PluginError, Record, ResumeWarning
-from hookfit_devkit.check.bench import Bench, Fault
+from hookfit import PluginError, Record, ResumeWarning, UsageError
+from hookfit_devkit.check.bench import Bench, Fault, UnusableProblem
 from hookfit_devkit.check.leftovers import Leftovers, written_files
 from hookfit_devkit.check.outcome import (
     ATTRIBUTE,
     SAVED,
+    STEPS,
     TRAINING,
     Values,
     contrast,
@@ -31,6 +32,18 @@ def valid_hooks(bench: Bench) -> None:
         bench.reference = bench.fit(plugin)
     except PluginError as error:
         raise Fault(str(error)) from error
+    except UsageError as error:
+        try:
+            bench.fit(None)
+        except UsageError as plain:
+            if str(plain) == str(error):
+                raise UnusableProblem(str(error)) from None
+        raise
+    if bench.reference.values[STEPS,] < 2:
+        raise UnusableProblem(
+            "check_plugin() needs a run of at least 2 steps, to stop and break it in between. "
+            "Pass more data or epochs=, or options with which the plugin stops later."
+        )
 
 
 def no_graphs(bench: Bench) -> None:
