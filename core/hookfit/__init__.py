@@ -14,7 +14,7 @@ from hookfit.hooks import hookspecs
 from hookfit.hooks.catalogue import InstalledPlugin, installed_plugins, plugin
 from hookfit.hooks.dispatch import Hooks
 from hookfit.hooks.hookspecs import hookimpl, hookspec
-from hookfit.parts.metrics import accuracy
+from hookfit.parts.accuracy import accuracy
 from hookfit.parts.monitor import Monitor
 from hookfit.parts.rng import preserve_rng
 from hookfit.parts.trees import to_device

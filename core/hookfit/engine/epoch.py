@@ -103,9 +103,11 @@ def _end_epoch(state: State, feed: Feed) -> State:
         raise empty("data", again=feed.passes > 1)
     run.state = state = evolve(state, in_epoch=False)
     values = training_values(state, run.this_epoch)
+    run.closing_epoch = True
     state = validate(state, "epoch", values) if run.val else emit(state, "epoch", values)
     if run.call.on_epoch_end:
         run.call.on_epoch_end(state, run.cut)
+    run.closing_epoch = False
     return boundary(state)
 
 

@@ -19,6 +19,7 @@ from hookfit.parts.data import Batcher
 from hookfit.parts.metrics import Metrics
 from hookfit.parts.modes import remember_modes
 from hookfit.parts.progress import Progress
+from hookfit.parts.weights import sample_weights
 from hookfit.parts.windows import Lockstep
 from hookfit.values.errors import PluginError, UsageError
 from hookfit.values.record import Record
@@ -66,7 +67,7 @@ def opening(
         first = next(model.parameters(), None)
         # A model that the caller spread over several devices stays so.
         run.moves_model = device is not None or (first is not None and first.device != target)
-        run.metrics = Metrics(metrics, target, objective.ignore_index)
+        run.metrics = Metrics(metrics, target, objective.traits)
         run.state = state = State(
             model=model,
             forward=objective.forward,
@@ -85,10 +86,8 @@ def opening(
                 f"A transform_model hook returned a {type(run.model).__name__}. "
                 "Return a torch.nn.Module, or None to keep the model."
             )
-        if run.moves_model:
-            for part in (objective.own_loss, objective.own_forward):
-                if isinstance(part, nn.Module):
-                    part.to(target)
+        for part in objective.modules if run.moves_model else ():
+            part.to(target)
         yield state
     except BaseException as error:
         close(run, error)
@@ -169,7 +168,7 @@ def _keep_final(run: Run) -> None:
     # For `resume=state`: by then generators have moved on, and plugins may have served another fit.
     try:
         run.final = capture(run.state)
-        run.final_edits = run.edits_of_final()
+        run.final_sample = sample_weights(run.final)
     except Exception as failure:
         if run.world.size > 1:
             raise

@@ -10,10 +10,10 @@ from hookfit.hooks.dispatch import Dispatch
 from hookfit.parts.batches import Objective
 from hookfit.parts.data import Batcher
 from hookfit.parts.feed import Feed
-from hookfit.parts.means import Means, Term
-from hookfit.parts.metrics import Metrics, scalar
+from hookfit.parts.means import Means
+from hookfit.parts.metrics import Metrics, Term, scalar
 from hookfit.parts.progress import Progress
-from hookfit.parts.trees import leaves
+from hookfit.parts.weights import sample_weights
 from hookfit.parts.windows import Lockstep
 from hookfit.values.errors import UsageError, warn_inexact
 from hookfit.values.state import State
@@ -67,12 +67,12 @@ class Run:
         self.unsettled: list[Term] = []
         self.val_means: Means | None = None
 
-        self.set_up = False
+        self.set_up = self.closing_epoch = False
         self.busy = True  # Inside a step, a record or a start: no snapshot would be whole.
         self.updated = 0  # The last step that got as far as the optimizers.
         self.ended = False
         self.final: dict[str, Any] | Exception | None = None
-        self.final_edits: list[int] = []
+        self.final_sample = ""
 
     @property
     def elapsed_s(self) -> float:
@@ -106,26 +106,31 @@ class Run:
         else:
             self._recent = means
 
-    def edits_of_final(self) -> list[int]:
-        """How often each tensor of the final snapshot, which are the live ones, was written to."""
-        assert isinstance(self.final, dict)
-        live = leaves([self.final[key] for key in ("model", "modules", "optimizers")])
-        return [each._version for each in live if isinstance(each, Tensor)]
-
     def warn_if_final_changed(self) -> None:
-        if self.edits_of_final() != self.final_edits:
+        if sample_weights(self.final) != self.final_sample:
             warn_inexact(
                 "the weights changed after that run ended, as by more training or by restoring "
                 "the best ones. Take snapshot(state) before they change."
             )
 
-    def log(self, name: str, value: Any) -> None:
+    def log(self, split: str, name: str, value: Any, weight: Any) -> None:
         self.metrics.check_unused(name, "state.log")
-        term = name, scalar(value, f"The value of state.log({name!r})"), 1, False
-        if self.val_means is None:
-            self.unsettled.append(term)
-        else:
+        what = f"state.log({name!r})"
+        term = (
+            name,
+            scalar(value, f"The value of {what}"),
+            scalar(weight, f"The weight of {what}"),
+            False,
+        )
+        if self.val_means is not None:
             self.val_means.add([term])
+        elif split == "train" and not self.closing_epoch:
+            self.unsettled.append(term)
+        elif split != "predict":
+            raise UsageError(
+                f"{what} comes outside the steps and batches that a record is made of. "
+                "Add the value from transform_record: return {**record, name: value}."
+            )
 
 
 def current_run(state: State, caller: str) -> Run:

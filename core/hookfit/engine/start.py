@@ -219,6 +219,8 @@ def _start(state: State, saved: Mapping[str, Any] | None) -> State:
     if run.call.on_fit_start:
         run.call.on_fit_start(state)
     reason = reached(state)
+    if saved is None and not run.dispatch.count("on_step_end", "on_epoch_start", "on_epoch_end"):
+        optim.check_not_left_at_zero(state.optimizers)
     if saved is not None:
         restore_rng(state, saved)  # Again: the first run's on_fit_start has had its draws.
         if reason := reason or ask_to_stop(state):

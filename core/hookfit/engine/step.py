@@ -11,9 +11,11 @@ from hookfit.engine.records import emit, training_values
 from hookfit.engine.run import Run, current_run
 from hookfit.engine.totals import allow_more, reached
 from hookfit.engine.validation import validate
-from hookfit.parts.batches import Number, checked_output, detached
+from hookfit.parts.batches import checked_output, detached
 from hookfit.parts.gradients import zeroed_backward
-from hookfit.parts.means import Term, measure
+from hookfit.parts.means import measure
+from hookfit.parts.metrics import Term
+from hookfit.parts.sizes import Number
 from hookfit.parts.trees import to_device
 from hookfit.parts.windows import AgreedSkip, Window
 from hookfit.values.errors import NonFiniteLossError, SkipEpoch, SkipStep, UsageError
@@ -42,6 +44,11 @@ def train_step(state: State, *micro_batches: Any) -> State:
         run.lockstep.share(window, [])
     if not window.batches:
         raise UsageError("train_step() got no batch. Call it as train_step(state, batch).")
+    if run.accumulate > 1 and run.feed is None and not state.step and len(micro_batches) == 1:
+        raise UsageError(
+            f"accumulate={run.accumulate} would be ignored: train_step() makes a step of the "
+            "batches that it is given. Pass them together: train_step(state, first, second)."
+        )
     try:
         return take_step(state, window, in_pass=False)
     except BaseException:
@@ -64,8 +71,8 @@ def take_step(state: State, window: Window, in_pass: bool) -> State:
     )
     if in_pass:
         run.position += len(window.batches)
-    lr = state.optimizers[0].param_groups[0].get("lr", 0.0)
-    run.lr = lr if type(lr) is float else torch.as_tensor(lr).clone()
+    lr = state.optimizers[0].param_groups[0].get("lr")
+    run.lr = lr if type(lr) is float else torch.as_tensor(0.0 if lr is None else lr).clone()
 
     skipped = False
     try:
@@ -93,8 +100,9 @@ def take_step(state: State, window: Window, in_pass: bool) -> State:
     if call.on_step_end:
         call.on_step_end(state, skipped)
     if run.log_every_steps and step % run.log_every_steps == 0:
-        state = emit(state, "step", training_values(state, run.recent))
+        values = training_values(state, run.recent)
         run.restart_means(state, of_epoch=False)
+        state = emit(state, "step", values)
     due = step == run.steps or (run.val_every_steps and step % run.val_every_steps == 0)
     if due and run.val and not (in_pass and run.pass_is_over):  # Else the epoch's end does it.
         state = validate(state, "val", {})

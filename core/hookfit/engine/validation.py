@@ -10,10 +10,11 @@ import torch
 from hookfit.engine.records import emit
 from hookfit.engine.run import Run
 from hookfit.parts import rng
-from hookfit.parts.batches import Size, checked_output, detached
+from hookfit.parts.batches import checked_output, detached
 from hookfit.parts.data import empty, length
 from hookfit.parts.means import Means, measure
 from hookfit.parts.modes import remember_modes
+from hookfit.parts.sizes import Size
 from hookfit.parts.trees import to_device
 from hookfit.parts.windows import Window
 from hookfit.values.output import Output
@@ -43,7 +44,7 @@ def validate(state: State, kind: str, values: Mapping[str, float]) -> State:
 def without_training(state: State, work: Callable[[State], None]) -> None:
     """Do `work` inside `run_validation`, in eval mode and without gradients."""
     run: Run = state._run
-    roots = [run.model, state.model, *state.modules.values()]
+    roots = [run.model, state.model, *state.modules.values(), *run.objective.modules]
     restore_modes = remember_modes(roots)
     run.inside_validation = work
     try:

@@ -78,6 +78,11 @@ def find_implementations(
         tier = bool(options.get("trylast")) - bool(options.get("tryfirst"))
         arguments = _arguments(where, function, specs[hook])
         found.append(Implementation(name, hook, function, arguments, options["wrapper"], tier))
+    if not marked and hasattr(plugin, "step"):
+        raise PluginError(
+            f"Plugin {name!r} has no hooks, so nothing would call its step(). Call it from a "
+            "@hookimpl on_step_end, or add a plugin that steps schedulers."
+        )
     if not (marked or hasattr(plugin, "hookspecs") or hasattr(plugin, "load_state_dict")):
         raise PluginError(
             f"Plugin {name!r} has no hooks. A plugin is an object or module with @hookimpl "

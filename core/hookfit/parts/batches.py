@@ -1,24 +1,18 @@
-"""Reading a batch: how it goes through the model, and how much it weighs."""
+"""Reading a batch: how it goes through the model, and what comes back."""
 
 import functools
-import warnings
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hookfit.parts.losses import LossTraits
+from hookfit.parts.sizes import Number, Scales, Size
 from hookfit.parts.trees import leaves, map_tensors
-from hookfit.values.errors import HookfitWarning, UsageError
+from hookfit.values.errors import UsageError
 from hookfit.values.output import Output
-
-IGNORED = -100
-
-# A tensor where reading the number would make the host wait for the device.
-Number = float | Tensor
-# Samples; the items that the loss is a mean over; the items that a metric is a mean over.
-Size = tuple[int, Number, Number]
 
 
 class Objective:
@@ -27,31 +21,28 @@ class Objective:
     def __init__(
         self, model: nn.Module, loss: Any, forward: Any, weight: Any, *, predicting: bool = False
     ) -> None:
-        self.own_loss, self.own_forward, self.own_weight = loss, forward, weight
+        self.own_loss, self.own_forward, self.predicting = loss, forward, predicting
+        self.modules = [part for part in (loss, forward) if isinstance(part, nn.Module)]
         self.loss = None if forward is not None else F.cross_entropy if loss is None else loss
-        self.predicting = predicting
+        self.traits = traits = LossTraits(loss, model)
+        self._reduction: Any = "sum" if traits.reduction == "sum" else "mean"
+        self._class_dim = 1 if traits.cross_entropy else None
         self.forward: Callable[[nn.Module, Any], Output]
         self.forward = self._read_batch if forward is None else self._call_forward
-
-        partial = isinstance(loss, functools.partial)
-        function = loss.func if partial else self.loss
-        self._option = loss.keywords.get if partial else functools.partial(getattr, loss)
-        self.cross_entropy = function in (F.cross_entropy, F.nll_loss) or isinstance(
-            function, (nn.CrossEntropyLoss, nn.NLLLoss)
-        )
-        self.ignore_index: int = self._option("ignore_index", IGNORED)
-        self._reduction = self._option("reduction", "mean")
-        self._encoder_decoder = any(
-            getattr(getattr(part, "config", None), "is_encoder_decoder", False)
-            for part in model.modules()
-        )
-        self._shifted = not self._encoder_decoder and any(map(_generates_text, model.modules()))
+        self.weigh: Callable[[Any], Size] = Scales(traits, weight, forward is not None).weigh
+        if predicting:
+            self.weigh = lambda batch: (1, 1, 1)
 
     def _call_forward(self, model: nn.Module, batch: Any) -> Output:
         result = self.own_forward(model, batch)
-        if isinstance(result, Output):
-            return reduced(result)
-        return Output(prediction=result) if self.predicting else reduced(result)
+        if not isinstance(result, Output):
+            return Output(prediction=result) if self.predicting else reduced(result)
+        if result.weight is not None:
+            raise UsageError(
+                "Output(weight=) would be ignored: a step's batches are weighed before any of "
+                "them is run. Pass fit(weight=lambda batch: <its number of items>)."
+            )
+        return reduced(result)
 
     def _read_batch(self, model: nn.Module, batch: Any) -> Output:
         if isinstance(batch, (tuple, list)):
@@ -65,135 +56,59 @@ class Objective:
         else:
             raise unreadable(batch)
 
-        if isinstance(inputs, (Tensor, nn.utils.rnn.PackedSequence)):
+        if type(inputs) is Tensor or isinstance(inputs, nn.utils.rnn.PackedSequence):
             prediction = model(inputs)
         elif isinstance(inputs, Mapping):
             prediction = model(**inputs)
         else:
             prediction = model(*inputs) if isinstance(inputs, (tuple, list)) else model(inputs)
-        if self.cross_entropy and not isinstance(prediction, Tensor):
+        if type(prediction) is not Tensor and self.traits.cross_entropy:
             prediction = getattr(prediction, "logits", prediction)
         if target is None or self.predicting:
             return Output(None, prediction, target)
         loss = self.loss(prediction, target)  # type: ignore[misc]
-        return self._output(loss, prediction, target, 1 if self.cross_entropy else None)
+        output = Output(loss, prediction, target, None, self._reduction, self._class_dim)
+        return output if type(loss) is Tensor and not loss.ndim else reduced(output)
 
     def _read_mapping(self, model: nn.Module, batch: Mapping[str, Any]) -> Output:
-        target = batch.get("labels")
-        if self.own_loss is not None and not self._encoder_decoder:
-            batch = {key: value for key, value in batch.items() if key != "labels"}
-        result = model(**batch)
+        target, inputs = batch.get("labels"), batch
+        if self.own_loss is not None and not self.traits.encoder_decoder:
+            inputs = {key: value for key, value in batch.items() if key != "labels"}
+        try:
+            result = model(**inputs)
+        except TypeError as error:
+            if _takes(model, inputs):
+                raise
+            raise unreadable(batch) from error
         read = result.get if isinstance(result, Mapping) else functools.partial(getattr, result)
         loss, prediction = read("loss", None), read("logits", result)
         if self.predicting:
+            if prediction is result and hasattr(result, "to_tuple"):  # Without its loss and cache.
+                prediction = {key: value for key, value in result.items() if _has_rows(value)}
             return Output(None, prediction, target)
-        if self._shifted and target is not None:
-            prediction, target = prediction[..., :-1, :], target[..., 1:]
+        if self.traits.shifts(target):
+            prediction, target = prediction[..., :-1, :], target[..., 1:]  # type: ignore[index]
         # Logits of four dimensions are images, whose classes come first.
         class_dim = -1 if prediction is not result and getattr(prediction, "ndim", 4) < 4 else None
         if self.own_loss is None or target is None:
             return reduced(Output(loss, prediction, target, class_dim=class_dim))
-        if self.cross_entropy and prediction.shape[:-1] == target.shape:
+        if self.traits.cross_entropy and prediction.shape[:-1] == target.shape:
             loss = self.own_loss(prediction.flatten(0, -2), target.flatten())
         else:
             loss = self.own_loss(prediction, target)
-        return self._output(loss, prediction, target, class_dim)
-
-    def _output(self, loss: Any, prediction: Any, target: Any, class_dim: int | None) -> Output:
-        summed = self._reduction == "sum"
-        output = Output(loss, prediction, target, None, "sum" if summed else "mean", class_dim)
-        return output if type(loss) is Tensor and not loss.ndim else reduced(output)
-
-    def weigh(self, batch: Any) -> Size:
-        """The size of a batch, read where the loader left it."""
-        if self.predicting:
-            return 1, 1, 1
-        target = None
-        if self.own_forward is None:
-            if isinstance(batch, (tuple, list)):
-                target = batch[1] if len(batch) == 2 else None
-            elif isinstance(batch, Mapping):
-                target = batch.get("labels")
-        if isinstance(target, Tensor) and target.ndim:
-            samples = target.shape[0]
-        else:
-            samples, target = count_samples(batch, warn=self.own_weight is None), None
-        if self.own_weight is not None:
-            weight = _checked_weight(self.own_weight(batch))
-            return samples, weight, weight
-        if target is None or not self.cross_entropy:
-            return samples, samples, samples
-
-        mapping = not isinstance(batch, (tuple, list))
-        if target.is_floating_point():  # Class probabilities: a mean over all but dimension 1.
-            items = samples if mapping else samples * target.shape[2:].numel()
-            return samples, items, items
-        if mapping and self._shifted:
-            target = target[..., 1:]
-        return samples, *self._count_targets(target)
-
-    def _count_targets(self, target: Tensor) -> tuple[Number, Number]:
-        count: Number
-        if target.is_cpu and target.ndim == 1 and target.shape[0] <= 512:
-            labels = target.tolist()  # Several times faster than a tensor operation at this size.
-            count = len(labels) - labels.count(self.ignore_index)
-        else:
-            count = to_number((target != self.ignore_index).sum())
-        if self._reduction == "none":
-            return target.numel(), count
-        class_weights = None if self.own_loss is None else self._option("weight", None)
-        if class_weights is None:
-            return count, count
-        target = target.to(class_weights.device, non_blocking=target.is_cpu).long()
-        # An index out of range is left for the loss to report.
-        picked = class_weights[target.clamp(0, len(class_weights) - 1)]
-        return to_number((picked * (target != self.ignore_index)).sum()), count
+        return reduced(Output(loss, prediction, target, None, self._reduction, class_dim))
 
 
-def _generates_text(module: nn.Module) -> bool:
-    if type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")):
-        return True
-    return bool(getattr(type(module), "can_generate", lambda: False)())
-
-
-def _checked_weight(weight: Any) -> float:
+def _takes(model: nn.Module, inputs: Mapping[str, Any]) -> bool:
     try:
-        if 0 <= (number := float(weight)) < float("inf"):
-            return number
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    raise UsageError(
-        f"weight= returned {weight!r}. Return one number, 0 or more: "
-        "how many items this batch's loss is a mean over."
-    )
+        inspect.signature(model.forward).bind(**inputs)
+    except TypeError:
+        return False
+    return True
 
 
-def to_number(value: Tensor) -> Number:
-    """A float from a scalar on the CPU. Elsewhere a detached copy, so that nothing waits."""
-    if value.is_cpu:
-        return value.item()
-    return value.detach().to(torch.float32 if value.is_mps else torch.float64, copy=True)
-
-
-def count_samples(batch: Any, *, warn: bool) -> int:
-    """The first dimension of the first tensor or array, else the length of the first list."""
-    for leaf in leaves(batch):
-        for value in (leaf, *leaves(getattr(leaf, "__dict__", ()))):
-            if shape := getattr(value, "shape", None):
-                return int(shape[0])
-    while isinstance(batch, (Mapping, tuple, list)) and batch:
-        first = next(iter(batch.values())) if isinstance(batch, Mapping) else batch[0]
-        if not isinstance(batch, Mapping) and not isinstance(first, (tuple, list)):
-            return len(batch)
-        batch = first
-    if warn:
-        warnings.warn(
-            "A batch holds no tensor or list to count its samples by, so each batch weighs the "
-            "same. If they differ in size, pass weight=lambda batch: <its number of items>.",
-            HookfitWarning,
-            stacklevel=2,
-        )
-    return 1
+def _has_rows(value: Any) -> bool:
+    return all(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves(value))
 
 
 def reduced(result: Any) -> Output:

@@ -26,6 +26,11 @@ class Batcher:
 
     def batches(self, data: Any, name: str, *, shuffle: bool = False) -> Iterable[Any]:
         dataset = self._dataset(data, name)
+        if dataset is None and shuffle and self.batch_size is not None and isinstance(data, list):
+            raise UsageError(
+                f"batch_size={self.batch_size} would be ignored: a list is taken to hold batches. "
+                "If it holds samples, wrap it in a DataLoader. Otherwise leave batch_size out."
+            )
         if dataset is not None:
             self.used = True
             if length(dataset) == 0:
@@ -70,7 +75,7 @@ class Batcher:
         if self.batch_size is not None and not self.used:
             raise UsageError(
                 f"batch_size={self.batch_size} would be ignored: the data is already in batches. "
-                "Leave it out, or pass a Dataset or a tuple of tensors."
+                "Leave it out, or pass a Dataset or a tuple of tensors. A list counts as batches."
             )
 
     def _dataset(self, data: Any, name: str) -> Dataset[Any] | None:

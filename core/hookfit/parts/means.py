@@ -6,13 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookfit.parts.batches import Number, Size, to_number
-from hookfit.parts.metrics import Metrics, scalar
+from hookfit.parts.metrics import Metrics, Term, scalar
+from hookfit.parts.sizes import Number, Size, to_number
 from hookfit.values.output import Output
 from hookfit.values.world import World
-
-# A name, a value, how many items it stands for, and whether it is their sum and not their mean.
-Term = tuple[str, Number, Number, bool]
 
 
 def measure(output: Output, size: Size, metrics: Metrics) -> list[Term]:
@@ -25,7 +22,7 @@ def measure(output: Output, size: Size, metrics: Metrics) -> list[Term]:
             metrics.check_unused(name, "Output.logs")
             terms.append((name, scalar(value, f"Output.logs[{name!r}]"), weight, summed))
     if metrics.functions:
-        terms += [(name, value, count, False) for name, value in metrics.of_batch(output).items()]
+        terms += metrics.of_batch(output, count)
     return terms
 
 

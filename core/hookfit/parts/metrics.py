@@ -6,52 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookfit.parts.batches import IGNORED, Number, to_number
+from hookfit.parts.accuracy import accuracy, count_right
+from hookfit.parts.losses import LossTraits
 from hookfit.parts.pooling import Pool
+from hookfit.parts.sizes import Number, to_number
 from hookfit.values.errors import UsageError
 from hookfit.values.output import Output
 from hookfit.values.world import World
 
-
-def accuracy(
-    prediction: Tensor, target: Tensor, *, class_dim: int | None = None, ignore_index: int = IGNORED
-) -> Tensor:
-    """The share of targets that the prediction gets right.
-
-    Args:
-        prediction: Class scores, shaped (N, C), (N, T, C) or (N, C, ...); one logit for each
-            binary target; or class indices.
-        target: Class indices, or class probabilities shaped like the prediction.
-        class_dim: The dimension that holds the classes, where the shapes do not tell.
-        ignore_index: Targets with this value do not count.
-
-    Example:
-        fit(model, data, metrics={"acc": accuracy})
-    """
-    scores, labels = prediction.shape, target.shape
-    if scores.numel() == labels.numel() == scores[:1].numel():
-        prediction = prediction.reshape(labels)
-        prediction = prediction > 0 if prediction.is_floating_point() else prediction
-    elif scores == labels and prediction.is_floating_point():
-        dim = 1 if class_dim is None else class_dim
-        if scores[dim] == 1 or not target.is_floating_point():
-            prediction = prediction > 0
-        else:
-            prediction, target = prediction.argmax(dim), target.argmax(dim)
-    elif scores != labels:
-        dims = {1, len(scores) - 1} if class_dim is None else {class_dim % len(scores)}
-        fitting = [dim for dim in dims if scores[:dim] + scores[dim + 1 :] == labels]
-        if len(fitting) != 1:
-            raise UsageError(
-                f"accuracy cannot tell the classes in a prediction of shape {tuple(scores)} from "
-                f"a target of shape {tuple(labels)}. The target needs one dimension fewer; if two "
-                "fit, name it with Output(class_dim=) or functools.partial(accuracy, class_dim=)."
-            )
-        prediction = prediction.argmax(fitting[0])
-    if target.is_floating_point():
-        target = target.round()
-    counted = target.long() != ignore_index
-    return ((prediction == target) & counted).sum() / counted.sum().clamp(min=1)
+# A name, a value, how many items it stands for, and whether it is their sum and not their mean.
+Term = tuple[str, Number, Number, bool]
 
 
 def scalar(value: Any, what: str) -> Number:
@@ -71,7 +35,7 @@ def scalar(value: Any, what: str) -> Number:
 class Metrics:
     """The `metrics` argument, split into batch functions and whole-set objects."""
 
-    def __init__(self, metrics: Any, device: torch.device, ignore_index: int) -> None:
+    def __init__(self, metrics: Any, device: torch.device, traits: LossTraits) -> None:
         if _is_whole_set(metrics) and hasattr(metrics, "keys"):
             metrics = {"": metrics}
         elif not isinstance(metrics, Mapping | None):
@@ -80,7 +44,7 @@ class Metrics:
             )
         self.functions: dict[str, Any] = {}
         self.objects: dict[str, Any] = {}
-        self._ignore_index = ignore_index
+        self._traits = traits
         for name, metric in (metrics or {}).items():
             if name == "loss" or not isinstance(name, str):
                 raise UsageError(f"metrics= has the name {name!r}. Use a string other than 'loss'.")
@@ -97,25 +61,36 @@ class Metrics:
         if name == "loss" or name in self.functions or name in self.objects:
             raise UsageError(f"{source} uses {name!r}, as the loss or a metric does. Rename it.")
 
-    def of_batch(self, output: Output) -> dict[str, Number]:
+    def of_batch(self, output: Output, count: Number) -> list[Term]:
         prediction, target = _compared(output)
-        values = {}
+        terms = []
         with torch.no_grad():
             for name, metric in self.functions.items():
-                if metric is accuracy:
-                    dim, ignored = output.class_dim, self._ignore_index
-                    value = accuracy(prediction, target, class_dim=dim, ignore_index=ignored)
+                if metric is accuracy:  # It knows how many targets it counted.
+                    options = output.class_dim, self._traits.ignore_index, self._traits.threshold
+                    right, counted = map(to_number, count_right(prediction, target, *options))
+                    terms.append((name, right, counted, True))
                 else:
-                    value = metric(prediction, target)
-                values[name] = scalar(value, f"The result of metrics[{name!r}]")
-        return values
+                    value = scalar(metric(prediction, target), f"The result of metrics[{name!r}]")
+                    terms.append((name, value, count, False))
+        return terms
 
     def reset(self, world: World, device: torch.device) -> None:
         self._pool = Pool(self.objects.values(), world, device)
 
     def update(self, output: Output) -> None:
         if self.objects:
-            self._pool.update(*_compared(output))
+            prediction, target = _compared(output)
+            if output.class_dim == -1 and prediction.ndim > 2 and self._want_classes_first():
+                prediction = prediction.movedim(-1, 1)
+            self._pool.update(prediction, target)
+
+    def _want_classes_first(self) -> bool:
+        """torchmetrics' classifiers do, and its Perplexity does not."""
+        parts = [
+            part for each in self.objects.values() for part in getattr(each, "modules", list)()
+        ]
+        return any(type(part).__module__.startswith("torchmetrics.classif") for part in parts)
 
     def compute(self) -> dict[str, float]:
         self._pool.join()

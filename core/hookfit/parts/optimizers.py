@@ -66,7 +66,10 @@ def check_optimizers(
             "optimizer= holds parameters that a plugin or the device move has since replaced, so "
             f"it would not train them. Pass a function, which is called afterwards: {_FACTORY}"
         )
-    for optimizer in optimizers:
+    left_out = [
+        n for n, p in modules[0].named_parameters() if p.requires_grad and id(p) not in held
+    ]
+    for optimizer in optimizers if left_out or not known & held.keys() else ():
         if not any(id(p) in known for p in parameters_of([optimizer])):
             raise UsageError(
                 f"optimizer= has a {type(optimizer).__name__} with none of this model's "
@@ -78,15 +81,20 @@ def check_optimizers(
             "optimizer= would train nothing: all its parameters have requires_grad=False. "
             "Thaw some, as with model.requires_grad_(True)."
         )
-    left_out = [
-        n for n, p in modules[0].named_parameters() if p.requires_grad and id(p) not in held
-    ]
     if left_out and held.keys() - known:
         warnings.warn(
             f"optimizer= lacks {left_out[0]!r} and holds parameters that are not the model's. "
             "If a layer was replaced after the optimizer was built, build it again.",
             HookfitWarning,
             stacklevel=2,
+        )
+
+
+def check_not_left_at_zero(optimizers: Sequence[Optimizer]) -> None:
+    if "initial_lr" in optimizers[0].param_groups[0] and not any(learning_rates(optimizers)):
+        raise UsageError(
+            "optimizer= would train nothing: a scheduler left its learning rate at 0, and no hook "
+            "of this run could raise it. Build a new optimizer, or add the schedule as a plugin."
         )
 
 

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from hookfit.parts.trees import leaves
 from hookfit.values.errors import ResumeError
 
 _SHOWN = 4
+_SAMPLED = 16
 
 
 def get_weights(model: nn.Module) -> dict[str, Any]:
@@ -77,6 +80,19 @@ def _plain_names(model: nn.Module, keys: Mapping[str, Any]) -> dict[str, str]:
         )
         names[".".join(kept)] = key
     return names
+
+
+def sample_weights(snapshot: Any) -> str:
+    """A few values of each weight, to tell cheaply whether they have changed.
+
+    A tensor's version counter would not do: fused optimizers leave it as it is.
+    """
+    values = []
+    for each in leaves([snapshot["model"], snapshot["modules"]]):
+        local = each.to_local() if hasattr(each, "placements") else each
+        if type(local) is Tensor and local.layout == torch.strided and not local.is_meta:
+            values.append(local.flatten()[:: local.numel() // _SAMPLED + 1].tolist())
+    return repr(values)
 
 
 def whole(value: Any) -> Any:

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from hookfit.parts.batches import Number, Objective, Size
+from hookfit.parts.batches import Objective
+from hookfit.parts.sizes import Number, Size
 from hookfit.parts.trees import to_device
 from hookfit.values.errors import SkipEpoch, SkipStep
 from hookfit.values.world import World

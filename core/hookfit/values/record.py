@@ -8,7 +8,8 @@ class Record(dict[str, Any]):
 
     To add a value, return a new mapping from `transform_record`:
 
-        return {**record, "val/perplexity": math.exp(record["val/loss"])}
+        if "val/loss" in record:
+            return {**record, "val/perplexity": math.exp(record["val/loss"])}
     """
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:

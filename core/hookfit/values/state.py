@@ -84,9 +84,9 @@ class State:
         """Call `cleanup()` when the run ends, however it ends. The last one added runs first."""
         self._run.cleanups.append(cleanup)
 
-    def log(self, name: str, value: Tensor | float) -> None:
-        """Report a number. Records hold its mean as `train/<name>` or `val/<name>`."""
-        self._run.log(name, value)
+    def log(self, name: str, value: Tensor | float, weight: Tensor | float = 1) -> None:
+        """Report a number. Records hold its weighted mean as `train/<name>` or `val/<name>`."""
+        self._run.log(self.split, name, value, weight)
 
     def print(self, text: str, *, file: TextIO | None = None, summary: bool = False) -> None:
         """Print above the progress bar, on rank 0 only.

@@ -29,6 +29,7 @@ class CSV:
     """
 
     path: Path
+    reports_only = True
 
     def __init__(self, filename: str | os.PathLike[str] = "metrics.csv") -> None:
         self.filename = Path(filename)
@@ -39,6 +40,18 @@ class CSV:
             )
         self._columns: list[str] = []
         self._inode = self._size = 0
+        self._latest: dict[str, Any] = {}
+
+    @hookimpl
+    def on_fit_setup(self) -> None:
+        self._latest = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The latest record, by which a resumed run knows its own file."""
+        return dict(self._latest)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._latest = saved
 
     @hookimpl
     def on_fit_start(self, state: State) -> None:
@@ -63,6 +76,7 @@ class CSV:
                 self._size += file.write(table.encode(self._columns, [row]))
         else:
             self._take_over(state, continuing=True, new=[row] if record["kind"] == "step" else [])
+        self._latest = record
 
     def _is_as_left(self) -> bool:
         """False after a spreadsheet has saved over the file in the middle of the run."""
@@ -79,7 +93,8 @@ class CSV:
         columns = _FIRST_COLUMNS
         kept: list[Row] = []
         found = table.read(self.path) if continuing and self.path.exists() else None
-        if found is not None and _same_run(found[1], history):
+        known = history | {_place(self._latest): self._latest} if self._latest else history
+        if found is not None and _same_run(found[1], known):
             columns, rows, surplus = found
             for row in rows:
                 stands = row.get("kind") == "step" or _place(row) in history
@@ -108,10 +123,10 @@ def _place(row: Mapping[str, Any]) -> tuple[str, int, int]:
     return row.get("kind", ""), int(row["epoch"]), int(row["step"])
 
 
-def _same_run(rows: list[Row], history: Mapping[tuple[str, int, int], Record]) -> bool:
-    """Whether the latest row that should be in the history is. Its clock time tells runs apart."""
+def _same_run(rows: list[Row], known: Mapping[tuple[str, int, int], Any]) -> bool:
+    """Whether the latest row at a known record's place is that record, by its clock time."""
     for row in reversed(rows):
-        if record := history.get(_place(row)):
+        if record := known.get(_place(row)):
             try:
                 return math.isclose(float(row["elapsed_s"]), record["elapsed_s"], rel_tol=1e-6)
             except (KeyError, ValueError):

@@ -204,3 +204,15 @@ def test_on_batch_end_is_told_each_batchs_weight():
 
     train(data, val=data[::-1], plugins=[on_batch_end])
     assert weights == [3, 1, 1, 3]
+
+
+def test_state_log_can_be_weighted_and_is_never_lost():
+    @hookimpl
+    def on_batch_end(state, output):
+        state.log("again", output.loss, output.weight)
+
+    (record,) = train(make_batches(4, 1), plugins=[on_batch_end]).history
+    assert record["train/again"] == record["train/loss"]
+    too_late = hookimpl(specname="on_epoch_end")(lambda state: state.log("late", 1))
+    with pytest.raises(UsageError, match="from transform_record"):
+        train(make_batches(4), plugins=[too_late])

@@ -122,6 +122,12 @@ def test_the_core_writes_nothing(tmp_path):
         ({"data": make_tensors()}, "Pass batch_size="),
         ({"data": make_loader().dataset}, "Pass batch_size="),
         ({"data": (torch.ones(3, 6), torch.ones(2)), "batch_size": 2}, r"lengths \[3, 2\]"),
+        ({"data": [(torch.ones(4, 6), torch.rand(4, 3) + 1)]}, "Pass loss=, such as F.mse_loss"),
+        ({"data": [(torch.ones(4, 6), torch.ones(4, 1))]}, "Pass loss=, such as F.mse_loss"),
+        ({"data": [{"x": torch.ones(4, 6), "y": 1}]}, r"keys \['x', 'y'\].* pass forward="),
+        ({"val": make_tensors(), "batch_size": 2}, "a list is taken to hold batches"),
+        ({"forward": lambda m, b: Output(m(b[0]), weight=2)}, r"Pass fit\(weight="),
+        ({"plugins": [torch.optim.lr_scheduler.StepLR(sgd(make_model()), 1)]}, "call its step"),
         ({"val": 0.1}, "holds out part of a dataset"),
         ({"val": 1.5, "data": make_tensors(), "batch_size": 2}, "between 0 and 1"),
         ({"val": iter(make_batches(4))}, "val= can be iterated only once"),
@@ -139,6 +145,14 @@ def test_bad_input_is_named_before_any_update(options, message):
 def test_an_unwritable_run_dir():
     with pytest.raises(UsageError, match="may not be written to"):
         init(make_model(), run_dir="/proc/sys/run")
+
+
+def test_an_optimizer_that_a_scheduler_left_at_zero():
+    model = make_model()
+    optimizer = sgd(model)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
+    with pytest.raises(UsageError, match="left its learning rate at 0"):
+        init(model, optimizer=optimizer)
 
 
 def test_a_layer_replaced_after_the_optimizer_was_built():

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.optimization import Adafactor
 
 from hookfit import (
     NonFiniteLossError,
@@ -363,3 +364,18 @@ def test_a_finished_run_frees_its_model_without_the_collector():
         assert model() is None
     finally:
         gc.enable()
+
+
+def test_accumulate_is_not_ignored_in_a_loop_of_your_own():
+    with pytest.raises(UsageError, match="Pass them together"):
+        train_step(init(make_model(), accumulate=2), *make_batches(4))
+
+
+def test_optimizers_without_a_rate_or_outside_the_model():
+    scale = nn.Parameter(torch.ones(()))
+    state = train(
+        make_batches(4),
+        loss=lambda prediction, target: F.cross_entropy(prediction * scale, target),
+        optimizer=lambda model: [Adafactor(model.parameters()), torch.optim.SGD([scale], 0.1)],
+    )
+    assert scale != 1 and state.history[0]["lr"] == 0

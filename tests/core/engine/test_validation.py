@@ -83,3 +83,13 @@ def test_validation_may_take_gradients_and_fill_caches():
     data = make_batches(4)
     history = fit(Caching(6, 3), data, val=data, forward=forward, epochs=2, progress=False).history
     assert history[1]["val/loss"] < history[0]["val/loss"]
+
+
+def test_a_forward_module_validates_in_eval_mode():
+    class Forward(nn.BatchNorm1d):
+        def forward(self, model, batch):
+            return F.cross_entropy(super().forward(model(batch[0])), batch[1])
+
+    forward, data = Forward(3, affine=False), make_batches(4, 4)
+    fit(make_model(), data, forward=forward, val=data, progress=False)
+    assert forward.training and forward.num_batches_tracked == 2

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torchmetrics.classification import MulticlassAccuracy
 
 from hookfit import HookfitWarning, UsageError, accuracy, evaluate, fit, predict, to_device
 from reference import assert_same_weights, hand_loop, joined, make_batches, make_model, sgd
@@ -90,8 +91,9 @@ def test_odd_batches_arrive_as_they_are_and_are_counted():
         {"id": 7, "x": torch.ones(3, 2)},
         SimpleNamespace(x=torch.ones(5)),
         ["a", "b", "c", "d"],
+        ([torch.ones(3, 8, 8)] * 6, [{"boxes": torch.ones(1, 4)}] * 6),
     ]
-    assert fit(make_model(), data, forward=forward, progress=False).samples == 2 + 3 + 5 + 4
+    assert fit(make_model(), data, forward=forward, progress=False).samples == 2 + 3 + 5 + 4 + 6
     assert [type(batch) for batch in seen] == [type(batch) for batch in data]
     assert seen[0] == data[0]
     with pytest.warns(HookfitWarning, match="pass weight="):
@@ -152,3 +154,32 @@ def test_hugging_face_models_are_weighed_by_their_tokens(kind, loss):
     right = (guess == labels)[labels != -100].float().mean().item()
     assert state.history[0]["train/acc"] == pytest.approx(right)
     assert predict(state.model, data, progress=False).shape == (4, 8, 7)
+    metrics = {"own": accuracy, "theirs": MulticlassAccuracy(7, average="micro", ignore_index=-100)}
+    scores = evaluate(state.model, data, metrics=metrics, progress=False)
+    assert scores["own"] == pytest.approx(scores["theirs"])
+
+
+def test_a_classifier_on_a_language_model_is_not_shifted():
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = tiny("gpt2").eval()
+
+        def forward(self, input_ids):
+            return SimpleNamespace(logits=self.inner(input_ids).logits[:, -1])
+
+    model, ids = Classifier(), torch.arange(12).view(4, 3) % 7
+    data = [{"input_ids": ids, "labels": model(ids).logits.argmax(1)}]
+    assert evaluate(model, data, loss=F.cross_entropy, metrics={"acc": accuracy})["acc"] == 1
+
+
+def test_predict_leaves_out_a_base_models_cache():
+    found = predict(tiny("gpt2").transformer, [{"input_ids": torch.ones(2, 3).long()}] * 2)
+    assert {key: value.shape for key, value in found.items()} == {"last_hidden_state": (4, 3, 8)}
+
+
+def test_padding_under_a_loss_of_your_own_asks_for_weight():
+    data = make_batches(4)
+    data[0][1][0] = -100
+    with pytest.warns(HookfitWarning, match="pass weight="):
+        fit(make_model(), data, loss=lambda p, y: F.cross_entropy(p, y), progress=False)

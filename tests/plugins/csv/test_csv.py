@@ -114,8 +114,9 @@ def test_a_fresh_run_keeps_every_earlier_file(capsys):
     assert "is from an earlier run, and is kept as metrics.2.csv" in capsys.readouterr().err
 
 
-def test_another_runs_file_is_not_continued():
-    saved = snapshot(train(StopAt(5)))
+@pytest.mark.parametrize("step", [2, 5])
+def test_another_runs_file_is_not_continued(step):
+    saved = snapshot(train(StopAt(step)))
     train()
     other = PATH.read_bytes()
     train(resume=saved)
