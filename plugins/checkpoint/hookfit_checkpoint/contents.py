@@ -28,8 +28,8 @@ class Contents:
     metadata: dict[str, str]
     tree: Any = None
 
-    def copied(self) -> "Contents":
-        return Contents(tensorfile.copied(self.tensors), self.metadata, self.tree)
+    def copied(self, spare: dict[str, Tensor]) -> "Contents":
+        return Contents(tensorfile.copied(self.tensors, spare), self.metadata, self.tree)
 
     def write(self, path: Path, cancelled: Event) -> dict[str, int]:
         tensors = dict(self.tensors)

@@ -119,7 +119,8 @@ class _Encoder:
         more = {}
         if not tensor.is_contiguous():
             # Fused optimizers need their state laid out as the parameter is.
-            more["order"] = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+            strides = tensor.stride()
+            more["order"] = sorted(range(len(strides)), key=lambda dim: -strides[dim])
             tensor = tensor.permute(more["order"])
         name = self._names.setdefault(identity(tensor), f"{self.prefix}{len(self.tensors)}")
         self.tensors[name] = tensor
@@ -183,7 +184,8 @@ def _array(data: Tensor, node: Mapping[str, Any]) -> Any:
     numpy = importlib.import_module("numpy")
     dtype, shape = numpy.dtype(node["dtype"]), node["shape"]
     raw = data.numpy().tobytes()
-    flat = numpy.frombuffer(raw, dtype).copy() if raw else numpy.zeros(shape or 1, dtype)
+    is_empty = not (raw and dtype.itemsize)
+    flat = numpy.zeros(shape or 1, dtype) if is_empty else numpy.frombuffer(raw, dtype).copy()
     return flat[0] if shape is None else flat.reshape(shape)
 
 

@@ -86,9 +86,7 @@ class Checkpoint:
     @hookimpl(tryfirst=True)
     def transform_model(self, state: State) -> None:
         if state.training:
-            # A held signal ends the process, so its cleanup is added first in order to run last.
-            self._signals = Signals()
-            state.add_cleanup(self._signals.release)
+            self._signals = Signals(state.add_cleanup)  # This early, its cleanup is the last.
 
     @hookimpl(tryfirst=True)
     def transform_data(self, state: State, data: Any) -> None:

@@ -3,6 +3,7 @@
 import sys
 import uuid
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime, timezone
@@ -20,6 +21,7 @@ from hookfit_checkpoint.origin import Origin
 from hookfit_checkpoint.weights import Frozen, not_finite
 
 T = TypeVar("T")
+_LIBRARIES = (hookfit, torch, safetensors)
 
 
 def together(world: World, task: Callable[[], T], everywhere: bool = False) -> T:
@@ -46,7 +48,7 @@ class Saver:
 
     def __init__(self, files: store.Store, monitor: Monitor | None, background: bool) -> None:
         self.store, self.monitor = files, monitor
-        self.like = monitor and {"monitor": monitor.key, "mode": monitor.mode}
+        self.like = {"monitor": monitor.key, "mode": monitor.mode} if monitor else None
         self.frozen: Frozen | None = None
         self._paths: tuple[Path | None, Path | None] = None, None
         self._run = uuid.uuid4().hex
@@ -55,6 +57,7 @@ class Saver:
         self._score: tuple[int, Any] = -1, None
         self._exempt: list[str] = []
         self._thread = ThreadPoolExecutor(1, "hookfit-checkpoint") if background else None
+        self._spare: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # For each file.
         self._writes: dict[str, Future[None]] = {}
 
     def begin(self, state: State, origin: Origin | None) -> None:
@@ -105,7 +108,7 @@ class Saver:
             return
         files = contents.of_snapshot(saved, self._left_out())
         if self._thread:
-            files = {name: each.copied() for name, each in files.items()}
+            files = {name: each.copied(self._spare[name]) for name, each in files.items()}
         fields = {
             "run": self._run,
             "step": state.step,
@@ -136,7 +139,7 @@ class Saver:
             if self._is_sound(state, weights, "kept as the best"):
                 file = contents.of_weights(weights, self._left_out())
                 about = {"run": self._run, "step": state.step, "epoch": state.epoch, **score}
-                file = file.copied() if self._thread else file
+                file = file.copied(self._spare[store.BEST]) if self._thread else file
                 self._start("best", partial(self.store.export_best, file, about))
                 self._best = value
 
@@ -200,10 +203,9 @@ class Saver:
             self.store.cancelled.set()
             if self._thread:
                 self._thread.shutdown()
+            self.store.finish_deleting()
             self._writes, self.frozen = {}, None
-
-
-_LIBRARIES = (hookfit, torch, safetensors)
+            self._spare.clear()
 
 
 def _trained(saved: Mapping[str, Any]) -> dict[str, Any]:

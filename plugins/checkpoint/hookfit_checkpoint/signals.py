@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import FrameType
@@ -20,19 +21,30 @@ _NOTICE = b"\nSaving once this step is done. Press Ctrl-C again to stop at once.
 
 
 class Signals:
-    """Notes the first signal that arrives between `hold` and `release`, and then passes it on.
+    """Notes the first signal that arrives after `hold`, and passes it on when the run ends.
+
+    Args:
+        add_cleanup: The run's. A held signal ends the process, so call this before others add
+            theirs.
 
     Attributes:
         pending: The signal that is held back.
         hurried: Whether a second Ctrl-C has come.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, add_cleanup: Callable[[Callable[[], object]], None]) -> None:
         self.pending: signal.Signals | None = None
         self.hurried = False
         self._earlier: dict[int, Any] = {}
         self._pid = os.getpid()
-        self._announces = False
+        self._announces = self._released = False
+        add_cleanup(release := self._release)
+        self._run_holds = weakref.ref(release)
+
+    @property
+    def _is_over(self) -> bool:
+        """True also for a run that was dropped without `finish`."""
+        return self._released or self._run_holds() is None
 
     def hold(self, announce: bool) -> None:
         self._announces = announce
@@ -45,6 +57,8 @@ class Signals:
         if os.getpid() != self._pid:  # A forked child has inherited the handler.
             if get_worker_info() is None:
                 self._pass_on(number)
+        elif self._is_over:
+            self._pass_on(number)
         elif self.pending is None:
             self.pending = signal.Signals(number)
             self._ignore_dead_workers()
@@ -60,18 +74,27 @@ class Signals:
         # Workers that the signal has killed make torch's handler raise anywhere, even in a save.
         child = getattr(signal, "SIGCHLD", None)
         if child and getattr(signal.getsignal(child), "__module__", "").startswith("torch."):
-            self._earlier[child] = signal.signal(child, lambda number, frame: None)
+            self._earlier[child] = signal.signal(child, self._ignore)
+
+    def _ignore(self, number: int, frame: FrameType | None) -> None:
+        pass
+
+    def _put_back(self, number: int) -> None:
+        earlier = self._earlier.get(number, signal.SIG_DFL)
+        # Runs of one process need not end in the order that they began in.
+        while isinstance(other := getattr(earlier, "__self__", None), Signals) and other._is_over:
+            earlier = other._earlier[number]
+        signal.signal(number, earlier)
 
     def _pass_on(self, number: int) -> None:
-        signal.signal(number, self._earlier.pop(number, signal.SIG_DFL))
+        self._put_back(number)
         signal.raise_signal(number)
 
-    def release(self) -> None:
-        """Put the earlier handlers back, and let a held signal do what it would have done."""
-        if not _in_main_thread():
-            return
-        while self._earlier:
-            signal.signal(*self._earlier.popitem())
+    def _release(self) -> None:
+        self._released = True
+        for number in list(self._earlier) if _in_main_thread() else ():
+            if signal.getsignal(number) in (self._handle, self._ignore):
+                self._put_back(number)
         pending, self.pending = self.pending, None
         if pending is not None:
             for stream in (sys.stdout, sys.stderr):

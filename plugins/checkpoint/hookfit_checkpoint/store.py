@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from threading import Event
+from threading import Event, Thread
 from typing import Any
 
 from safetensors import SafetensorError
@@ -110,6 +110,7 @@ class Store:
         self.has_best = False
         self.notes: list[str] = []
         self.cancelled = Event()
+        self._deleting: list[Thread] = []
 
     def recover(self) -> None:
         """Clear up after a run that was killed in the middle of a save."""
@@ -125,6 +126,7 @@ class Store:
 
     def add(self, files: Mapping[str, Contents], fields: Manifest) -> None:
         target = self.folder / f"step-{fields['step']:08}"
+        self.finish_deleting()
         with self._writing(target) as temporary:
             temporary.mkdir(parents=True)
             sums = {
@@ -146,7 +148,8 @@ class Store:
             temporary.rename(target)
             _sync(self.folder)
             self.own = {**self.own, target: fields}
-            shutil.rmtree(replaced, ignore_errors=True)
+            if replaced.exists():
+                self._delete(replaced.rename(_beside(target, "pruned")))
         self._prune()
 
     def export_best(self, weights: Contents, about: Mapping[str, Any]) -> None:
@@ -197,8 +200,17 @@ class Store:
         for path in own.keys() - kept:
             with suppress(OSError):  # One that is held open goes with the next save.
                 if _holds_only_ours(path):
-                    shutil.rmtree(path.rename(_beside(path, "pruned")))
+                    self._delete(path.rename(_beside(path, "pruned")))
         self.own = {path: manifest for path, manifest in own.items() if path.is_dir()}
+
+    def _delete(self, folder: Path) -> None:
+        # Large files are slow to free, and training need not wait for that.
+        self._deleting.append(Thread(target=shutil.rmtree, args=(folder, True)))
+        self._deleting[-1].start()
+
+    def finish_deleting(self) -> None:
+        while self._deleting:
+            self._deleting.pop().join()
 
 
 def _holds_only_ours(folder: Path) -> bool:

@@ -19,7 +19,6 @@ from safetensors import safe_open
 from torch import Tensor
 
 _PIECE_BYTES = 16 << 20
-_WORTH_A_THREAD = 1 << 20
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -57,11 +56,21 @@ def identity(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.device, tensor.data_ptr(), *view
 
 
-def copied(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies on the CPU, one for all the names of a tied tensor."""
-    distinct = {identity(tensor): tensor for tensor in tensors.values()}
-    copies = {key: tensor.to("cpu", copy=True) for key, tensor in distinct.items()}
-    return {name: copies[identity(tensor)] for name, tensor in tensors.items()}
+def copied(tensors: Mapping[str, Tensor], spare: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the CPU, one for all the names of a tied tensor.
+
+    They are made in `spare` and left there for the next time: getting fresh memory from the system
+    takes several times as long as filling it.
+    """
+    owners = {identity(tensor): name for name, tensor in tensors.items()}
+    for name in spare.keys() - owners.values():
+        del spare[name]
+    for name in owners.values():
+        tensor, room = tensors[name], spare.get(name)
+        if room is None or (room.dtype, room.shape) != (tensor.dtype, tensor.shape):
+            spare[name] = room = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        room.copy_(tensor)
+    return {name: spare[owners[identity(tensor)]] for name, tensor in tensors.items()}
 
 
 def write(
@@ -71,17 +80,24 @@ def write(
     # The widest first, so that each tensor is aligned where it is mapped.
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())
     header = _header({name: tensors[name] for name in names}, metadata)
-    with path.open("wb") as file, ThreadPoolExecutor(1) as helper:
-        size, crc = file.write(header), zlib.crc32(header)
+    crc = zlib.crc32(header)
+
+    def add_to_checksum(piece: memoryview) -> None:
+        nonlocal crc
+        crc = zlib.crc32(piece, crc)
+
+    # The checksum takes about as long as writing and syncing, so it goes on beside both.
+    with ThreadPoolExecutor(1) as helper, path.open("wb") as file:
+        size = file.write(header)
         for name in names:
-            for piece in _pieces(tensors[name]):
+            tensor = tensors[name]
+            for piece in _pieces(tensor):
                 if cancelled.is_set():
                     raise CancelledError
-                if len(piece) < _WORTH_A_THREAD:
-                    size, crc = size + file.write(piece), zlib.crc32(piece, crc)
-                else:
-                    summing = helper.submit(zlib.crc32, piece, crc)
-                    size, crc = size + file.write(piece), summing.result()
+                summing = helper.submit(add_to_checksum, piece)
+                size += file.write(piece)
+                if not (tensor.is_cpu and tensor.is_contiguous()):
+                    summing.result()  # The piece is a copy, and those must not pile up.
         file.flush()
         os.fsync(file.fileno())
     return {"bytes": size, "crc32": crc}

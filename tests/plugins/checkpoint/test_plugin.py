@@ -1,0 +1,232 @@
+"""When it saves, what it keeps, and what it takes for the best."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hookfit import HookfitWarning, UsageError, evaluate, finish, hookimpl, init, train_step
+from hookfit_checkpoint import Checkpoint, load_weights, schedule, tensorfile
+from reference import StopAt, assert_same_weights, make_batches, make_loader, make_model
+
+
+def scoring(*values):
+    @hookimpl
+    def transform_record(state, record):
+        return {**record, "val/acc": values[state.epoch - 1]}
+
+    return transform_record
+
+
+def by_accuracy(**options):
+    return Checkpoint(monitor="val/acc", mode="max", **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({}, [6, 9]),
+        ({"keep": None}, [3, 6, 9]),
+        ({"keep": None, "every_epochs": 2}, [6, 9]),
+        ({"keep": None, "every_epochs": None}, [9]),
+        ({"keep": None, "every_steps": 4}, [3, 4, 6, 8, 9]),
+        ({"keep": 3, "every_steps": 1, "background": True}, [7, 8, 9]),
+    ],
+)
+def test_when_it_saves(train, saved_steps, options, steps):
+    train(checkpoint := Checkpoint(**options))
+    assert saved_steps() == steps
+    assert checkpoint.last == Path("run/checkpoints/step-00000009").absolute()
+    assert checkpoint.best is None
+    files = {path.name for path in checkpoint.last.iterdir()}
+    assert files == {"manifest.json", "model.safetensors", "state.safetensors"}
+
+
+def test_every_minutes(train, saved_steps, monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(schedule, "monotonic", lambda: clock[0])
+
+    @hookimpl
+    def on_step_end():
+        clock[0] += 25
+
+    train(Checkpoint(every_epochs=None, every_minutes=1.5, keep=None), on_step_end)
+    assert saved_steps() == [4, 8, 9]
+
+
+def test_a_loop_of_ones_own_is_saved_by_finish(saved_steps):
+    def run(seed, batches, run_dir="run"):
+        state = init(make_model(seed), plugins=["checkpoint"], run_dir=run_dir, progress=False)
+        for batch in batches:
+            state = train_step(state, batch)
+        return finish(state).model
+
+    batches = make_batches(4, 4, 4)
+    run(0, batches[:2])
+    assert saved_steps() == [2]
+    assert_same_weights(run(1, batches[2:]), run(0, batches, "unbroken"))
+
+
+def test_an_error_saves_nothing(train, saved_steps):
+    @hookimpl
+    def on_step_end(state):
+        assert state.step < 5
+
+    with pytest.raises(AssertionError):
+        train(on_step_end)
+    assert saved_steps() == [3]
+
+
+def test_evaluate_writes_nothing(train):
+    checkpoint = Checkpoint(monitor="val/loss")
+    evaluate(make_model(), make_loader(), plugins=[checkpoint], progress=False)
+    assert not any(Path().iterdir()) and checkpoint.last is None
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_best_are_kept_beside_the_newest(train, saved_steps, background):
+    checkpoint = by_accuracy(keep=1, keep_best=2, every_epochs=None, background=background)
+    train(checkpoint, scoring(0.5, 0.9, float("nan"), 0.7, 0.7, 0.1), epochs=6)
+    assert saved_steps() == [6, 12, 18]
+    model = make_model(dropout=0.3)
+    assert load_weights(model, "run") == Path("run/best.safetensors")
+    assert_same_weights(model, train(epochs=2, run_dir="short").model)
+
+
+def test_the_earlier_best_survives_a_worse_resume(train, saved_steps):
+    scores = scoring(0.5, 0.9, 0.6, 0.7, 0.1)
+    train(checkpoint := by_accuracy(keep=1), scores)
+    best = checkpoint.best.read_bytes()
+    train(checkpoint := by_accuracy(keep=1), scores, epochs=4)
+    assert (saved_steps(), checkpoint.best.read_bytes()) == ([6, 12], best)
+    train(Checkpoint(keep=1), epochs=5)
+    assert (saved_steps(), checkpoint.best.read_bytes()) == ([6, 15], best)
+
+
+@pytest.mark.parametrize("resume", ["best", "run/best.safetensors"])
+def test_resuming_the_best_sets_what_followed_aside(train, saved_steps, capsys, resume):
+    train(by_accuracy(), scoring(0.9, 0.5, 0.6))
+    train(by_accuracy(resume=resume), StopAt(4))
+    assert "Resumed at step 3 " in (said := capsys.readouterr().err) and "set-aside-1" in said
+    assert saved_steps() == [3, 4]
+    assert len(list(Path("run/checkpoints/set-aside-1").iterdir())) == 2
+
+
+def test_resuming_the_best_takes_the_last_if_none_is_scored(train, capsys):
+    train(Checkpoint(resume="best"), epochs=2)
+    train(Checkpoint(resume="best"))
+    assert "Resumed at step 6 " in capsys.readouterr().err
+
+
+def test_another_runs_files_are_never_deleted(train, saved_steps):
+    train(by_accuracy(), scoring(0.1, 0.2, 0.9))
+    other = train(epochs=1, run_dir="other")
+    train(checkpoint := Checkpoint(keep=1), resume=other, epochs=5)
+    assert (saved_steps(), checkpoint.best) == ([15], None)
+    aside = {path.name for path in Path("run/checkpoints/set-aside-1").iterdir()}
+    assert aside == {"best.safetensors", "step-00000006", "step-00000009"}
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_best_weights_are_those_that_were_scored(train, background):
+    @hookimpl(wrapper=True)
+    def run_validation(state):
+        state.model[0].weight.neg_()
+        yield
+        state.model[0].weight.neg_()
+
+    state = train(Checkpoint(monitor="val/loss", background=background), run_validation)
+    model = make_model(dropout=0.3)
+    model.load_state_dict(load_file("run/best.safetensors"))
+    score = evaluate(model, make_loader(6), progress=False)["loss"]
+    assert score == min(record["val/loss"] for record in state.history)
+
+
+@pytest.mark.parametrize("fault", [float("nan"), float("inf")])
+def test_weights_that_are_not_finite_replace_nothing(train, saved_steps, fault):
+    model = make_model()
+    model.register_buffer("mask", torch.tensor([0.0, float("-inf")]))
+    model.register_buffer("large", torch.zeros(9, dtype=torch.float16))
+
+    @hookimpl
+    def on_step_end(state):
+        model.large.fill_(60000)
+        if state.step == 5:
+            model[0].bias.data[0] = fault
+
+    with pytest.warns(HookfitWarning, match=r"Step [69] .*'0.(bias|weight)' holds NaN or infinity"):
+        train(by_accuracy(keep=1), scoring(1, 2, 3), on_step_end, model=model, check_finite=False)
+    assert saved_steps() == [3]
+    assert load_file("run/best.safetensors")["0.bias"].isfinite().all()
+
+
+def test_training_goes_on_while_the_background_writes(train, monkeypatch):
+    moved_on, write = threading.Event(), tensorfile.write
+
+    def write_later(*arguments):
+        assert moved_on.wait(60)
+        return write(*arguments)
+
+    @hookimpl
+    def on_step_end(state):
+        if state.step == 5:
+            moved_on.set()
+
+    monkeypatch.setattr(tensorfile, "write", write_later)
+    train(Checkpoint(background=True, keep=None), on_step_end)
+    resumed = train(Checkpoint(resume="run/checkpoints/step-00000003"), seed=1, run_dir="again")
+    assert_same_weights(resumed.model, train(run_dir="unbroken").model)
+
+
+@pytest.mark.parametrize("after", [0, 1])
+def test_a_value_that_cannot_be_stored_is_named_at_the_start(train, after):
+    class Notes:
+        step = 0
+
+        @hookimpl
+        def on_step_end(self, state):
+            self.step = state.step
+
+        def state_dict(self):
+            return {"lock": threading.Lock() if self.step >= after else None}
+
+        load_state_dict = print
+
+    with pytest.raises(UsageError, match=r"\['plugins'\]\['Notes'\]\['lock'\]: it is a lock"):
+        train(notes := Notes())
+    assert notes.step == after
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"monitor": "val/acc"}, "mode='max' if higher"),
+        ({"mode": "max"}, "would be ignored"),
+        ({"keep_best": 3}, "would be ignored"),
+        ({"keep_best": -1}, "from 0"),
+        ({"keep": 0}, "above 0"),
+        ({"every_steps": 1.5}, "whole number"),
+        ({"every_epochs": "runs/first"}, "whole number"),
+        ({"every_minutes": float("nan")}, "above 0"),
+        ({"resume": True}, "'last', 'best', a path or False"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(UsageError, match=message):
+        Checkpoint(**options)
+
+
+def test_a_monitor_that_cannot_be_read(train):
+    with pytest.raises(UsageError, match=r"They have: .*train/loss, val/loss"):
+        train(Checkpoint(monitor="valid/loss"))
+    with pytest.raises(UsageError, match="needs validation data"):
+        train(Checkpoint(monitor="val/loss"), val=None)
+
+
+def test_a_run_dir_that_cannot_be_written(train):
+    Path("run").mkdir()
+    Path("run/checkpoints").touch()
+    with pytest.raises(UsageError, match="cannot write in"):
+        train()

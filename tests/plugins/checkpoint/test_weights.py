@@ -1,0 +1,149 @@
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_model
+from torch import nn
+
+from hookfit import ResumeError, ResumeWarning, UsageError, hookimpl
+from hookfit_checkpoint import Checkpoint, load_weights
+from reference import StopAt, assert_same_weights, make_model
+
+LAST = Path("run/checkpoints/step-00000009/model.safetensors")
+
+
+class Awkward(nn.Module):
+    """Tied, sliced and channels-last tensors."""
+
+    def __init__(self, seed):
+        torch.manual_seed(seed)
+        super().__init__()
+        self.embed, self.head = nn.Embedding(3, 6), nn.Linear(6, 3)
+        self.head.weight = self.embed.weight
+        self.conv = nn.Conv2d(2, 2, 3, padding=1).to(memory_format=torch.channels_last)
+        self.register_buffer("table", torch.randn(4, 4))
+        self.register_buffer("column", self.table[:, 1])
+
+    def forward(self, x):
+        return self.head(self.conv(x.view(-1, 2, 3, 1)).flatten(1))
+
+
+def test_awkward_tensors_load_with_plain_safetensors(train):
+    strides = Awkward(0).conv.weight.stride()
+    trained, plain, loaded = train(model=Awkward(0)).model, Awkward(1), Awkward(2)
+    plain.load_state_dict(load_file(LAST))
+    load_weights(loaded, "run")
+    for model in (trained, plain, loaded):
+        assert_same_weights(model, trained)
+        assert model.head.weight is model.embed.weight
+        assert model.conv.weight.stride() == strides
+
+
+def test_a_file_with_one_name_for_a_tied_tensor_loads():
+    def tied(seed):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model[1].weight = model[0].weight
+        return model
+
+    save_model(tied(0), "model.safetensors")
+    load_weights(model := tied(1), ".")
+    assert_same_weights(model, tied(0))
+
+
+def test_extra_state_and_other_values_come_back(train):
+    class Counting(nn.Linear):
+        seen = None
+
+        def get_extra_state(self):
+            return self.seen
+
+        def set_extra_state(self, seen):
+            self.seen = seen
+
+    model = Counting(6, 3)
+    model.seen = {"shape": (1, 2), "mean": torch.ones(2)}
+    train(Checkpoint(monitor="val/loss"), model=model)
+    for path in ("run", LAST):
+        load_weights(fresh := Counting(6, 3), path)
+        assert repr(fresh.seen) == repr(model.seen)
+
+
+def in_ddp(model, request):
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    return nn.parallel.DistributedDataParallel(model)
+
+
+def partly_compiled(model, request):
+    model[0] = torch.compile(model[0], backend="eager")
+    return model
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda model, _: torch.compile(model, backend="eager"), partly_compiled, in_ddp]
+)
+def test_wrapped_models_have_the_plain_keys(train, wrap, request):
+    wrapped = train(model=wrap(make_model(), request)).model
+    plain = make_model(1)
+    plain.load_state_dict(load_file(LAST))
+    assert all(map(torch.equal, plain.parameters(), wrapped.parameters()))
+    load_weights(wrapped, LAST)
+
+
+@pytest.mark.parametrize("path", ["run", "run/checkpoints", LAST.parent, LAST])
+def test_each_kind_of_path(train, path):
+    trained, model = train(model=make_model()).model, make_model(1)
+    assert load_weights(model, path) == LAST
+    assert_same_weights(model, trained)
+
+
+def test_what_cannot_be_loaded_changes_nothing(train):
+    train(model=nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 4)))
+    torch.save({}, "pickled.pt")
+    model = make_model(1)
+    cases = {"run": "has shape", "absent": "does not exist", "pickled.pt": "as safetensors"}
+    for path, message in cases.items():
+        with pytest.raises(ResumeError, match=message):
+            load_weights(model, path)
+    with pytest.raises(UsageError, match="is None until"):
+        load_weights(model, Checkpoint().best)
+    assert_same_weights(model, make_model(1))
+
+
+def pretrained(seed=0):
+    model = make_model(seed, norm=True)
+    model[:2].requires_grad_(False)
+    return model
+
+
+def test_trainable_only_leaves_out_frozen_parameters(train):
+    def checkpoint():
+        return Checkpoint(trainable_only=True, monitor="val/loss")
+
+    train(checkpoint(), StopAt(4), model=pretrained())
+    resumed = train(checkpoint(), model=pretrained())
+    assert_same_weights(resumed.model, train(model=pretrained(), run_dir="unbroken").model)
+    buffers = {"1.running_mean", "1.running_var", "1.num_batches_tracked"}
+    for file in (LAST, "run/best.safetensors"):
+        assert set(load_file(file)) == {"3.weight", "3.bias", *buffers}
+    load_weights(model := pretrained(), LAST)
+    assert_same_weights(model, resumed.model)
+    with pytest.warns(ResumeWarning, match="2 of this model's frozen ones, such as '0.weight'"):
+        load_weights(pretrained(1), "run")
+
+
+def test_trainable_only_keeps_what_was_trained_and_frozen_again(train):
+    @hookimpl
+    def on_epoch_start(state):
+        state.model[0].requires_grad_(state.epoch == 1)
+
+    def run(*plugins, **options):
+        checkpoint = Checkpoint(trainable_only=True, every_epochs=None)
+        return train(checkpoint, on_epoch_start, *plugins, model=pretrained(), **options).model
+
+    run(StopAt(5))
+    run(StopAt(7))
+    assert_same_weights(run(), run(run_dir="unbroken"))
