@@ -80,6 +80,11 @@ class State:
         """Whether the current batch is a training batch."""
         return self.split == "train"
 
+    def parameters(self) -> list[Tensor]:
+        """Every parameter that an optimizer holds, once."""
+        groups = (group for each in self.optimizers for group in each.param_groups)
+        return list({id(each): each for group in groups for each in group["params"]}.values())
+
     def add_cleanup(self, cleanup: Callable[[], object]) -> None:
         """Call `cleanup()` when the run ends, however it ends. The last one added runs first."""
         self._run.cleanups.append(cleanup)

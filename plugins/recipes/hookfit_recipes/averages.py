@@ -94,19 +94,19 @@ class Averages:
         return {self._plain_names[key]: each for key, each in saved.items() if id(each) in own}
 
     @contextmanager
-    def swapped_into(self, model: nn.Module, unnoticed: bool) -> Iterator[None]:
-        """Give the model the averages for a while. `unnoticed` keeps its tensors' versions."""
+    def swapped_into(self, model: nn.Module) -> Iterator[None]:
+        """Give the model the averages for a while."""
         names = {live: name for name, live in self.live(model).items() if name in self.tensors}
         kept = {name: live.detach().clone() for live, name in names.items()}
         try:
             for live, name in names.items():
-                _overwrite(live.data if unnoticed else live, self.tensors[name])
+                _overwrite(live, self.tensors[name])
             yield
         finally:
             # Looked up again: that also makes FSDP drop the averages that it has gathered.
             for name, live in self.live(model).items():
                 if name in kept:
-                    _overwrite(live.data if unnoticed else live, kept[name])
+                    _overwrite(live, kept[name])
 
 
 def _local(tensor: Any) -> Tensor:

@@ -39,9 +39,9 @@ class Clip:
         plain: list[Tensor] = []
         pieces: list[Tensor] = []  # This process's numbers, where torch's functions take none.
         to_measure: dict[Any, list[Tensor]] = {None: []}  # By device mesh.
-        groups = (group for each in state.optimizers for group in each.param_groups)
-        for parameter in dict.fromkeys(each for group in groups for each in group["params"]):
-            if (gradient := parameter.grad) is None:
+        for parameter in state.parameters():
+            gradient: Any = parameter.grad
+            if gradient is None:
                 continue
             if hasattr(gradient, "placements"):
                 to_measure.setdefault(gradient.device_mesh, []).append(gradient)

@@ -123,13 +123,8 @@ class EarlyStop:
 
 
 def _restore(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    def same(now: Any, then: Any) -> bool:
-        return isinstance(now, Tensor) and not now.is_sparse and now.cpu().equal(then)
-
-    current = get_weights(model)  # It may have more: a lazy layer can get its shape late.
-    # If the last step is the best, a write would only make a resume from the State warn.
-    if not all(same(current[name], value) for name, value in weights.items()):
-        set_weights(model, {**current, **weights})
+    # The model may have more than was kept: a lazy layer can get its shape late.
+    set_weights(model, {**get_weights(model), **weights})
 
 
 def _copy_weights(model: nn.Module) -> dict[str, Any]:

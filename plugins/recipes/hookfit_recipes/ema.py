@@ -76,8 +76,7 @@ class EMA:
     def run_validation(self, state: State) -> Generator[None, None, None]:
         if not self._made_from(state.model):
             return (yield)
-        # After a run, the engine takes a write to the weights for a reason to doubt a resume.
-        with self._averages.swapped_into(state.model, unnoticed=self._left_as is not None):
+        with self._averages.swapped_into(state.model):
             return (yield)
 
     @hookimpl

@@ -46,7 +46,11 @@ class Freeze:
         self._parameters = {each for each in parameters if each.requires_grad}
         self._norms = {each for each in norms if each.training}
         state.add_cleanup(self._release)
-        if self.thaw_epoch is not None and parameters and not self._parameters & _held(state):
+        if (
+            self.thaw_epoch is not None
+            and parameters
+            and self._parameters.isdisjoint(state.parameters())
+        ):
             raise UsageError(
                 f"Freeze({self.patterns}) would thaw nothing: those parameters are frozen "
                 "already, or the optimizer lacks them. Leave them trainable, and give the "
@@ -56,7 +60,7 @@ class Freeze:
     @hookimpl(tryfirst=True)
     def on_fit_start(self, state: State) -> None:
         self._apply(state)
-        if not any(each.requires_grad for each in _held(state)):
+        if not any(each.requires_grad for each in state.parameters()):
             raise UsageError(
                 f"Freeze({self.patterns}) leaves the optimizer nothing to train. Match fewer names."
             )
@@ -82,10 +86,6 @@ class Freeze:
         for parameter in self._parameters:
             parameter.requires_grad = True
         self._parameters, self._norms = set(), set()  # The engine restores the modes.
-
-
-def _held(state: State) -> set[Tensor]:
-    return {p for each in state.optimizers for group in each.param_groups for p in group["params"]}
 
 
 def _match(patterns: Sequence[str], model: nn.Module) -> tuple[set[Tensor], set[nn.Module]]:

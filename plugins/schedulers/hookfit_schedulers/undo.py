@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
-from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.optim import Optimizer
 
 
@@ -44,8 +43,6 @@ class Undo(ExitStack):
         for tensor in tensors:
             if id(tensor) not in self._seen and not nn.parameter.is_lazy(tensor):
                 self._seen.add(id(tensor))
-                # With its values back, no graph or finished run should take it for changed.
-                self.enter_context(_unsafe_preserve_version_counter(tensor))
                 data = tensor.data
                 kept = data.to("cpu", copy=True)
                 self.callback(_restore, tensor, data, kept, tensor.grad if tensor.is_leaf else None)

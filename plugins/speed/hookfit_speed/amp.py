@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -181,7 +181,7 @@ def _check_scalable(state: State) -> None:
                 "it asks for gradients, so a step that overflows could not be dropped. "
                 "Use AMP('bf16')."
             )
-    for parameter in _parameters(state):
+    for parameter in state.parameters():
         if parameter.requires_grad and parameter.dtype in _HALVES:
             raise UsageError(
                 f"AMP('fp16') found {parameter.dtype} parameters to train, whose gradients cannot "
@@ -189,17 +189,11 @@ def _check_scalable(state: State) -> None:
             )
 
 
-def _parameters(state: State) -> Iterator[Tensor]:
-    """Each once, even where optimizers share it."""
-    groups = (group for each in state.optimizers for group in each.param_groups)
-    return iter({id(p): p for group in groups for p in group["params"]}.values())
-
-
 @torch.no_grad()
 def _unscale(state: State, scale: float) -> Tensor:
     """Divide the gradients by `scale`. The result is above 0 if any of them is not finite."""
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for parameter in _parameters(state):
+    for parameter in state.parameters():
         gradient: Any = parameter.grad
         if gradient is not None:
             if hasattr(gradient, "placements"):
