@@ -37,10 +37,15 @@ class Augmented:
 
 class PrivatelyAugmented(Augmented):
     def __init__(self):
-        self.generator = numpy.random.default_rng(0)
+        self.generators = [
+            random.Random(0),
+            numpy.random.RandomState(0),
+            numpy.random.default_rng(0),
+            numpy.random.Generator(numpy.random.Philox(0)),
+        ]
 
     def __getitem__(self, index):
-        return X[index] + self.generator.random(), Y[index]
+        return X[index] + sum(each.random() for each in self.generators), Y[index]
 
 
 class Stream(IterableDataset):

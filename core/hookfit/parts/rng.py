@@ -2,6 +2,7 @@
 
 import importlib
 import random
+import struct
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,26 +14,27 @@ from torch import Tensor
 
 _CPU = torch.device("cpu")
 _NO_GENERATORS: Mapping[str, Any] = {}
+_TWISTER = struct.Struct("<625I")
 _SEARCH_DEPTH = 6
 _SEARCH_WIDTH = 64  # A longer list is data, not a pipeline of transforms.
 
 
 def capture(device: torch.device, generators: Mapping[str, Any] = _NO_GENERATORS) -> dict[str, Any]:
     """The states of torch's, the device's, Python's and NumPy's generators, and of `generators`."""
-    states = {"torch": torch.get_rng_state(), "python": random.getstate()}
+    states: dict[str, Any] = {"torch": torch.get_rng_state(), "python": _packed(random.getstate())}
     if device.type not in ("cpu", "meta"):
         states[device.type] = torch.get_device_module(device).get_rng_state(device)
     if numpy := sys.modules.get("numpy.random"):
-        states["numpy"] = _plain(numpy.get_state(legacy=False))
+        states["numpy"] = _packed(numpy.get_state(legacy=False))
     for name, generator in generators.items():
         if isinstance(generator, torch.Generator):
             states[name] = generator.get_state()
         elif isinstance(generator, random.Random):
-            states[name] = generator.getstate()
+            states[name] = _packed(generator.getstate())
         elif hasattr(generator, "bit_generator"):
-            states[name] = _plain(generator.bit_generator.state)
+            states[name] = _packed(generator.bit_generator.state)
         else:
-            states[name] = _plain(generator.get_state(legacy=False))
+            states[name] = _packed(generator.get_state(legacy=False))
     return states
 
 
@@ -40,23 +42,23 @@ def restore(
     states: Mapping[str, Any], device: torch.device, generators: Mapping[str, Any] = _NO_GENERATORS
 ) -> None:
     torch.set_rng_state(states["torch"])
-    random.setstate(states["python"])
+    random.setstate(_unpacked(states["python"]))
     if device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type], device)
     if "numpy" in states:
-        importlib.import_module("numpy.random").set_state(states["numpy"])
+        importlib.import_module("numpy.random").set_state(_unpacked(states["numpy"]))
     restore_generators(states, generators)
 
 
 def restore_generators(states: Mapping[str, Any], generators: Mapping[str, Any]) -> None:
     for name in generators.keys() & states.keys():
-        generator = generators[name]
+        generator, state = generators[name], _unpacked(states[name])
         if isinstance(generator, random.Random):
-            generator.setstate(states[name])
+            generator.setstate(state)
         elif hasattr(generator, "bit_generator"):
-            generator.bit_generator.state = states[name]
+            generator.bit_generator.state = state
         else:
-            generator.set_state(states[name])
+            generator.set_state(state)
 
 
 def moved_since(
@@ -119,7 +121,20 @@ def find_generators(roots: Iterable[Any], prefix: str = "data") -> dict[str, Any
     return found
 
 
-def _plain(state: Any) -> Any:
+def _packed(state: Any) -> Any:
+    """Python's or NumPy's state with its hundreds of numbers as bytes, which a walk passes over."""
     if isinstance(state, dict):
-        return {key: _plain(value) for key, value in state.items()}
-    return state.tolist() if hasattr(state, "tolist") else state
+        return {key: _packed(value) for key, value in state.items()}
+    if type(state) is tuple and len(state) == 3 and type(state[1]) is tuple:
+        return ["twister", state[0], _TWISTER.pack(*state[1]), state[2]]
+    return ["array", state.dtype.str, state.tobytes()] if getattr(state, "ndim", 0) else state
+
+
+def _unpacked(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _unpacked(value) for key, value in state.items()}
+    if type(state) is list and state[:1] == ["twister"]:
+        return state[1], _TWISTER.unpack(state[2]), state[3]
+    if type(state) is list and state[:1] == ["array"]:
+        return importlib.import_module("numpy").frombuffer(state[2], state[1]).copy()
+    return state

@@ -1,9 +1,13 @@
-import pytest
-
 from reference import ROOT, run_python
 
 
-@pytest.mark.parametrize(("name", "said"), [("kill", "bit-identical"), ("cost", "x the bytes")])
-def test_a_quick_run(name, said):
-    code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
-    assert said in run_python(code, ROOT / f"benchmarks/checkpoint_{name}.py", "--quick").stdout
+def test_quick_runs():
+    code = """
+        import runpy, sys
+        scripts, sys.argv[1:] = sys.argv[1:], ["--quick"]
+        for script in scripts:
+            runpy.run_path(script, run_name="__main__")
+    """
+    scripts = (ROOT / f"benchmarks/checkpoint_{name}.py" for name in ("kill", "cost"))
+    said = run_python(code, *scripts).stdout
+    assert "bit-identical" in said and "x the bytes" in said

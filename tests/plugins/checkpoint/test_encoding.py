@@ -72,7 +72,7 @@ def test_any_tree_comes_back_with_its_types(tree):
     assert_identical(through_a_file(tree), tree)
 
 
-@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.filterwarnings("ignore:Sparse")
 def test_the_rarer_types_come_back():
     repeated = torch.sparse_coo_tensor([[1, 1, 0]], [1.0, 2.0, 3.0], (4,), check_invariants=True)
     tree = [

@@ -102,23 +102,22 @@ def test_any_series_of_stops_and_crashes(
     torch.testing.assert_close(*best, rtol=0, atol=0)
 
 
-ALL_LOADERS = """
-import sys, warnings
+RESUME_ALL = """
+import warnings
 import hookfit
 from loaders import EXACT, WITH_WORKERS
-from reference import StopAt, make_model, sgd
+from reference import make_model, sgd
 warnings.simplefilter("error", hookfit.HookfitWarning)
-resuming = sys.argv[1] == "resume"
 for name, make_data in (EXACT | WITH_WORKERS).items():
-    model, plugins = make_model(int(resuming), dropout=0.3), ["checkpoint"]
-    plugins += [] if resuming else [StopAt(9)]
-    hookfit.fit(model, make_data(), optimizer=sgd, epochs=3, run_dir=name, plugins=plugins)
+    model = make_model(1, dropout=0.3)
+    hookfit.fit(model, make_data(), optimizer=sgd, epochs=3, run_dir=name, plugins=["checkpoint"])
 """
 
 
-def test_every_loader_resumes_in_a_new_process():
-    run_python(ALL_LOADERS, "stop")
-    resumed = run_python(ALL_LOADERS, "resume")
+def test_every_loader_resumes_in_a_new_process(train):
+    for name, make_data in (EXACT | WITH_WORKERS).items():
+        train(StopAt(9), model=make_model(dropout=0.3), data=make_data(), val=None, run_dir=name)
+    resumed = run_python(RESUME_ALL)
     assert resumed.stderr.count("Resumed at step 9 ") == len(EXACT | WITH_WORKERS)
     for name, make_data in (EXACT | WITH_WORKERS).items():
         model = make_model(dropout=0.3)

@@ -121,8 +121,13 @@ def test_a_kill_between_any_two_operations_of_a_save(train):
         if not (child := os.fork()):
             try:
                 operations = iter(range(99))
-                for name in ("rename", "replace", "fsync", "rmdir"):
-                    setattr(os, name, dying(getattr(os, name)))
+                for owner, name in (
+                    (Path, "rename"),
+                    (Path, "replace"),
+                    (os, "fsync"),
+                    (os, "rmdir"),
+                ):
+                    setattr(owner, name, dying(getattr(owner, name)))
                 train(checkpoint(), epochs=2, run_dir=folder)
                 os._exit(0)
             finally:
