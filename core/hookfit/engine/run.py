@@ -47,7 +47,7 @@ class Run:
         self.check_finite = True
         self.val: dict[str | None, Iterable[Any]] = {}
         self.val_given: list[Iterable[Any]] = []  # Before transform_data.
-        self.with_closure: list[bool] = []  # For each optimizer.
+        self.steppers: list[Callable[[], object] | None] = []  # None where it needs the closure.
         self.recomputes = False  # Whether anything may call the closure.
         self.first_lrs: list[float] = []
 

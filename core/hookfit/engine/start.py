@@ -21,6 +21,7 @@ from hookfit.parts.arguments import check_callables, resolve_run_dir, whole_numb
 from hookfit.parts.batches import Objective
 from hookfit.parts.data import Batcher, empty, is_one_shot
 from hookfit.parts.modes import remember_modes, start_training
+from hookfit.parts.stepping import gradient_clearer, needs_closure, stepper
 from hookfit.values.errors import PluginError, ResumeWarning, UsageError
 from hookfit.values.record import Record
 from hookfit.values.state import State, evolve
@@ -170,9 +171,9 @@ def _add_optimizers(state: State, given: Any, earlier: list[nn.Parameter]) -> St
     state.add_cleanup(optim.adopt(optimizers, state.modules))
     for each in optimizers if run.moves_model else ():
         optim.follow_parameters(each)
-    run.clear_gradients = optim.gradient_clearer(optimizers)
-    run.with_closure = [optim.needs_closure(each) for each in optimizers]
-    run.recomputes = any(run.with_closure) or run.dispatch.count("run_optimizer") > 0
+    run.clear_gradients = gradient_clearer(optimizers)
+    run.steppers = [None if needs_closure(each) else stepper(each) for each in optimizers]
+    run.recomputes = None in run.steppers or run.dispatch.count("run_optimizer") > 0
     run.first_lrs = optim.learning_rates(optimizers)
     run.state = evolve(state, optimizers=optimizers)
     return run.state

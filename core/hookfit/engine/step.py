@@ -74,6 +74,8 @@ def take_step(state: State, window: Window, in_pass: bool) -> State:
     lr = state.optimizers[0].param_groups[0].get("lr")
     run.lr = lr if type(lr) is float else torch.as_tensor(0.0 if lr is None else lr).clone()
 
+    if run.recomputes:  # The closure gets the transformed batches, and the feed keeps its own.
+        window.batches = window.batches.copy()
     skipped = False
     try:
         measured = _compute_gradients(state, window, first_time=True)
@@ -206,12 +208,13 @@ def _window_loss(state: State) -> Tensor:
 
 def step_optimizers(state: State, closure: Callable[[], Tensor]) -> None:
     """The engine's own `run_optimizer`."""
-    for index, optimizer in enumerate(state.optimizers):
-        if state._run.with_closure[index]:
-            # Its first question has just been answered, unless another optimizer has moved since.
-            optimizer.step(_answering([] if index else [_window_loss(state)], closure))
+    for index, step in enumerate(state._run.steppers):
+        if step is not None:
+            step()
         else:
-            optimizer.step()
+            # Its first question has just been answered, unless another optimizer has moved since.
+            known = [] if index else [_window_loss(state)]
+            state.optimizers[index].step(_answering(known, closure))
 
 
 def _answering(known: list[Tensor], closure: Callable[[], Tensor]) -> Callable[[], Any]:

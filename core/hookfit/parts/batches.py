@@ -27,6 +27,7 @@ class Objective:
         self.traits = traits = LossTraits(loss, model)
         self._reduction: Any = "sum" if traits.reduction == "sum" else "mean"
         self._class_dim = 1 if traits.cross_entropy else None
+        self._gives_scalar = traits.cross_entropy and traits.reduction != "none"
         self.forward: Callable[[nn.Module, Any], Output]
         self.forward = self._read_batch if forward is None else self._call_forward
         self.weigh: Callable[[Any], Size] = Scales(traits, weight, forward is not None).weigh
@@ -68,7 +69,7 @@ class Objective:
             return Output(None, prediction, target)
         loss = self.loss(prediction, target)  # type: ignore[misc]
         output = Output(loss, prediction, target, None, self._reduction, self._class_dim)
-        return output if type(loss) is Tensor and not loss.ndim else reduced(output)
+        return output if self._gives_scalar else reduced(output)
 
     def _read_mapping(self, model: nn.Module, batch: Mapping[str, Any]) -> Output:
         target, inputs = batch.get("labels"), batch

@@ -102,10 +102,14 @@ class Feed:
         if self._watch_each or self._windows >= self._next_sample:
             window = self._take_watched(count)
         else:
-            window = list(islice(self._batches, count))
+            window = []
+            for batch in self._batches:  # Cheaper than islice, for the usual count of one.
+                window.append(batch)
+                if len(window) == count:
+                    break
         if window:
             self.taken += len(window)
-            self.window = window.copy()
+            self.window = window
         if len(window) < count:
             self._exhausted = True
             self.close()

@@ -1,6 +1,5 @@
-"""Building, checking, stepping and reloading optimizers."""
+"""Building, checking and reloading optimizers."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -128,31 +127,6 @@ def adopt(optimizers: Sequence[Optimizer], modules: Mapping[str, nn.Module]) -> 
         del first.get("param_names", [])[count : count + len(extra)]
 
     return release
-
-
-def gradient_clearer(optimizers: Sequence[Optimizer]) -> Callable[[], None]:
-    """`zero_grad` for all of them, without the profiler scope that is most of its cost."""
-    plain = [each for each in optimizers if _inherits_zero_grad(each)]
-    custom = [each for each in optimizers if not _inherits_zero_grad(each)]
-
-    def clear() -> None:
-        for optimizer in plain:
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    parameter.grad = None
-        for optimizer in custom:
-            optimizer.zero_grad()
-
-    return clear
-
-
-def _inherits_zero_grad(optimizer: Optimizer) -> bool:
-    return getattr(optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
-
-
-def needs_closure(optimizer: Optimizer) -> bool:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
 
 
 def learning_rates(optimizers: Iterable[Optimizer]) -> list[float]:

@@ -36,9 +36,9 @@ class Scales:
         # Nearly every classifier's batch, with as few questions to torch as there can be.
         if self._counts_labels and type(batch) in (list, tuple) and len(batch) == 2:
             target = batch[1]
-            if type(target) is Tensor and target.ndim == 1 and target.is_cpu:
-                labels = target.tolist() if target.numel() <= _FEW_LABELS else None
-                if labels and type(labels[0]) is int:
+            if type(target) is Tensor and target.is_cpu and target.numel() <= _FEW_LABELS:
+                labels = target.tolist()
+                if type(labels) is list and labels and type(labels[0]) is int:
                     count = len(labels) - labels.count(self._traits.ignore_index)
                     return len(labels), count, count
         return self._weigh_any(batch)
