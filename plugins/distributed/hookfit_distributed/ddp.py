@@ -18,7 +18,7 @@ class DDP(Parallel):
     Args:
         shard: Whether to deal the batches out. False where each process already reads only its
             share, None to find out, or a mapping from "train", "val" or "predict" to those.
-        timeout_s: How long a process waits for the others, in a group that this plugin opens.
+        timeout_s: How long a process waits for the others.
         bucket_mb: How many MiB of gradients are sent at a time. The default is torch's.
 
     Example:

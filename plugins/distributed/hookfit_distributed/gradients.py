@@ -21,7 +21,7 @@ class Gradients:
     """Averages the gradients of all that a run trains, but for what is sharded or wrapped."""
 
     def __init__(self, state: State, members: Membership, bucket_mb: float | None) -> None:
-        self._members, self._bucket_mb, self._optimizers = members, bucket_mb, state.optimizers
+        self._members, self._bucket_mb, self._held = members, bucket_mb, state.parameters
         roots = nn.ModuleList([state.model, *state.modules.values()])
         self.wrappers = [m for m in roots.modules() if isinstance(m, DistributedDataParallel)]
         self._left_out = {id(p) for wrapper in self.wrappers for p in wrapper.parameters()}
@@ -49,9 +49,8 @@ class Gradients:
 
     def before_backward(self, loss: Tensor, last: bool) -> None:
         """`last` says whether this pass completes the step's gradients."""
-        held = [p for each in self._optimizers for g in each.param_groups for p in g["params"]]
         # Parameters may be thawed, added or given their shapes at any step.
-        wanted = [p for p in self._owned + held if p.requires_grad and not is_lazy(p)]
+        wanted = [p for p in self._owned + self._held() if p.requires_grad and not is_lazy(p)]
         if (seen := list(map(id, wanted))) != self._seen:
             self._seen = seen
             self._rebuild(wanted, loss)

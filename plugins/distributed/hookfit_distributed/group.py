@@ -14,11 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hookfit import UsageError, World
+from hookfit_distributed import settling, star
 
 _TORCHRUN = "torchrun --standalone --nproc-per-node N script.py"
 _NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 _POLL_S = 0.005
+_FEW = 256
 
 
 class _Opened:
@@ -32,12 +34,15 @@ class _Opened:
 
 
 _opened: _Opened | None = None
+_after_failure: list[star.Star] = []
 
 
 class Membership:
     """One run's use of the default group."""
 
     def __init__(self, timeout: timedelta) -> None:
+        while _after_failure:
+            _after_failure.pop().close()
         if _opened and _opened.failed and not (_opened.users or _opened.kept):
             _close()
         if not dist.is_initialized():
@@ -51,6 +56,7 @@ class Membership:
         self._host: Any = (
             dist.new_group(backend="gloo", timeout=timeout) if self._beside else dist.group.WORLD
         )
+        self._star = star.connect(self.rank, self.gather, timeout.total_seconds())
 
     def world(self, close: Any) -> World:
         return World(self.rank, self.size, self.sum, self.gather, _local_device(), close)
@@ -69,13 +75,18 @@ class Membership:
         return self.host if device.type == "cpu" else dist.group.WORLD
 
     def sum(self, tensor: Tensor) -> Tensor:
+        few = tensor.ndim == 1 and 0 < len(tensor) <= _FEW
+        if self._star and few and tensor.is_cpu and tensor.dtype is torch.float64:
+            return tensor.new_tensor(self._star.sum(tensor.tolist()))
         total = tensor.detach().clone(memory_format=torch.contiguous_format)
         self.group_for(total.device).allreduce([total]).wait()
+        settling.note_exchange()
         return total
 
     def gather(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.host)
+        settling.note_exchange()
         return values
 
     def keep_open(self) -> None:
@@ -88,7 +99,11 @@ class Membership:
         # this one before it has shown the real error.
         if self._beside and not failed:
             dist.destroy_process_group(self._host)
-        self._host = None
+        if self._star and failed:
+            _after_failure.append(self._star)
+        elif self._star:
+            self._star.close()
+        self._host = self._star = None
         if opened := self._opened:
             self._opened = None
             opened.users -= 1

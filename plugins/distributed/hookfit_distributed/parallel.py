@@ -114,10 +114,9 @@ class Parallel:
             modules = nn.ModuleList(state.modules.values())
             session.replicas.add(modules, "a plugin's module")
             owned = {id(p) for root in (state.model, modules) for p in root.parameters()}
-            held = [p for each in state.optimizers for g in each.param_groups for p in g["params"]]
             loose = {
                 f"parameter {index}": p
-                for index, p in enumerate(held)
+                for index, p in enumerate(state.parameters())
                 if id(p) not in owned and not is_sharded(p)
             }
             session.replicas.add_tensors(loose, "the optimizer")

@@ -1,9 +1,11 @@
 """Running a test's body in several real processes, which meet on the loopback interface."""
 
+import faulthandler
 import functools
 import multiprocessing
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -44,6 +46,7 @@ def _main(path, name, arguments, environment, folder, answer):
     os.chdir(folder)
     multiprocessing.set_start_method("fork", force=True)  # For loader workers.
     torch.set_num_threads(1)
+    faulthandler.register(signal.SIGUSR2)
     warnings.simplefilter("error", HookfitWarning)
     try:
         function = runpy.run_path(path, run_name="in_a_rank")[name]
@@ -68,6 +71,9 @@ def launch(size, function, /, *, check=True, **arguments):
         deadline = time.monotonic() + TIMEOUT_S
         while alive := [each.sentinel for each in processes if each.is_alive()]:
             if not wait(alive, deadline - time.monotonic()):
+                for each in filter(lambda each: each.is_alive(), processes):
+                    os.kill(each.pid, signal.SIGUSR2)  # It prints where it hangs.
+                time.sleep(1)
                 break
     finally:
         for process in processes:

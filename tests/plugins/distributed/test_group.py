@@ -1,5 +1,7 @@
 """Opening and closing the process group, and the real launcher."""
 
+import itertools
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -19,9 +21,11 @@ from plugins.distributed.ranks import (
     torchrun,
 )
 
-from hookfit import UsageError, hookimpl
+from hookfit import UsageError, finish, hookimpl, init
 from hookfit_distributed import DDP
 from reference import ROOT, hand_loop, make_batches, make_loader, make_model, sgd
+
+DTYPES = torch.float64, torch.float32, torch.int64
 
 
 @on_ranks(2)
@@ -37,6 +41,37 @@ def test_it_closes_only_what_it_opened():
         quiet_fit(make_model(), make_loader(), kind)
     dist.all_reduce(total := torch.ones(()))
     assert total == 2
+
+
+@pytest.mark.parametrize("local_socket", [True, False])
+@on_ranks(3)
+def test_sum_and_gather(local_socket):
+    if not local_socket:  # Too long for a socket's address, which leaves gloo, as across machines.
+        tempfile.tempdir = str(Path("long" * 40).absolute())
+        Path(tempfile.tempdir).mkdir(exist_ok=True)
+    state = init(make_model(), plugins=["ddp"])
+    assert state.world.gather({"rank": rank()}) == [{"rank": each} for each in range(3)]
+    for shape, dtype in itertools.product([(), (0,), (5,), (300,), (2, 3)], DTYPES):
+        mine = torch.full(shape, rank() + 1, dtype=dtype)
+        torch.testing.assert_close(state.world.sum(mine), torch.full(shape, 6, dtype=dtype))
+        assert (mine == rank() + 1).all()
+    assert state.world.sum(torch.tensor([torch.nan if rank() else 0]).double()).isnan()
+    finish(state)
+
+
+@on_ranks(2)
+def test_a_rank_that_does_not_answer_is_an_error():
+    dist.init_process_group("gloo")
+    state = init(make_model(), plugins=[DDP(timeout_s=0.3)])
+    if rank():
+        with pytest.raises(RuntimeError, match="does not answer"):
+            state.world.sum(torch.zeros(1, dtype=torch.float64))
+    else:
+        dist.barrier()
+        with pytest.raises(RuntimeError, match="different sizes"):
+            state.world.sum(torch.zeros(2, dtype=torch.float64))
+        return
+    dist.barrier()
 
 
 @on_ranks(2)
