@@ -18,14 +18,14 @@ from hookfit.engine.snapshot import (
 )
 from hookfit.parts import rng
 from hookfit.parts.feed import unverified_position
-from hookfit.parts.optimizers import learning_rates, load_optimizer
+from hookfit.parts.optimizers import hyperparameters, load_optimizer
 from hookfit.parts.weights import set_weights
 from hookfit.values.errors import PluginError, ResumeError, ResumeWarning, warn_inexact
 from hookfit.values.record import Record
 from hookfit.values.state import State, evolve
 
 _ONLY_READ = ("model", "modules", "parameters")
-_KEPT = ("progress", "setup", "history", "optimizers", "plugins", "processes")
+_KEPT = ("progress", "setup", "history", "switches", "optimizers", "plugins", "processes")
 _COMPARED = {
     "batch_size": "the batch size",
     "batches_per_epoch": "the number of batches an epoch",
@@ -70,12 +70,13 @@ def load(state: State, saved: Mapping[str, Any]) -> State:
     _load_weights(state, saved)
     for optimizer, values in zip(state.optimizers, saved["optimizers"], strict=True):
         load_optimizer(optimizer, values)
+    run.switches.loaded = saved["switches"]
 
     processes, world = saved["processes"], run.world
     mine = processes[world.rank % len(processes)]
     shared, own = stateful_parts(state)
     setup = describe_setup(state)
-    harmless = {*setup["reports_only"], *saved["setup"].get("reports_only", ())}
+    harmless = {*setup["reports_only"], *saved["setup"]["reports_only"]}
     _load_by_name(shared, saved["plugins"], harmless)
     _load_by_name(own, mine["objects"], harmless)
     _compare_setup(state, saved["setup"], setup)
@@ -169,12 +170,18 @@ def _compare_setup(state: State, then: Mapping[str, Any], now: Mapping[str, Any]
     ]
     if changes:
         warn_inexact(f"{'; '.join(changes)}. Weights, optimizers and plugin state carry over.")
-    loaded = learning_rates(state.optimizers)
-    if now["learning_rates"] not in (then["learning_rates"], loaded):
+    # One that is as the first run began, or as it ended, was not set by the caller since.
+    first, loaded = then["hyperparameters"], hyperparameters(state.optimizers)
+    overruled = [
+        f"{name}={value} gives way to {loaded[name]}"
+        for name, value in now["hyperparameters"].items()
+        if name in loaded and value not in (first.get(name), loaded[name])
+    ]
+    if overruled:
         warnings.warn(
-            f"The optimizer's learning rates {now['learning_rates']} give way to the snapshot's, "
-            f"{loaded}. To change them, set them in an on_fit_start hook.",
+            f"The optimizer takes its settings from the snapshot: {'; '.join(overruled[:4])}. "
+            "To change them, set them in an on_fit_start hook.",
             ResumeWarning,
             stacklevel=2,
         )
-    state._run.first_lrs = then["learning_rates"]
+    state._run.first_hyperparameters = first

@@ -12,6 +12,7 @@ from hookfit.parts.data import Batcher
 from hookfit.parts.feed import Feed
 from hookfit.parts.means import Means
 from hookfit.parts.metrics import Metrics, Term, scalar
+from hookfit.parts.modes import Switches
 from hookfit.parts.progress import Progress
 from hookfit.parts.weights import sample_weights
 from hookfit.parts.windows import Lockstep
@@ -49,7 +50,8 @@ class Run:
         self.val_given: list[Iterable[Any]] = []  # Before transform_data.
         self.steppers: list[Callable[[], object] | None] = []  # None where it needs the closure.
         self.recomputes = False  # Whether anything may call the closure.
-        self.first_lrs: list[float] = []
+        self.first_hyperparameters: dict[str, Any] = {}
+        self.switches = Switches()
 
         self.own_feed: Feed | None = None
         self.feed: Feed | None = None  # train_epoch may be given other data.

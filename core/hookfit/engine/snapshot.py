@@ -8,7 +8,6 @@ from torch import Tensor
 from hookfit.engine.run import Run, current_run
 from hookfit.parts import rng
 from hookfit.parts.feed import has_state
-from hookfit.parts.optimizers import parameters_of
 from hookfit.parts.trees import map_children, map_tensors
 from hookfit.parts.weights import live_weights, whole
 from hookfit.values.errors import UsageError
@@ -80,6 +79,7 @@ def capture(state: State) -> dict[str, Any]:
         "history": [dict(record) for record in state.history],
         "model": live_weights(state.model),
         "modules": {name: live_weights(module) for name, module in state.modules.items()},
+        "switches": run.switches.changed(state.model),
         "parameters": [parameter.detach() for parameter in loose_parameters(state)],
         "optimizers": [optimizer.state_dict() for optimizer in state.optimizers],
         "plugins": {name: plugin.state_dict() for name, plugin in shared.items()},
@@ -100,7 +100,7 @@ def describe_setup(state: State) -> dict[str, Any]:
         "sharding": "on" if sharded else "off",
         "device": state.device.type,
         "optimizers": [type(optimizer).__name__ for optimizer in state.optimizers],
-        "learning_rates": run.first_lrs,
+        "hyperparameters": run.first_hyperparameters,
         "reports_only": [
             name
             for name, plugin in run.dispatch.plugins.items()
@@ -125,7 +125,7 @@ def loose_parameters(state: State) -> list[Tensor]:
     owned = {
         id(p) for module in (state.model, *state.modules.values()) for p in module.parameters()
     }
-    return [p for p in parameters_of(state.optimizers) if id(p) not in owned]
+    return [p for p in state.parameters() if id(p) not in owned]
 
 
 def copied(tree: Any) -> Any:

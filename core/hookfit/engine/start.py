@@ -174,7 +174,7 @@ def _add_optimizers(state: State, given: Any, earlier: list[nn.Parameter]) -> St
     run.clear_gradients = gradient_clearer(optimizers)
     run.steppers = [None if needs_closure(each) else stepper(each) for each in optimizers]
     run.recomputes = None in run.steppers or run.dispatch.count("run_optimizer") > 0
-    run.first_lrs = optim.learning_rates(optimizers)
+    run.first_hyperparameters = optim.hyperparameters(optimizers)
     run.state = evolve(state, optimizers=optimizers)
     return run.state
 
@@ -219,6 +219,7 @@ def _start(state: State, saved: Mapping[str, Any] | None) -> State:
     run.busy = False
     if run.call.on_fit_start:
         run.call.on_fit_start(state)
+    run.switches.start(state.model)
     reason = reached(state)
     if saved is None and not run.dispatch.count("on_step_end", "on_epoch_start", "on_epoch_end"):
         optim.check_not_left_at_zero(state.optimizers)

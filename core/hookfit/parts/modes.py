@@ -1,4 +1,4 @@
-"""Train and eval modes, switched without thawing what the user froze."""
+"""Train and eval modes and frozen parameters, kept as the user set them."""
 
 from collections.abc import Callable, Iterable
 
@@ -23,3 +23,40 @@ def start_training(roots: Iterable[nn.Module]) -> None:
     for root in roots:
         if not root.training:
             root.train()
+
+
+class Switches:
+    """The `requires_grad` and `training` flags that hooks change in the course of a run.
+
+    A resumed run does not repeat the hook that froze or thawed a layer, so it is given the result.
+    Flags that no hook changed stay as the caller set them.
+    """
+
+    def __init__(self) -> None:
+        self.loaded: dict[str, bool] = {}
+        self._first: dict[str, bool] = {}
+
+    def start(self, model: nn.Module) -> None:
+        self._first = {name: getattr(*place) for name, place in _flags(model).items()}
+        for name, (owner, flag) in _flags(model).items():
+            if name in self.loaded:
+                setattr(owner, flag, self.loaded[name])
+
+    def changed(self, model: nn.Module) -> dict[str, bool]:
+        now = {
+            name: getattr(*place) for name, place in _flags(model).items() if name in self._first
+        }
+        return self.loaded | {
+            name: value
+            for name, value in now.items()
+            if name in self.loaded or value != self._first[name]
+        }
+
+
+def _flags(model: nn.Module) -> dict[str, tuple[object, str]]:
+    owners = {"training": model.named_modules(), "requires_grad": model.named_parameters()}
+    return {
+        f"{name}.{flag}".replace("_orig_mod.", "").lstrip("."): (owner, flag)
+        for flag, named in owners.items()
+        for name, owner in named
+    }

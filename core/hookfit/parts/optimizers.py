@@ -90,7 +90,8 @@ def check_optimizers(
 
 
 def check_not_left_at_zero(optimizers: Sequence[Optimizer]) -> None:
-    if "initial_lr" in optimizers[0].param_groups[0] and not any(learning_rates(optimizers)):
+    groups = [group for each in optimizers for group in each.param_groups]
+    if "initial_lr" in groups[0] and not any(group.get("lr") for group in groups):
         raise UsageError(
             "optimizer= would train nothing: a scheduler left its learning rate at 0, and no hook "
             "of this run could raise it. Build a new optimizer, or add the schedule as a plugin."
@@ -129,8 +130,24 @@ def adopt(optimizers: Sequence[Optimizer], modules: Mapping[str, nn.Module]) -> 
     return release
 
 
-def learning_rates(optimizers: Iterable[Optimizer]) -> list[float]:
-    return [float(group.get("lr") or 0) for each in optimizers for group in each.param_groups]
+def hyperparameters(optimizers: Iterable[Optimizer]) -> dict[str, Any]:
+    """The numbers in the parameter groups, by names such as `lr` and, for group 1, `lr[1]`."""
+    found = {}
+    groups = [(each, group) for each in optimizers for group in each.param_groups]
+    for index, (optimizer, group) in enumerate(groups):
+        for key in group.keys() & getattr(optimizer, "defaults", group).keys():
+            value = group[key]
+            numbers = value if isinstance(value, tuple) else (value,)
+            if all(_is_number(each) for each in numbers):
+                name = f"{key}[{index}]" if index else key
+                found[name] = tuple(map(float, value)) if value is numbers else float(value)
+    return dict(sorted(found.items()))
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not value.ndim
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
 
 
 def follow_parameters(optimizer: Optimizer) -> None:

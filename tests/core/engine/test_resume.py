@@ -88,6 +88,27 @@ def test_a_plugin_may_offer_the_snapshot_unless_the_caller_has_one():
     )
 
 
+def test_what_a_hook_froze_earlier_stays_frozen():
+    @hookimpl
+    def on_epoch_start(state):
+        if state.epoch == 2:
+            state.model[0].requires_grad_(False)
+            state.model[2].eval()
+
+    saved = snapshot(train(plugins=[on_epoch_start, StopAt(4)]))
+    saved = snapshot(train(1, plugins=[on_epoch_start, StopAt(7)], resume=saved))
+    resumed = train(2, plugins=[on_epoch_start], resume=saved)
+    assert_same_weights(resumed.model, train(plugins=[on_epoch_start]).model)
+
+
+def test_what_the_caller_thaws_between_runs_is_trained():
+    model = make_model(dropout=0.3)
+    frozen = model[0].requires_grad_(False).weight.clone()
+    first = train(model=model, epochs=1)
+    train(model=model.requires_grad_(True), resume=first)
+    assert not torch.equal(model[0].weight, frozen)
+
+
 def test_larger_totals_go_on_and_the_same_ones_warn():
     short = snapshot(train(epochs=2))
     assert_same_weights(train(1, resume=short).model, train().model)
@@ -175,7 +196,14 @@ def test_batches_edited_in_place_raise_no_false_alarm():
         ({"data": make_loader(12, 3, shuffle=True)}, "batch size was 4 and is now 3"),
         ({"accumulate": 2}, "accumulate= was 1 and is now 2"),
         ({"plugins": [Counter()]}, "'Counter' was not in the saved run"),
-        ({"optimizer": lambda m: torch.optim.Adam(m.parameters(), 0.5)}, r"rates \[0.5\] give way"),
+        (
+            {"optimizer": lambda m: torch.optim.Adam(m.parameters(), 0.5)},
+            "lr=0.5 gives way to 0.01",
+        ),
+        (
+            {"optimizer": lambda m: torch.optim.Adam(m.parameters(), 0.01, weight_decay=1)},
+            "decay=1",
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore::hookfit.ResumeWarning")
