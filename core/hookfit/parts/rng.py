@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CPU = torch.device("cpu")
 _NO_GENERATORS: Mapping[str, Any] = {}
 _TWISTER = struct.Struct("<625I")
 _SEARCH_DEPTH = 6
@@ -81,7 +80,7 @@ def forked(device: torch.device, generators: Mapping[str, Any] = _NO_GENERATORS)
         restore(states, device, generators)
 
 
-def preserve_rng(device: torch.device | str = _CPU, data: Any = None) -> Any:
+def preserve_rng(device: torch.device | str = "cpu", data: Any = None) -> Any:
     """A context in which random draws leave no trace on what follows.
 
     It covers torch, `device`, Python, NumPy, and the generators that `data` holds.
