@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from plugins.distributed.ranks import (
+    assert_close,
     both,
     ended,
     free_port,
@@ -207,3 +208,16 @@ def test_a_killed_worker_is_restarted_and_the_weights_are_the_unbroken_runs():
     last = "checkpoints/step-00000012/model.safetensors"
     found, expected = (load_file(Path(run, last)) for run in ("killed", "unbroken"))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@both
+@on_ranks(2)
+def test_on_two_gpus(kind):
+    batches = make_batches(4, 4, 4, 4, 3)
+    model = make_model()
+    state = quiet_fit(model, batches, kind, optimizer=sgd, device="cuda", val=batches)
+    assert state.device == torch.device("cuda", rank())
+    expected = hand_loop(make_model(), steps_of(batches, 2))
+    assert_close(model if kind == "fsdp" else model.cpu(), expected)

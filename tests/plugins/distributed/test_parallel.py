@@ -291,16 +291,3 @@ def test_without_a_launcher_it_is_the_plain_loop(kind):
 def test_bad_options_are_named(plugin, options):
     with pytest.raises(UsageError, match=f"{next(iter(options))}="):
         plugin(**options)
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-@both
-@on_ranks(2)
-def test_on_two_gpus(kind):
-    batches = make_batches(4, 4, 4, 4, 3)
-    model = make_model()
-    state = quiet_fit(model, batches, kind, optimizer=sgd, device="cuda", val=batches)
-    assert state.device == torch.device("cuda", rank())
-    expected = hand_loop(make_model(), steps_of(batches, 2))
-    assert_close(model if kind == "fsdp" else model.cpu(), expected)
