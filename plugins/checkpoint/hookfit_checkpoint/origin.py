@@ -1,15 +1,17 @@
 """Where a run starts from: choosing a checkpoint and reading it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hookfit import ResumeError
+from hookfit import ResumeError, State
 from hookfit_checkpoint import manifest as manifests
 from hookfit_checkpoint import store
+from hookfit_checkpoint.contents import read_snapshot
 from hookfit_checkpoint.manifest import MODEL, NAME, STATE, Manifest
 
 
@@ -39,6 +41,16 @@ def choose(resume: str | Path, run_dir: Path, monitor: Mapping[str, Any] | None)
         best = store.best_first(found, like) if like else []
         folders = list(dict.fromkeys(best + folders))
     return Origin(*store.first_whole(folders, manifests.verify)) if folders else None
+
+
+def of_resumed(state: State, found: Mapping[Path, Manifest]) -> Origin | None:
+    """The checkpoint of the very point that `fit(resume=...)` goes on from, if there is one."""
+    clocks = [record["elapsed_s"] for record in state.history]  # They tell runs apart.
+    for folder in (folder for folder, each in found.items() if each["step"] == state.step):
+        with suppress(ResumeError, OSError):
+            if [each["elapsed_s"] for each in read_snapshot(folder)[0]["history"]] == clocks:
+                return Origin(folder, found[folder])
+    return None
 
 
 def _at(path: Path) -> list[Path]:

@@ -3,11 +3,12 @@
 import numbers
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from hookfit import Monitor, Record, State, UsageError, hookimpl, snapshot
+from hookfit import HookfitWarning, Monitor, Record, State, UsageError, hookimpl, snapshot
 from hookfit_checkpoint import contents, lock, origin, store
 from hookfit_checkpoint.saver import Saver, together
 from hookfit_checkpoint.schedule import Schedule
@@ -97,6 +98,11 @@ class Checkpoint:
     def on_fit_setup(self, state: State) -> None:
         if self.monitor:
             self.monitor.check(state)
+        if sum(isinstance(each, Checkpoint) for each in state.hooks.plugins.values()) > 1:
+            raise UsageError(
+                "A run takes one Checkpoint, and this has several. One does it all: "
+                "Checkpoint(every_steps=500, monitor='val/loss') keeps the newest and the best."
+            )
         run_dir = state.run_dir.absolute()
         files = store.Store(run_dir, self.keep, self.keep_best)
         together(state.world, lambda: self._occupy(state, run_dir, files))
@@ -105,7 +111,6 @@ class Checkpoint:
         state.add_cleanup(lambda: saver.close(signals.hurried))
         self._schedule = Schedule(self.every_epochs, self.every_steps, self.every_minutes)
         self._origin: origin.Origin | None = None
-        self._left_out: Mapping[str, int] | None = None
 
     def _occupy(self, state: State, run_dir: Path, files: store.Store) -> None:
         try:
@@ -117,17 +122,12 @@ class Checkpoint:
                 f"Checkpoint cannot write in {run_dir}: {error.strerror}. "
                 "Pass a run_dir= that you can write to."
             ) from error
-        if self.resume is False and (found := store.newest_first(files.folder)):
-            raise UsageError(
-                f"Checkpoint(resume=False) starts a new run, but {files.folder} has checkpoints up "
-                f"to {found[0].name}. Pass another run_dir=, or resume='last' to go on from there."
-            )
 
     @hookimpl
     def get_snapshot(self, state: State) -> Mapping[str, Any] | None:
-        if self.resume is False:
-            return None
         saver, named = self._saver, self.resume in ("last", "best")
+        if self.resume is False:
+            return together(state.world, lambda: _refuse_used(saver.store.folder))
         resume = str(self.resume) if named else Path(self.resume).expanduser()
         run_dir = saver.store.folder.parent
         self._origin = found = together(
@@ -136,13 +136,15 @@ class Checkpoint:
         if found is None:
             return None
         saved: dict[str, Any] = {}
+        left_out: dict[str, int] = {}
 
         def read() -> None:
-            tree, self._left_out = contents.read_snapshot(found.folder)
+            tree, frozen = contents.read_snapshot(found.folder)
             saved.update(tree)
+            left_out.update(frozen)
 
         together(state.world, read, everywhere=True)
-        weights = with_frozen(state.model, saved["model"], self._left_out or {}, found.folder)
+        weights = with_frozen(state.model, saved["model"], left_out, found.folder)
         return {**saved, "model": weights}
 
     @hookimpl(trylast=True)
@@ -150,8 +152,8 @@ class Checkpoint:
         if self._origin:
             state.print(f"Resumed at {self._origin}.", file=sys.stderr)
         if self.trainable_only:
-            self._saver.frozen = Frozen(state.model, self._left_out)
-        self._saver.begin(state, self._origin)
+            self._saver.frozen = Frozen(state.model)
+        self._saver.begin(state, self._origin, bool(self._origin) and self.resume == "last")
         self._schedule.saved(state)
         self._saved_at, self._rehearsed = _place(state), False
         self._signals.hold(announce=state.world.rank == 0)
@@ -204,10 +206,30 @@ class Checkpoint:
                 self._save(state, saved)
         if error is None:
             self._saver.settle(state)
+            self._warn_if_never_scored(state)
         if pending := self._signals.pending:
             failure = f" and {error!r}" if error else ""
             kept = f"The last checkpoint is {self.last}" if self.last else "Nothing was saved"
             _say(state, f"Stopped by {pending.name}{failure} at step {state.step}. {kept}.")
+
+    def _warn_if_never_scored(self, state: State) -> None:
+        key = self.monitor and self.monitor.key
+        is_done = state.stop_reason == "steps" and state.step and state.world.rank == 0
+        if key and is_done and not any(key in record for record in state.history):
+            warnings.warn(
+                f"Checkpoint(monitor={key!r}) kept no best weights: the run ended before its "
+                "first epoch did. Watch a 'val/' key, with val= and val_every_steps=.",
+                HookfitWarning,
+                stacklevel=1,
+            )
+
+
+def _refuse_used(folder: Path) -> None:
+    if found := store.newest_first(folder):
+        raise UsageError(
+            f"Checkpoint(resume=False) starts a new run, but {folder} has checkpoints up to "
+            f"{found[0].name}. Pass another run_dir=, or resume='last' to go on from there."
+        )
 
 
 def _place(state: State) -> tuple[int, int, bool]:

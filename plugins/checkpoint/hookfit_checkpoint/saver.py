@@ -17,7 +17,8 @@ import torch
 import hookfit
 from hookfit import HookfitError, HookfitWarning, Monitor, State, World, get_weights, snapshot
 from hookfit_checkpoint import contents, store
-from hookfit_checkpoint.origin import Origin
+from hookfit_checkpoint.manifest import MODEL
+from hookfit_checkpoint.origin import Origin, of_resumed
 from hookfit_checkpoint.weights import Frozen, not_finite
 
 T = TypeVar("T")
@@ -60,26 +61,34 @@ class Saver:
         self._spare: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # For each file.
         self._writes: dict[str, Future[None]] = {}
 
-    def begin(self, state: State, origin: Origin | None) -> None:
+    def begin(self, state: State, origin: Origin | None, is_last: bool) -> None:
+        """`is_last` says that `origin` is the newest whole checkpoint, not one that was chosen."""
         saved = snapshot(state, copy=False)
-        together(state.world, lambda: self._begin(state, saved, origin))
+        together(state.world, lambda: self._begin(state, saved, origin, is_last))
         self._share(state, lambda: None)
 
-    def _begin(self, state: State, saved: Mapping[str, Any], origin: Origin | None) -> None:
+    def _begin(
+        self, state: State, saved: Mapping[str, Any], origin: Origin | None, is_last: bool
+    ) -> None:
         contents.of_snapshot(saved, {})
-        # A mask may hold infinities on purpose. Only those that training brings are a fault.
-        self._exempt = not_finite(_trained(saved), self._left_out())
         found = store.readable(store.newest_first(self.store.folder))
-        here = next((each for each in found.values() if each["step"] == state.step), None)
-        if start := origin.manifest if origin else here:
-            self._run, self._score = start["run"], (state.step, start.get("score"))
+        if origin := origin or of_resumed(state, found):
+            self._score = state.step, origin.manifest.get("score")
+            # Runs that branch off one checkpoint of another folder are not the same run.
+            if origin.folder.parent.samefile(self.store.folder):
+                self._run = origin.manifest["run"]
+            if self.frozen:  # What that checkpoint holds has been trained before.
+                self.frozen.keep_only(contents.read_weights(origin.folder / MODEL)[1])
+        # A mask may hold infinities on purpose. Only those that training brings are a fault.
+        self._exempt = not_finite(_trained(saved), self._left_out(saved["model"]))
         self.store.own = {
             path: each
             for path, each in found.items()
             if each["run"] == self._run and each["step"] <= state.step
         }
         about = store.about_best(self.store.best)
-        if about.get("run") == self._run:
+        # After a crash the run comes to a later best again. After going back by choice it may not.
+        if about.get("run") == self._run and (about["step"] <= state.step or is_last):
             self.store.has_best = True
             if self.like and store.same_monitor(about, self.like):
                 self._best = about["value"]
@@ -104,9 +113,10 @@ class Saver:
 
     def _save(self, state: State, saved: Mapping[str, Any]) -> None:
         self._wait("checkpoint")
-        if not self._is_sound(state, _trained(saved), "saved"):
+        left_out = self._left_out(saved["model"])
+        if not self._is_sound(state, _trained(saved), left_out, "saved"):
             return
-        files = contents.of_snapshot(saved, self._left_out())
+        files = contents.of_snapshot(saved, left_out)
         if self._thread:
             files = {name: each.copied(self._spare[name]) for name, each in files.items()}
         fields = {
@@ -136,8 +146,9 @@ class Saver:
 
         def export() -> None:
             self._wait("best")
-            if self._is_sound(state, weights, "kept as the best"):
-                file = contents.of_weights(weights, self._left_out())
+            left_out = self._left_out(weights)
+            if self._is_sound(state, weights, left_out, "kept as the best"):
+                file = contents.of_weights(weights, left_out)
                 about = {"run": self._run, "step": state.step, "epoch": state.epoch, **score}
                 file = file.copied(self._spare[store.BEST]) if self._thread else file
                 self._start("best", partial(self.store.export_best, file, about))
@@ -149,14 +160,13 @@ class Saver:
             self._share(state, export)
         return leads
 
-    def _left_out(self) -> dict[str, int]:
-        if self.frozen is None:
-            return {}
-        self.frozen.drop_thawed()
-        return self.frozen.checksums
+    def _left_out(self, weights: Mapping[str, Any]) -> dict[str, int]:
+        return self.frozen.unchanged(weights) if self.frozen else {}
 
-    def _is_sound(self, state: State, weights: Mapping[str, Any], outcome: str) -> bool:
-        if faulty := not_finite(weights, {*self._exempt, *self._left_out()}):
+    def _is_sound(
+        self, state: State, weights: Mapping[str, Any], left_out: Mapping[str, int], outcome: str
+    ) -> bool:
+        if faulty := not_finite(weights, {*self._exempt, *left_out}):
             warnings.warn(
                 f"Step {state.step} is not {outcome}: {faulty[0]!r} holds NaN or infinity. What "
                 "was saved before is kept. Resume from it with a lower learning rate or clipping.",

@@ -100,6 +100,7 @@ class Store:
 
     Attributes:
         own: The checkpoints that this run descends from or wrote. No other is ever deleted.
+        has_best: Whether `best.safetensors` is this run's.
         notes: What the user is yet to be told.
     """
 
@@ -136,7 +137,7 @@ class Store:
             _sync(temporary)
             # They belong to another run or to a future that was abandoned, and would pass as last.
             others = [path for path in newest_first(self.folder) if path not in self.own]
-            if about_best(self.best).get("run", fields["run"]) != fields["run"]:
+            if not self.has_best and about_best(self.best):
                 others.append(self.best)
             if target in self.own and not _holds_only_ours(target):
                 others.append(target)
@@ -156,8 +157,7 @@ class Store:
         weights.metadata[_ABOUT_BEST] = json.dumps(about)
         with self._writing(self.best) as temporary:
             weights.write(temporary, self.cancelled)
-            before = about_best(self.best)
-            is_own = before.get("run") == about["run"] and same_monitor(before, about)
+            is_own = self.has_best and same_monitor(about_best(self.best), about)
             if os.path.lexists(self.best) and not is_own:
                 self._set_aside([self.best])
             temporary.replace(self.best)

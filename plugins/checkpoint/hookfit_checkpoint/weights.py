@@ -16,6 +16,8 @@ from hookfit_checkpoint.contents import read_weights
 from hookfit_checkpoint.manifest import MODEL, NAME
 from hookfit_checkpoint.tensorfile import identity, is_storable, tensor_checksum
 
+_SAMPLED = 4096
+
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> Path:
     """Copy saved weights into `model`, which may be compiled, wrapped or sharded.
@@ -87,26 +89,37 @@ def with_frozen(
 
 
 class Frozen:
-    """The parameters that no step has trained, with their checksums.
+    """The parameters that no step has trained, with their checksums."""
 
-    Args:
-        inherited: What the resumed checkpoint left out. The others have been trained before.
-    """
-
-    def __init__(self, model: nn.Module, inherited: Collection[str] | None) -> None:
+    def __init__(self, model: nn.Module) -> None:
         weights = get_weights(model)
         live = [each for each in model.state_dict(keep_vars=True).values() if not is_lazy(each)]
         self._parameters = {
             name: each
             for name, each in zip(weights, live, strict=True)
             if isinstance(each, nn.Parameter) and is_storable(weights[name])
-            if not each.requires_grad and (inherited is None or name in inherited)
+            if not each.requires_grad
         }
-        self.checksums = {name: tensor_checksum(weights[name]) for name in self._parameters}
+        self._checksums = {name: tensor_checksum(weights[name]) for name in self._parameters}
+        self._samples = {name: _sample(weights[name]) for name in self._parameters}
+
+    def keep_only(self, names: Collection[str]) -> None:
+        self._parameters = {name: each for name, each in self._parameters.items() if name in names}
 
     def drop_thawed(self) -> None:
         for name in [name for name, each in self._parameters.items() if each.requires_grad]:
-            del self._parameters[name], self.checksums[name]
+            del self._parameters[name]
+
+    def unchanged(self, weights: Mapping[str, Any]) -> dict[str, int]:
+        """The checksums of those that nothing has moved, as code moves a momentum encoder."""
+        self.drop_thawed()
+        same = (name for name in self._parameters if _sample(weights[name]) == self._samples[name])
+        return {name: self._checksums[name] for name in same}
+
+
+def _sample(tensor: Tensor) -> int:
+    # A checksum of all of a large base model would take as long as saving it.
+    return tensor_checksum(tensor.flatten()[:: tensor.numel() // _SAMPLED + 1])
 
 
 def not_finite(weights: Mapping[str, Any], exempt: Collection[str] = ()) -> list[str]:

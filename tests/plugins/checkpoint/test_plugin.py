@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from hookfit import HookfitWarning, UsageError, evaluate, finish, hookimpl, init, train_step
-from hookfit_checkpoint import Checkpoint, load_weights, schedule, tensorfile
+from hookfit_checkpoint import Checkpoint, load_weights, schedule, store, tensorfile
 from reference import StopAt, assert_same_weights, make_batches, make_loader, make_model
 
 
@@ -120,9 +120,46 @@ def test_resuming_the_best_takes_the_last_if_none_is_scored(train, capsys):
     assert "Resumed at step 6 " in capsys.readouterr().err
 
 
-def test_another_runs_files_are_never_deleted(train, saved_steps):
+def test_a_best_from_after_the_point_gone_back_to_is_set_aside(train):
     train(by_accuracy(), scoring(0.1, 0.2, 0.9))
-    other = train(epochs=1, run_dir="other")
+    before = Path("run/best.safetensors").read_bytes()
+    checkpoint = by_accuracy(resume="run/checkpoints/step-00000006")
+    state = train(checkpoint, scoring(0.1, 0.2, 0.3))
+    assert store.about_best(checkpoint.best)["value"] == state.history[-1]["val/acc"] == 0.3
+    assert Path("run/checkpoints/set-aside-1/best.safetensors").read_bytes() == before
+
+
+def test_a_best_from_after_the_last_checkpoint_survives_a_crash(train):
+    def checkpoint():
+        return by_accuracy(every_epochs=2, keep_best=0)
+
+    with pytest.raises(IndexError):
+        train(checkpoint(), scoring(0.1, 0.2, 0.9), epochs=4)
+    train(resumed := checkpoint(), scoring(0.1, 0.2, 0.3))
+    assert store.about_best(resumed.best)["value"] == 0.9
+
+
+def test_branches_off_one_run_do_not_prune_each_other(train, saved_steps):
+    train(Checkpoint(keep=None), epochs=4, run_dir="base")
+    train(by_accuracy(resume="base/checkpoints/step-00000003"), scoring(0, 0.9, 0.5))
+    train(checkpoint := by_accuracy(resume="base"), scoring(*[0.1] * 6), epochs=6)
+    assert saved_steps() == [15, 18] and store.about_best(checkpoint.best)["step"] == 15
+    aside = {path.name for path in Path("run/checkpoints").glob("set-aside-*/*")}
+    assert aside == {"best.safetensors", "step-00000006", "step-00000009"}
+
+
+@pytest.mark.parametrize("resume", ["last", False])
+def test_a_second_fit_from_the_state_is_the_same_run(train, saved_steps, resume):
+    checkpoint, scores = by_accuracy(keep=1, resume=resume), scoring(0.9, 0.1, 0.2, 0.3)
+    train(checkpoint, scores, resume=train(checkpoint, scores), epochs=4)
+    assert saved_steps() == [3, 12] and store.about_best(checkpoint.best)["step"] == 3
+    assert not list(Path("run/checkpoints").glob("set-aside-*"))
+
+
+@pytest.mark.parametrize("epochs", [1, 2, 3])
+def test_another_runs_files_are_never_deleted(train, saved_steps, epochs):
+    train(by_accuracy(), scoring(0.1, 0.2, 0.9))
+    other = train(epochs=epochs, run_dir="other")
     train(checkpoint := Checkpoint(keep=1), resume=other, epochs=5)
     assert (saved_steps(), checkpoint.best) == ([15], None)
     aside = {path.name for path in Path("run/checkpoints/set-aside-1").iterdir()}
@@ -223,6 +260,13 @@ def test_a_monitor_that_cannot_be_read(train):
         train(Checkpoint(monitor="valid/loss"))
     with pytest.raises(UsageError, match="needs validation data"):
         train(Checkpoint(monitor="val/loss"), val=None)
+    with pytest.warns(HookfitWarning, match="kept no best weights"):
+        train(Checkpoint(monitor="train/loss"), steps=2)
+
+
+def test_two_checkpoints_are_refused(train):
+    with pytest.raises(UsageError, match="takes one Checkpoint"):
+        train(Checkpoint(monitor="val/loss"), Checkpoint(every_steps=2))
 
 
 def test_a_run_dir_that_cannot_be_written(train):

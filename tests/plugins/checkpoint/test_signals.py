@@ -24,7 +24,8 @@ def run(name, number, hook, split, step, workers):
 
     @hookimpl(specname=hook)
     def send(state):
-        if (state.split, state.step) == (split, step) and not sent:
+        # From the second batch on, both workers are sure to have started.
+        if (state.split, state.step) == (split, step) and state.batch_index and not sent:
             sent.append(os.killpg(0, number))
             time.sleep(0.2 * bool(workers))
 

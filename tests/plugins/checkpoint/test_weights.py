@@ -147,3 +147,26 @@ def test_trainable_only_keeps_what_was_trained_and_frozen_again(train):
     run(StopAt(5))
     run(StopAt(7))
     assert_same_weights(run(), run(run_dir="unbroken"))
+
+
+def test_trainable_only_keeps_frozen_parameters_that_code_moves(train):
+    @hookimpl
+    def on_step_end(state):
+        weight = state.model[0].weight
+        weight.data = weight.data * 0.9
+
+    def run(*plugins, **options):
+        checkpoint = Checkpoint(trainable_only=True)
+        return train(checkpoint, on_step_end, *plugins, model=pretrained(), **options).model
+
+    run(StopAt(5))
+    assert_same_weights(run(), run(run_dir="unbroken"))
+    assert {"0.weight", "0.bias"} & set(load_file(LAST)) == {"0.weight"}
+
+
+def test_trainable_only_keeps_what_was_frozen_between_two_fits(train):
+    first = train(Checkpoint(trainable_only=True), model=(model := make_model()), epochs=1)
+    model[0].requires_grad_(False)
+    train(Checkpoint(trainable_only=True), model=model, resume=first)
+    load_weights(loaded := make_model(), "run")
+    assert_same_weights(loaded, model)
