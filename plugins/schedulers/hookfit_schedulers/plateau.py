@@ -55,6 +55,7 @@ class Plateau:
         self.optimizer = optimizer
         self.kwargs = {"mode": self.monitor.mode, "factor": factor, "patience": patience, **kwargs}
         self.schedulers: list[ReduceLROnPlateau] = []
+        self._loaded = False
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
@@ -63,6 +64,16 @@ class Plateau:
         self.schedulers = [ReduceLROnPlateau(each, **self.kwargs) for each in optimizers]
         for optimizer in optimizers:
             groups.rewind(optimizer, state)
+        self._loaded = False
+
+    @hookimpl
+    def on_fit_start(self, state: State) -> None:
+        # The snapshot may hold the spent rate of a schedule that is gone.
+        if state.resumed and not self._loaded:
+            others = [each for each in state.hooks.plugins.values() if each is not self]
+            if not any(hasattr(each, "schedulers") for each in others):
+                for scheduler in self.schedulers:
+                    groups.rewind(scheduler.optimizer, state)
 
     @hookimpl(trylast=True)
     def on_record(self, state: State, record: Record) -> None:
@@ -76,6 +87,7 @@ class Plateau:
         return {"monitor": self.monitor.key, "mode": self.monitor.mode, "progress": progress}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._loaded = True
         if Monitor(saved["monitor"], saved["mode"]) == self.monitor:
             for scheduler in self.schedulers:
                 vars(scheduler).update(saved["progress"])

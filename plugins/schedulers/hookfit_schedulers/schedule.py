@@ -68,9 +68,13 @@ class Schedule:
     def on_fit_setup(self, state: State) -> None:
         self._reset(groups.chosen(self._name, self.optimizer, state))
         self._length(state)
+        self._rewind(state)
+
+    def _rewind(self, state: State, keep: Sequence[Optimizer] = ()) -> None:
         if self.kwargs.get("last_epoch", -1) == -1:  # Else it goes on from `initial_lr`.
             for optimizer in self._optimizers:
-                groups.rewind(optimizer, state)
+                if optimizer not in keep:
+                    groups.rewind(optimizer, state)
 
     @hookimpl(tryfirst=True)
     def on_fit_start(self, state: State) -> None:
@@ -78,6 +82,8 @@ class Schedule:
         if saved is not None:
             self._go_on(state, saved)
         else:
+            if state.resumed:  # The snapshot may hold the spent rate of a schedule that is gone.
+                self._rewind(state, keep=_scheduled(state))
             self._before = state.step if self.interval == "step" else state.epoch - state.in_epoch
             self._build(state, [groups.read_settings(each) for each in self._optimizers])
         self._check_company(state)
@@ -169,6 +175,12 @@ class Schedule:
                         f"would undo what {name} does. Keep one of them, give each its own "
                         "optimizer=, or warm up with Schedule(LinearLR), which only scales it."
                     )
+
+
+def _scheduled(state: State) -> list[Optimizer]:
+    """The optimizers that a schedule has taken up, or is about to go on with."""
+    schedules = [each for each in state.hooks.plugins.values() if isinstance(each, Schedule)]
+    return [one for each in schedules if each._tracks or each._saved for one in each._optimizers]
 
 
 def _needs_total(factory: Any, kwargs: Mapping[str, Any]) -> bool:

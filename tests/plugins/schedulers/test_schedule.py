@@ -214,6 +214,16 @@ def test_a_schedule_added_at_a_resume_spans_the_rest_of_the_run():
     assert first + train(OneCycle(), resume=stopped)[1] == train(OneCycle(), epochs=2)[1]
 
 
+@pytest.mark.filterwarnings("ignore::hookfit.ResumeWarning")
+def test_a_schedule_that_replaces_another_starts_from_the_rate_before_that():
+    cosine, cycle = WarmupCosine(), OneCycle()
+    for old, new in ((cosine, cycle), (cycle, cosine), (cosine, Plateau("train/loss"))):
+        assert train(new, resume=train(old, epochs=1)[0])[1] == train(new, epochs=2)[1]
+    kept, added = Schedule(lrs.StepLR, step_size=3), Schedule(lrs.ExponentialLR, gamma=1)
+    for each in (added, Plateau("train/loss")):
+        assert train(kept, each, resume=train(kept, epochs=1)[0])[1] == train(kept)[1][4:]
+
+
 def test_a_run_that_train_epoch_extends_does_not_stay_at_the_end_of_its_curve():
     seen = Rates()
     state = hookfit.init(
