@@ -45,6 +45,8 @@ class Lesson:
         self._formula = Divergence(
             settings.divergence, settings.temperature, settings.weights, binary
         )
+        # Unless the caller has said that they are logits, the first targets may tell otherwise.
+        self._doubts_logits = not self._formula.elementwise and settings.class_dim is None
         if settings.loss is None:
             self._check_fit(state)
         self.taps = Taps(state.model, settings.features, "the student")
@@ -59,12 +61,22 @@ class Lesson:
         settings = self._settings
         if settings.teacher_forward is None and state.loss is not None:
             check_vocabularies(settings.teachers, state.model)
-        no_logits = self._task.kind == "values" and settings.class_dim is None
-        if no_logits and settings.divergence != "mse":
-            raise UsageError(
-                f"divergence={settings.divergence!r} compares logits, but the task's loss= is one "
-                "for plain values. Pass divergence='mse'; or class_dim=, if they are logits."
-            )
+        if self._doubts_logits and self._task.kind == "values":
+            raise self._no_logits("the task's loss= is one for plain values")
+
+    def _check_targets(self, target: Any, prediction: Tensor, dim: int | None) -> None:
+        self._doubts_logits = False
+        floats = isinstance(target, Tensor) and target.is_floating_point()
+        if floats and target.squeeze().shape == prediction.squeeze().shape:
+            rows = classes_last(target.reshape(prediction.shape), dim)
+            if (rows < 0).any() or (rows.sum(-1) > 1.05).any():
+                raise self._no_logits("the targets are not probabilities of classes")
+
+    def _no_logits(self, cause: str) -> UsageError:
+        return UsageError(
+            f"divergence={self._settings.divergence!r} compares logits of classes, but {cause}. "
+            "Pass divergence='mse'; or class_dim=, if they are such logits."
+        )
 
     def judge(
         self,
@@ -96,6 +108,8 @@ class Lesson:
 
         parts = {} if hard is None else {"hard_loss": hard}
         if settings.loss is None:
+            if self._doubts_logits:
+                self._check_targets(output.target, prediction, dim)
             teachers = [classes_last(each, dim) for each in predictions]
             soft = self._formula.total(rows, teachers, counting.shares(rows.shape[:-1], mask))
             if summed and self._formula.elementwise:

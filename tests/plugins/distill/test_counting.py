@@ -76,6 +76,10 @@ def test_float_targets(positions, loss, reduction):
     assert_split_invariant(LAYERS[positions], x / 4, y, options, loss=loss(reduction=reduction))
 
 
+def tagged(batch):
+    return (batch[1] != -100).sum()
+
+
 def tag(model, batch):
     prediction = model(batch[0])
     return Output(F.cross_entropy(prediction.mT, batch[1]), prediction, batch[1])
@@ -83,15 +87,14 @@ def tag(model, batch):
 
 def test_own_forward_with_its_weight():
     x, y = labelled(5)
-    weight = lambda batch: (batch[1] != -100).sum()  # noqa: E731
-    assert_split_invariant(nn.Linear, x.mT, y, forward=tag, weight=weight)
+    assert_split_invariant(nn.Linear, x.mT, y, forward=tag, weight=tagged)
 
 
 def test_a_later_batch_as_long_as_there_are_classes():
     x, y = labelled(5)
     data = [(x.mT, y), (x.mT[:, :3], y[:, :3])]
     found, told = (
-        run(network(nn.Linear, 4), data, forward=tag, plugins=[plugin]).model
+        run(network(nn.Linear, 4), data, forward=tag, weight=tagged, plugins=[plugin]).model
         for plugin in (Distill(network(nn.Linear, 9), class_dim=each) for each in (None, -1))
     )
     assert_same_weights(found, told)
@@ -101,7 +104,7 @@ def test_all_padding_gives_zero_even_where_the_batch_has_weight():
     x, y = labelled(5)
     student = network(nn.Linear, 4)
     before, plugin = copy.deepcopy(student), Distill(network(nn.Linear, 9), features={"1": "1"})
-    state = run(student, [(x.mT[:1], y[:1])], forward=tag, plugins=[plugin])
+    state = run(student, [(x.mT[:1], y[:1])], forward=tag, weight=lambda batch: 1, plugins=[plugin])
     assert state.history[0]["train/loss"] == 0
     assert_same_weights(student, before)
 

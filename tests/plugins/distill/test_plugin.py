@@ -245,3 +245,17 @@ def test_the_teacher_its_cache_and_the_projections_follow_the_device():
         return run(make_model(), DATA, epochs=2, device=device, plugins=[plugin]).model.cpu()
 
     assert_same_weights(train("cuda"), train("cpu"), atol=1e-4)
+
+
+@pytest.mark.parametrize("target", [[-1.0, 0.5, 1.5], [1.0, 0.0, 1.0]], ids=["values", "tags"])
+def test_targets_tell_that_a_loss_of_ones_own_takes_no_logits(target):
+    def train(target, **options):
+        data = [(x, torch.tensor(target).expand(len(x), 3)) for x, _ in DATA]
+        plugin = Distill(make_model(1), **options)
+        run(make_model(), data, loss=lambda p, y: (p - y).abs().mean(), plugins=[plugin])
+
+    with pytest.raises(UsageError, match=r"not probabilities of classes.*divergence='mse'"):
+        train(target)
+    train(target, divergence="mse")
+    train(target, class_dim=1)
+    train([0.1, 0.1, 0.8])
