@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hookfit import Record, State, get_weights, hookimpl
 
@@ -82,7 +82,7 @@ def _public_attributes(plugin: Any) -> dict[str, Any]:
 
 
 def flatten(tree: Any) -> Values:
-    """The tensors and plain values in `tree`, by their path. Other objects are left out."""
+    """The tensors, weights and plain values in `tree`, by path. Other objects are left out."""
     return dict(_leaves(tree, ()))
 
 
@@ -93,6 +93,8 @@ def _leaves(value: Any, path: Key) -> Iterator[tuple[Key, Any]]:
         yield path, value
     elif len(path) >= _DEEPEST or isinstance(value, (type, State)):
         return
+    elif isinstance(value, nn.Module):
+        yield from _leaves(get_weights(value), path)
     elif isinstance(value, Mapping):
         for number, (key, item) in enumerate(value.items()):
             yield from _leaves(item, (*path, key if isinstance(key, _PLAIN) else number))

@@ -4,6 +4,7 @@ import random
 
 import pytest
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from hookfit import hookimpl
 from hookfit_devkit import check_plugin
@@ -95,6 +96,17 @@ class GathersAcrossFits:
     @hookimpl
     def on_record(self, record):
         self.rates.append(record.get("lr"))
+
+
+@fails("resume", "attribute 'average'")
+class ForgetsItsAveragedModel:
+    @hookimpl
+    def on_fit_setup(self, state):
+        self.average = AveragedModel(state.model)
+
+    @hookimpl
+    def on_epoch_end(self, state):
+        self.average.update_parameters(state.model)
 
 
 @fails("reuse", "run_dir of the first")
