@@ -28,7 +28,7 @@ def get_weights(model: nn.Module) -> dict[str, Any]:
 
 
 def set_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    """Copy what `get_weights` gave into a model, in place. On a mismatch nothing is changed.
+    """Copy what `get_weights` gave into a model, in place. Names and shapes are checked first.
 
     Example:
         set_weights(state.model, best)
@@ -43,7 +43,7 @@ def set_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
             problems.append(f"{name!r} is missing")
         elif isinstance(live[key], Tensor) and not name.endswith("_extra_state"):
             saved, wanted = tuple(weights[name].shape), tuple(live[key].shape)
-            if saved != wanted:
+            if saved != wanted and key not in _resizable_buffers(model):
                 problems.append(f"{name!r} has shape {saved}, but {wanted} in the model")
     if problems:
         more = f"; and {len(problems) - _SHOWN} more" if len(problems) > _SHOWN else ""
@@ -53,7 +53,20 @@ def set_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
         )
     for name, value in weights.items():
         live[names[name]] = sharded_like(live[names[name]], value)
-    model.load_state_dict(live)
+    try:
+        model.load_state_dict(live)
+    except RuntimeError as error:
+        raise ResumeError(f"{error}\nBuild the model as it was when they were saved.") from error
+
+
+def _resizable_buffers(model: nn.Module) -> set[str]:
+    """Those of modules that load in a way of their own, as quantization's observers do."""
+    return {
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules(remove_duplicate=False)
+        if type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+        for name, _ in module.named_buffers(recurse=False)
+    }
 
 
 def live_weights(model: nn.Module) -> dict[str, Any]:

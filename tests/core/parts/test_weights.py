@@ -37,3 +37,20 @@ def test_a_mismatch_changes_nothing():
     with pytest.raises(ResumeError, match=r"'other' is not in the model; '2\.bias' is missing"):
         set_weights(model, weights)
     assert_same_weights(model, make_model(0))
+
+
+def test_a_module_may_resize_its_buffers_as_it_loads():
+    class Observer(nn.Module):
+        def __init__(self, channels):
+            super().__init__()
+            self.register_buffer("scale", torch.rand(channels))
+
+        def _load_from_state_dict(self, weights, prefix, *rest):
+            self.scale.resize_(weights[f"{prefix}scale"].shape)
+            super()._load_from_state_dict(weights, prefix, *rest)
+
+    fresh, trained = nn.Sequential(Observer(1)), nn.Sequential(Observer(8))
+    set_weights(fresh, get_weights(trained))
+    assert_same_weights(fresh, trained)
+    with pytest.raises(ResumeError, match="running_mean"):
+        set_weights(nn.BatchNorm1d(2, affine=False), get_weights(nn.BatchNorm1d(3, affine=False)))
