@@ -67,7 +67,7 @@ def opening(
         first = next(model.parameters(), None)
         # A model that the caller spread over several devices stays so.
         run.moves_model = device is not None or (first is not None and first.device != target)
-        run.metrics = Metrics(metrics, target, objective.traits)
+        run.metrics = Metrics(metrics, target, objective)
         run.state = state = State(
             model=model,
             forward=objective.forward,

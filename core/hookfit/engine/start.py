@@ -221,8 +221,6 @@ def _start(state: State, saved: Mapping[str, Any] | None) -> State:
         run.call.on_fit_start(state)
     run.switches.start(state.model)
     reason = reached(state)
-    if saved is None and not run.dispatch.count("on_step_end", "on_epoch_start", "on_epoch_end"):
-        optim.check_not_left_at_zero(state.optimizers)
     if saved is not None:
         restore_rng(state, saved)  # Again: the first run's on_fit_start has had its draws.
         if reason := reason or ask_to_stop(state):
@@ -233,5 +231,7 @@ def _start(state: State, saved: Mapping[str, Any] | None) -> State:
                 ResumeWarning,
                 stacklevel=3,
             )
+    if not (reason or run.dispatch.count("on_step_end", "on_epoch_start", "on_epoch_end")):
+        optim.check_not_left_at_zero(state.optimizers)
     run.state = evolve(state, stop_reason=reason)
     return run.state

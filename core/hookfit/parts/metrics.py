@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hookfit.parts.accuracy import accuracy, count_right
-from hookfit.parts.losses import LossTraits
+from hookfit.parts.batches import Objective
 from hookfit.parts.pooling import Pool
 from hookfit.parts.sizes import Number, to_number
 from hookfit.values.errors import UsageError
@@ -35,7 +35,7 @@ def scalar(value: Any, what: str) -> Number:
 class Metrics:
     """The `metrics` argument, split into batch functions and whole-set objects."""
 
-    def __init__(self, metrics: Any, device: torch.device, traits: LossTraits) -> None:
+    def __init__(self, metrics: Any, device: torch.device, objective: Objective) -> None:
         if _is_whole_set(metrics) and hasattr(metrics, "keys"):
             metrics = {"": metrics}
         elif not isinstance(metrics, Mapping | None):
@@ -44,7 +44,7 @@ class Metrics:
             )
         self.functions: dict[str, Any] = {}
         self.objects: dict[str, Any] = {}
-        self._traits = traits
+        self._traits, self._own_forward = objective.traits, objective.own_forward is not None
         for name, metric in (metrics or {}).items():
             if name == "loss" or not isinstance(name, str):
                 raise UsageError(f"metrics= has the name {name!r}. Use a string other than 'loss'.")
@@ -63,10 +63,14 @@ class Metrics:
 
     def of_batch(self, output: Output, count: Number) -> list[Term]:
         prediction, target = _compared(output)
-        terms = []
+        terms: list[Term] = []
+        if target is None and not self._own_forward:  # Unlabelled: a plugin has given the loss.
+            return terms
         with torch.no_grad():
             for name, metric in self.functions.items():
                 if metric is accuracy:  # It knows how many targets it counted.
+                    if target is None:
+                        raise UsageError("accuracy needs a target. Return Output(..., target=y).")
                     options = output.class_dim, self._traits.ignore_index, self._traits.threshold
                     right, counted = map(to_number, count_right(prediction, target, *options))
                     terms.append((name, right, counted, True))

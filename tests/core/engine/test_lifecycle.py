@@ -109,6 +109,7 @@ def test_the_core_writes_nothing(tmp_path):
         ({"forward": lambda m, b: Output(m(b[0]), reduction="avg")}, "'mean' or 'sum'"),
         ({"forward": lambda m, b: Output(m(b[0]), logs={"a": b[0]})}, r"logs\['a'\] has shape"),
         ({"forward": lambda m, b: m(b[0]), "metrics": {"acc": accuracy}}, "needs a prediction"),
+        ({"forward": lambda m, b: Output(m(b[0]), b[0]), "metrics": {"a": accuracy}}, "a target"),
         ({"weight": lambda batch: -1}, "weight= returned -1"),
         ({"metrics": [accuracy]}, "Name each"),
         ({"metrics": {"loss": accuracy}}, "other than 'loss'"),

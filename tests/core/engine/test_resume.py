@@ -109,6 +109,15 @@ def test_what_the_caller_thaws_between_runs_is_trained():
     assert not torch.equal(model[0].weight, frozen)
 
 
+def test_a_resume_without_the_schedule_that_spent_the_rate():
+    @hookimpl
+    def on_epoch_end(state):
+        torch.optim.lr_scheduler.LambdaLR(state.optimizers[0], lambda step: 0)
+
+    with pytest.raises(UsageError, match="left its learning rate at 0"):
+        train(resume=train(epochs=1, plugins=[on_epoch_end]))
+
+
 def test_larger_totals_go_on_and_the_same_ones_warn():
     short = snapshot(train(epochs=2))
     assert_same_weights(train(1, resume=short).model, train().model)

@@ -9,6 +9,7 @@ from hookfit import (
     Output,
     PluginError,
     SkipStep,
+    accuracy,
     evaluate,
     fit,
     hookimpl,
@@ -303,4 +304,6 @@ def test_a_wrapper_may_supply_the_loss_of_unlabelled_batches():
 
     ((x, y),) = make_batches(4)
     expected = hand_loop(make_model(), [(x, y)], loss=lambda p, y: p.square().mean())
-    assert_same_weights(train([run_forward], [x]).model, expected)
+    state = train([run_forward], [x], val=[(x, y)], metrics={"acc": accuracy})
+    assert_same_weights(state.model, expected)
+    assert "val/acc" in state.history[0] and "train/acc" not in state.history[0]
