@@ -62,10 +62,10 @@ class Metrics:
             raise UsageError(f"{source} uses {name!r}, as the loss or a metric does. Rename it.")
 
     def of_batch(self, output: Output, count: Number) -> list[Term]:
+        if output.target is None and not self._own_forward:  # Unlabelled: a plugin gave the loss.
+            return []
         prediction, target = _compared(output)
-        terms: list[Term] = []
-        if target is None and not self._own_forward:  # Unlabelled: a plugin has given the loss.
-            return terms
+        terms = []
         with torch.no_grad():
             for name, metric in self.functions.items():
                 if metric is accuracy:  # It knows how many targets it counted.
