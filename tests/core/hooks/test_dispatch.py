@@ -300,7 +300,8 @@ def test_a_skip_where_there_is_no_step(hook):
 def test_a_wrapper_may_supply_the_loss_of_unlabelled_batches():
     @hookimpl(wrapper=True)
     def run_forward():
-        return Output((yield).prediction.square().mean())
+        output = yield
+        return Output(output.prediction.square().mean()) if output.loss is None else output
 
     ((x, y),) = make_batches(4)
     expected = hand_loop(make_model(), [(x, y)], loss=lambda p, y: p.square().mean())
