@@ -171,16 +171,16 @@ def _backward(state: State, output: Output, weight: Number, window: Window) -> N
 
 
 def _check_finite(run: Run, measured: list[Term]) -> None:
-    total = 0.0
+    bad_loss = None
     if run.check_finite:
         for name, value, weight, _ in measured:
             if name == "loss" and not isfinite(value) and weight:
-                total = float(value)
-    failed = total != 0
+                bad_loss = float(value)
+    failed = bad_loss is not None
     if run.world.size > 1 and (run.check_finite or run.lockstep.may_skip):
         failed = run.lockstep.agree(failed)
     if failed:
-        found = "not finite in another process" if total == 0 else total
+        found = "not finite in another process" if bad_loss is None else bad_loss
         raise NonFiniteLossError(
             f"The loss is {found} at step {run.state.step} (epoch {run.state.epoch}), and that "
             "update was not made. Check the batch and lower the learning rate; or raise SkipStep "

@@ -1,7 +1,6 @@
 """Using a model without training it."""
 
 from collections.abc import Callable
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from hookfit.parts.batches import Objective
 from hookfit.parts.data import Batcher, length
 from hookfit.parts.predictions import concatenate
 from hookfit.parts.trees import map_tensors
+from hookfit.parts.windows import gather_in_order
 from hookfit.values.state import State
 
 
@@ -105,9 +105,7 @@ def predict(
     ) as state:
         prepared = transformed(state, {None: given})[None]
         without_training(state, work)
-        # Batches were dealt out to the processes in turn.
-        rounds = zip_longest(*state.world.gather([[part] for part in parts]), fillvalue=[])
-        predictions = concatenate([part for each in rounds for held in each for part in held])
+        predictions = concatenate(gather_in_order(state.world, parts))
     finish(state)
     return predictions
 

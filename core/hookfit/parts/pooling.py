@@ -2,12 +2,12 @@
 
 import copy
 from collections.abc import Iterable
-from itertools import zip_longest
 from typing import Any
 
 import torch
 
 from hookfit.parts.trees import map_tensors, to_device
+from hookfit.parts.windows import gather_in_order
 from hookfit.values.world import World
 
 
@@ -36,10 +36,9 @@ class Pool:
     def join(self) -> None:
         gather = self._world.gather
         if self._at_the_end:
-            for turn in zip_longest(*gather(self._kept)):
-                for pair in filter(None, turn):
-                    for metric in self._at_the_end:
-                        metric.update(*to_device(pair, self._device))
+            for pair in gather_in_order(self._world, self._kept):
+                for metric in self._at_the_end:
+                    metric.update(*to_device(pair, self._device))
         if self._at_once and self._world.size > 1 and not all(gather(bool(self._kept))):
             (pair,) = next(filter(None, gather(self._kept[:1])))
             for metric in () if self._kept else self._at_once:

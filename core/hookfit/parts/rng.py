@@ -92,7 +92,7 @@ def preserve_rng(device: torch.device | str = "cpu", data: Any = None) -> Any:
     return forked(torch.device(device), find_generators([data]))
 
 
-def find_generators(roots: Iterable[Any], prefix: str = "data") -> dict[str, Any]:
+def find_generators(roots: Iterable[Any]) -> dict[str, Any]:
     """The private generators of loaders, samplers, datasets and transforms, by attribute path."""
     kinds: tuple[type, ...] = (torch.Generator, random.Random)
     if numpy := sys.modules.get("numpy.random"):
@@ -116,7 +116,7 @@ def find_generators(roots: Iterable[Any], prefix: str = "data") -> dict[str, Any
                     visit(child, f"{path}.{name}", depth - 1)
 
     for index, root in enumerate(roots):
-        visit(root, f"{prefix}{index}", _SEARCH_DEPTH)
+        visit(root, f"data{index}", _SEARCH_DEPTH)
     return found
 
 

@@ -35,6 +35,7 @@ def set_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
     """
     live = model.state_dict()
     names = _plain_names(model, live)
+    resizable = _resizable_buffers(model)
     problems = [f"{name!r} is not in the model" for name in weights if name not in names]
     for name, key in names.items():
         if is_lazy(live[key]):
@@ -43,7 +44,7 @@ def set_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
             problems.append(f"{name!r} is missing")
         elif isinstance(live[key], Tensor) and not name.endswith("_extra_state"):
             saved, wanted = tuple(weights[name].shape), tuple(live[key].shape)
-            if saved != wanted and key not in _resizable_buffers(model):
+            if saved != wanted and key not in resizable:
                 problems.append(f"{name!r} has shape {saved}, but {wanted} in the model")
     if problems:
         more = f"; and {len(problems) - _SHOWN} more" if len(problems) > _SHOWN else ""

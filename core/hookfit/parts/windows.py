@@ -76,6 +76,13 @@ class Lockstep:
         return self.world.sum(torch.tensor(values, dtype=torch.float64, device="cpu")).tolist()
 
 
+def gather_in_order(world: World, items: list[Any]) -> list[Any]:
+    """Every process's items, one for each batch, in the order in which batches were dealt out."""
+    shares = world.gather(items)
+    turns = range(max(map(len, shares)))
+    return [share[turn] for turn in turns for share in shares if turn < len(share)]
+
+
 class AgreedSkip(SkipStep):
     """A skip that every process raises at the same point."""
 
