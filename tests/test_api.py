@@ -12,7 +12,8 @@ import hookfit
 from reference import HOOKS, ROOT, Records, make_batches, make_model
 
 PINNED = Path(__file__).with_name("api.txt")
-PACKAGES = ["hookfit", *sorted(path.name for path in ROOT.glob("plugins/*/hookfit_*"))]
+PLUGINS = sorted(path.name for path in ROOT.glob("plugins/*/hookfit_*"))
+PACKAGES = ["hookfit", "hookfit.toolkit", *PLUGINS]
 
 
 def signature(function):

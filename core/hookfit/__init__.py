@@ -1,6 +1,7 @@
 """A small, exact training engine for PyTorch. Everything beyond the loop is a plugin.
 
-The names below are the public API. Every submodule is private.
+The names below are the public API. So are those of `hookfit.toolkit`. Every other submodule is
+private.
 """
 
 from hookfit.engine.epoch import train_epoch

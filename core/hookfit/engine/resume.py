@@ -1,5 +1,6 @@
 """Continuing from a snapshot, and saying where that cannot be exact."""
 
+import hashlib
 import warnings
 from collections.abc import Mapping
 from time import perf_counter
@@ -53,7 +54,11 @@ def snapshot_to_resume(given: Any) -> dict[str, Any] | None:
         )
     if missing := [key for key in (*_ONLY_READ, *_KEPT) if key not in tree]:
         raise ResumeError(f"The snapshot lacks {missing}. Pass all that snapshot(state) returned.")
-    return {key: value if key in _ONLY_READ else copied(value) for key, value in tree.items()}
+    saved = {key: value if key in _ONLY_READ else copied(value) for key, value in tree.items()}
+    if saved["version"] == 1:
+        # The id is derived from the snapshot, so that every resume from it gets the same one.
+        saved["run_id"] = hashlib.sha256(repr(saved["progress"]).encode()).hexdigest()[:32]
+    return saved
 
 
 def find_snapshot(state: State) -> dict[str, Any] | None:
@@ -97,6 +102,7 @@ def load(state: State, saved: Mapping[str, Any]) -> State:
         **{key: progress[key] for key in ("epoch", "step", "samples", "batch_index", "in_epoch")},
         history=tuple(map(Record, saved["history"])),
         resumed=True,
+        run_id=saved["run_id"],
     )
     return run.state
 

@@ -13,7 +13,7 @@ from hookfit.parts.weights import live_weights, whole
 from hookfit.values.errors import UsageError
 from hookfit.values.state import State
 
-VERSION = 1
+VERSION = 2
 
 
 def snapshot(state: State, *, copy: bool = True) -> dict[str, Any]:
@@ -63,6 +63,7 @@ def capture(state: State) -> dict[str, Any]:
         process = map_tensors(process, lambda tensor: tensor.detach().cpu())
     return {
         "version": VERSION,
+        "run_id": state.run_id,
         "progress": {
             "epoch": state.epoch,
             "step": state.step,

@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -94,6 +95,7 @@ def init(
     ) as state:
         run: Run = state._run
         _apply_settings(run, state.settings)
+        state = evolve(state, run_id=run.world.gather(os.urandom(16).hex())[0])
         state = _add_optimizers(_add_modules(state), optimizer, earlier)
         start_training([model, run.model, *state.modules.values()])
         run.feed = run.own_feed = None if batches is None else new_feed(state, batches)

@@ -34,7 +34,7 @@ def validate(state: State, kind: str, values: Mapping[str, float]) -> State:
     began = perf_counter()
     shared = [] if run.feed is None else [run.feed.given, run.feed.data]
     with rng.forked(
-        state.device, rng.find_generators([*shared, *run.val_given, *run.val.values()])
+        state.device, rng.data_generators([*shared, *run.val_given, *run.val.values()])
     ):
         without_training(evolve(state, split="val"), work)
     run.validating_s += perf_counter() - began

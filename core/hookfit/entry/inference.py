@@ -55,7 +55,7 @@ def evaluate(
         settings={"batch_size": batch_size},
     ) as state:
         sets = transformed(state, given)
-        with rng.forked(state.device, rng.find_generators([*given.values(), *sets.values()])):
+        with rng.forked(state.device, rng.data_generators([*given.values(), *sets.values()])):
             without_training(state, lambda state: scores.update(score(state, sets, "data")))
     finish(state)
     return scores

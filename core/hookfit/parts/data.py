@@ -11,8 +11,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 from hookfit.values.errors import UsageError
 
 _HOLD_OUT_SEED = 0
-# Wrappers of data, plugins' too, are seen through by these attributes.
-_INNER = ("sampler", "batch_sampler", "dataset")
 
 
 class Batcher:
@@ -144,17 +142,3 @@ def empty(name: str, *, again: bool = False) -> UsageError:
         f"{name}= has no batches. Check that its dataset is not empty, that drop_last=True does "
         "not drop the only batch, and that it is not an iterator that was used up."
     )
-
-
-def layers(*roots: Any) -> list[Any]:
-    """The given data with the samplers and datasets inside it, each once."""
-    found: dict[int, Any] = {}
-    pending = list(roots)
-    while pending:
-        value = pending.pop(0)
-        if value is not None and id(value) not in found:
-            found[id(value)] = value
-            pending += [getattr(value, name, None) for name in _INNER]
-            if isinstance(parts := getattr(value, "datasets", None), (list, tuple)):
-                pending += parts
-    return list(found.values())

@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from hookfit.parts import rng
-from hookfit.parts.data import layers
 from hookfit.parts.fingerprint import fingerprint, same_batch
+from hookfit.parts.insides import data_parts
 from hookfit.parts.progress import Progress
 from hookfit.parts.replay import Check, Replay
 
@@ -36,7 +36,7 @@ class Feed:
 
     def __init__(self, given: Any, data: Iterable[Any], device: torch.device) -> None:
         self.given, self.data, self.device = given, data, device
-        self.generators = rng.find_generators([given, data])
+        self.generators = rng.data_generators([given, data])
         self.borrowed = False  # Whether it came to train_epoch, which may get other data next.
         self.passes = self.taken = 0
         self.window: list[Any] = []  # The latest batches of this pass.
@@ -49,10 +49,10 @@ class Feed:
         self._draws = self._edited = self._watch_each = False
         self._pass_name = ""
 
-        walkers = (getattr(type(part), "__iter__", None) for part in layers(given))
+        walkers = (getattr(type(part), "__iter__", None) for part in data_parts(given))
         origins = (getattr(each, "__module__", "torch.") for each in walkers)
         self.has_own_order = not all(name.startswith(("torch.", "torchdata.")) for name in origins)
-        loaders = [part for part in layers(data, given) if isinstance(part, DataLoader)]
+        loaders = [part for part in data_parts(data, given) if isinstance(part, DataLoader)]
         self.with_workers = [loader for loader in loaders if loader.num_workers]
         self.persistent = [loader for loader in self.with_workers if loader.persistent_workers]
         # What holds state from pass to pass. A stateful DataLoader would spend random numbers on
@@ -67,7 +67,7 @@ class Feed:
             )
 
     def set_epoch(self, epoch: int) -> None:
-        for part in layers(self.given, self.data):
+        for part in data_parts(self.given, self.data):
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(epoch - 1)  # From 0, as `for epoch in range(epochs)` counts.
 

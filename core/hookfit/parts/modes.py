@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
+from hookfit.parts.weights import plain_name
+
 
 def remember_modes(roots: Iterable[nn.Module]) -> Callable[[], None]:
     """A function that puts every submodule back in the mode it has now."""
@@ -56,7 +58,7 @@ class Switches:
 def _flags(model: nn.Module) -> dict[str, tuple[object, str]]:
     owners = {"training": model.named_modules(), "requires_grad": model.named_parameters()}
     return {
-        f"{name}.{flag}".replace("_orig_mod.", "").lstrip("."): (owner, flag)
+        plain_name(f"{name}.{flag}").lstrip("."): (owner, flag)
         for flag, named in owners.items()
         for name, owner in named
     }

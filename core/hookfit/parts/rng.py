@@ -6,16 +6,15 @@ import struct
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hookfit.parts.insides import find_generators
+
 _NO_GENERATORS: Mapping[str, Any] = {}
 _TWISTER = struct.Struct("<625I")
-_SEARCH_DEPTH = 6
-_SEARCH_WIDTH = 64  # A longer list is data, not a pipeline of transforms.
 
 
 def capture(device: torch.device, generators: Mapping[str, Any] = _NO_GENERATORS) -> dict[str, Any]:
@@ -89,34 +88,17 @@ def preserve_rng(device: torch.device | str = "cpu", data: Any = None) -> Any:
         with preserve_rng(state.device):
             sample = state.model.generate(prompt, do_sample=True)
     """
-    return forked(torch.device(device), find_generators([data]))
+    return forked(torch.device(device), data_generators([data]))
 
 
-def find_generators(roots: Iterable[Any]) -> dict[str, Any]:
-    """The private generators of loaders, samplers, datasets and transforms, by attribute path."""
-    kinds: tuple[type, ...] = (torch.Generator, random.Random)
-    if numpy := sys.modules.get("numpy.random"):
-        kinds += (numpy.Generator, numpy.RandomState)
+def data_generators(roots: Iterable[object]) -> dict[str, Any]:
+    """The generators inside the given data, under the names that a snapshot keeps them by."""
     found: dict[str, Any] = {}
-    seen: dict[int, Any] = {}
-
-    def visit(value: Any, path: str, depth: int) -> None:
-        if id(value) in seen or isinstance(value, (Tensor, type, ModuleType, FunctionType)):
-            return
-        seen[id(value)] = value
-        if isinstance(value, kinds):
-            if not isinstance(value, random.SystemRandom):
-                found[path] = value
-        elif depth:
-            children: Any = getattr(value, "__dict__", {}).items()
-            if isinstance(value, (list, tuple, dict)) and len(value) <= _SEARCH_WIDTH:
-                children = value.items() if isinstance(value, dict) else enumerate(value)
-            for name, child in list(children):
-                if name != "_iterator":
-                    visit(child, f"{path}.{name}", depth - 1)
-
+    searched: list[object] = []
     for index, root in enumerate(roots):
-        visit(root, f"data{index}", _SEARCH_DEPTH)
+        inside = find_generators(root, skip=[*searched, *found.values()])
+        found |= {f"data{index}{path}": each for path, each in inside.items()}
+        searched.append(root)
     return found
 
 

@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from hookfit.parts.trees import leaves
 from hookfit.values.errors import ResumeError
 
+_COMPILED = "_orig_mod"  # The attribute under which torch.compile keeps the original module.
 _SHOWN = 4
 _SAMPLED = 16
 
@@ -60,6 +61,24 @@ def set_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
         raise ResumeError(f"{error}\nBuild the model as it was when they were saved.") from error
 
 
+def plain_name(name: str) -> str:
+    """The name of a parameter or submodule without the parts that `torch.compile` adds.
+
+    Example:
+        modules = {plain_name(name): module for name, module in model.named_modules()}
+    """
+    return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside a `torch.compile` wrapper, or `model` itself if it has none.
+
+    Example:
+        kind = type(uncompiled(state.model))
+    """
+    return getattr(model, _COMPILED, model)
+
+
 def _resizable_buffers(model: nn.Module) -> set[str]:
     """Those of modules that load in a way of their own, as quantization's observers do."""
     return {
@@ -90,7 +109,7 @@ def _plain_names(model: nn.Module, keys: Mapping[str, Any]) -> dict[str, str]:
         kept = (
             part
             for end, part in enumerate(parts, 1)
-            if part != "_orig_mod" and not (part == "module" and ".".join(parts[:end]) in wrapped)
+            if part != _COMPILED and not (part == "module" and ".".join(parts[:end]) in wrapped)
         )
         names[".".join(kept)] = key
     return names

@@ -29,6 +29,7 @@ class State:
         hooks: Calls hooks by name, custom ones too: `state.hooks.on_thing(state=state)`.
         settings: The run's plain arguments, such as `accumulate` and `batch_size`.
         run_dir: Where plugins write. It may not exist yet.
+        run_id: A random name for the run, the same in every process and after every resume.
         split: "train", "val" or "predict".
         val_set: The name of the validation set in use, where there are named ones.
         accumulating: Whether more batches follow before this step's update.
@@ -59,6 +60,7 @@ class State:
     hooks: Any
     settings: Mapping[str, Any]
     run_dir: Path
+    run_id: str = ""
     split: Literal["train", "val", "predict"] = "train"
     val_set: str | None = None
     accumulating: bool = False

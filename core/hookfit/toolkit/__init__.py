@@ -1,0 +1,20 @@
+"""Helpers for plugin authors. Like the names in `hookfit` itself, these are public."""
+
+from hookfit.parts.insides import data_parts, find_generators, find_inside
+from hookfit.parts.weights import plain_name, uncompiled
+from hookfit.toolkit.files import replace_file
+from hookfit.toolkit.plugins import check_listed_once
+from hookfit.toolkit.runs import same_run
+from hookfit.values.arguments import check_number
+
+__all__ = [
+    "check_listed_once",
+    "check_number",
+    "data_parts",
+    "find_generators",
+    "find_inside",
+    "plain_name",
+    "replace_file",
+    "same_run",
+    "uncompiled",
+]
