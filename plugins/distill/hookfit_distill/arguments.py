@@ -1,27 +1,16 @@
 """Checks of the arguments that the plugin and the plain functions share."""
 
-import math
 from collections.abc import Sequence
-from numbers import Real
-from typing import Any
 
 from hookfit import UsageError
+from hookfit.toolkit import check_number
 
 DIVERGENCES = ("kl", "reverse_kl", "jsd", "mse")
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def check_formula(temperature: Any, divergence: Any, alpha: Any = 1) -> None:
-    if not is_number(temperature) or temperature <= 0:
-        raise UsageError(f"temperature={temperature!r} must be a number above 0. 1 to 8 is usual.")
-    if not is_number(alpha) or not 0 <= alpha <= 1:
-        raise UsageError(
-            f"alpha={alpha!r} must be a number from 0 (only the task's loss) to 1 (only the "
-            "teacher's)."
-        )
+def check_formula(temperature: float, divergence: str, alpha: float = 1) -> None:
+    check_number("temperature", temperature, above=0)
+    check_number("alpha", alpha, at_least=0, at_most=1)
     if divergence not in DIVERGENCES:
         raise UsageError(
             f"divergence={divergence!r} is not known. Use one of {DIVERGENCES}, "
@@ -37,8 +26,7 @@ def teacher_shares(weights: Sequence[float] | None, teachers: int) -> tuple[floa
     if (
         not isinstance(given, (list, tuple))
         or len(given) != teachers
-        or not all(is_number(weight) and weight >= 0 for weight in given)
-        or not sum(given)
+        or not sum(check_number("weights", weight, at_least=0) for weight in given)
     ):
         raise UsageError(
             f"weights={weights!r} does not fit {teachers} teacher(s). Give a list with a number "
@@ -47,6 +35,6 @@ def teacher_shares(weights: Sequence[float] | None, teachers: int) -> tuple[floa
     return tuple(float(weight / sum(given)) for weight in given)
 
 
-def check_class_dim(class_dim: Any) -> None:
+def check_class_dim(class_dim: object) -> None:
     if class_dim is not None and type(class_dim) is not int:
         raise UsageError(f"class_dim={class_dim!r} is not a dimension. Use one such as 1 or -1.")

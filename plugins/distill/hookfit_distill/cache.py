@@ -1,4 +1,4 @@
-"""The teacher's answers, kept for each sample by the content of its input."""
+"""A cache of the teacher's outputs (its "answers"), keyed by a digest of each sample."""
 
 import hashlib
 import random
@@ -22,7 +22,12 @@ _ENTRY_BYTES = 200  # The key, the headers of two bytes objects, and a slot in a
 
 @dataclass
 class _Table:
-    """The answers to inputs of one shape. `layout` has the dtype and shape of each part of one."""
+    """The answers to all inputs of one shape.
+
+    Attributes:
+        layout: The dtype and shape of each tensor in one sample's answer.
+        rows: Each sample's answer as bytes, by the sample's digest.
+    """
 
     layout: list[tuple[str, list[int]]]
     rows: dict[bytes, bytes] = field(default_factory=dict)
@@ -41,11 +46,11 @@ class _Table:
 class Cache:
     """Holds answers on the CPU, up to `limit` bytes.
 
-    Once full it keeps what it has: epochs go through the data in a cycle, so whatever was evicted
-    would be needed as soon as what replaced it.
+    A full cache evicts nothing. Every epoch uses each sample once, so replacing one entry with
+    another would not raise the hit rate.
 
     Args:
-        source: Tells one teacher from another, so that a resumed run takes only its own answers.
+        source: A digest of the teacher, so that a resumed run never uses another's answers.
     """
 
     def __init__(self, limit: int, source: str) -> None:
@@ -55,7 +60,7 @@ class Cache:
         self._full = False
 
     def answer(self, state: State, batch: Any, ask: Callable[[Any], list[Any]]) -> list[Tensor]:
-        """What `ask(batch)` gives, asking only about the samples that are new."""
+        """The result of `ask(batch)`. Only the samples that are not cached are passed to `ask`."""
         shared, keys = samples.digests(batch)
         table = self._tables.get(shared)
         known = table.rows if table else {}
@@ -64,14 +69,14 @@ class Cache:
         if missing:
             if len(missing) < len(keys):
                 batch = samples.select(batch, list(missing.values()), len(keys))
-            parts = _ask_without_chance(ask, batch, state.device)
+            parts = _ask_deterministically(ask, batch, state.device)
             layout = _layout(parts, len(missing))
             table = self._tables.setdefault(shared, _Table(layout))
             if layout != table.layout:
                 raise uncacheable("the shape of one sample's answer depends on the other samples")
             packed = torch.cat([samples.as_bytes(part).cpu() for part in parts], 1)
             fresh = dict(zip(missing, samples.rows_as_bytes(packed), strict=True))
-            if not self._keep(table, fresh) and not self._full:
+            if not self._store(table, fresh) and not self._full:
                 self._full = True
                 state.print(
                     f"Distill's cache is full at {self._size:,} bytes, so the teacher runs for "
@@ -82,7 +87,7 @@ class Cache:
         assert table is not None
         return table.unpack([fresh.get(key) or known[key] for key in keys], state.device)
 
-    def _keep(self, table: _Table, rows: Mapping[bytes, bytes]) -> bool:
+    def _store(self, table: _Table, rows: Mapping[bytes, bytes]) -> bool:
         for key, row in rows.items():
             if self._size + len(row) + _ENTRY_BYTES > self._limit:
                 return False
@@ -91,8 +96,8 @@ class Cache:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        # An answer's last bit depends on the batch it was computed in, so only these very
-        # answers continue a run exactly.
+        # An answer's last bit depends on the batch it was computed in, so an exact resume
+        # needs the cached answers themselves.
         if self._size > SAVED_BYTES:
             return {"source": self._source, "tables": None}
         tables = {
@@ -118,7 +123,7 @@ class Cache:
                 layout = [(name, list(shape)) for name, shape in each["layout"]]
                 table = self._tables[shared] = _Table(layout)
                 rows = samples.rows_as_bytes(each["rows"])
-                self._keep(table, {row[:DIGEST_BYTES]: row[DIGEST_BYTES:] for row in rows})
+                self._store(table, {row[:DIGEST_BYTES]: row[DIGEST_BYTES:] for row in rows})
 
 
 def warn_inexact(cause: str) -> None:
@@ -126,7 +131,7 @@ def warn_inexact(cause: str) -> None:
     warnings.warn(message, ResumeWarning, stacklevel=2)
 
 
-def describe_source(teachers: nn.Module, layers: list[str]) -> str:
+def teacher_digest(teachers: nn.Module, layers: list[str]) -> str:
     digest = hashlib.sha256(repr(layers).encode())
     for value in teachers.state_dict().values():
         if type(value) is Tensor and value.layout == torch.strided and not value.is_quantized:
@@ -142,7 +147,7 @@ def _layout(parts: list[Any], count: int) -> list[tuple[str, list[int]]]:
     return [(str(part.dtype).removeprefix("torch."), list(part.shape[1:])) for part in parts]
 
 
-def _ask_without_chance(
+def _ask_deterministically(
     ask: Callable[[Any], list[Any]], batch: Any, device: torch.device
 ) -> list[Any]:
     before = _generator_states(device)

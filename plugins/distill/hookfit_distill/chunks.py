@@ -1,4 +1,4 @@
-"""A sum over the rows of large tensors that never holds more than a chunk's intermediates."""
+"""A sum over the rows of large tensors, computed chunk by chunk to save memory."""
 
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
@@ -28,8 +28,8 @@ class _Chunked(torch.autograd.Function):
     def forward(ctx: Any, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         ctx.function = function
         ctx.save_for_backward(*tensors)
-        # Added as they come: small results that stay alive between the large temporaries
-        # keep the allocator from using their memory again.
+        # Add each sum at once. A list of them would leave small tensors alive between the large
+        # temporaries, and the allocator could then not reuse that memory.
         sums = (function(*(each[at] for each in tensors)) for at in _chunks(tensors[0].shape))
         total = next(sums)
         for each in sums:
@@ -50,7 +50,7 @@ class _Chunked(torch.autograd.Function):
 
 
 def _chunks(shape: Sequence[int]) -> Iterator[tuple[int | slice, ...]]:
-    """Indices of whole rows. They give views, where flattening shifted logits would copy them."""
+    """An index for each chunk of rows. Indexing gives views; flattening could copy the logits."""
     inner = prod(shape[1:])
     if inner <= CHUNK or len(shape) == 2:
         step = max(CHUNK // inner, 1)

@@ -1,4 +1,4 @@
-"""How far a prediction is from those of its teachers."""
+"""The divergences between the student's prediction and the teachers'."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Divergence:
 
     Attributes:
         weights: Each teacher's share. They sum to 1.
-        binary: Whether each logit is a yes-or-no question of its own.
+        binary: Whether each logit is a binary prediction of its own, as for multi-label targets.
     """
 
     name: str
@@ -27,7 +27,7 @@ class Divergence:
 
     @property
     def elementwise(self) -> bool:
-        """Whether a row's value is a mean over its elements, so that it has no classes."""
+        """Whether each element is compared by itself, with no softmax over classes."""
         return self.binary or self.name == "mse"
 
     def total(self, student: Tensor, teachers: Sequence[Tensor], shares: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class Divergence:
         return sum_in_chunks(self._total, student, shares.unsqueeze(-1), *given)
 
     def _total(self, student: Tensor, shares: Tensor, *teachers: Tensor) -> Tensor:
-        # Padding may hold NaN, which a product with 0 would keep, in the gradient too.
+        # Padding may hold NaN. Multiplying by a share of 0 would not remove it, so mask it first.
         counted = shares != 0
         student, *given = (at_least_fp32(each).where(counted, 0) for each in (student, *teachers))
         weighted = [
@@ -46,13 +46,13 @@ class Divergence:
             mean = reduce(torch.add, (each * weight for each, weight in weighted))
             rows = (student - mean).square().mean(-1)
         elif self.binary or student.shape[-1] == 1:
-            pairs = [(_no_and_yes(each), weight) for each, weight in weighted]
-            rows = self._of_logits(_no_and_yes(student), pairs).mean(-1)
+            pairs = [(_as_two_classes(each), weight) for each, weight in weighted]
+            rows = self._between_logits(_as_two_classes(student), pairs).mean(-1)
         else:
-            rows = self._of_logits(student, weighted)
+            rows = self._between_logits(student, weighted)
         return (rows * shares.squeeze(-1).to(rows.dtype)).sum()
 
-    def _of_logits(self, student: Tensor, teachers: list[tuple[Tensor, float]]) -> Tensor:
+    def _between_logits(self, student: Tensor, teachers: list[tuple[Tensor, float]]) -> Tensor:
         def soften(logits: Tensor, weight: float = 1) -> Tensor:
             logs = (logits / self.temperature).log_softmax(-1)
             return logs if weight == 1 else logs + math.log(weight)
@@ -75,7 +75,7 @@ def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     return (p * (log_p - log_q).where(p > 0, 0)).sum(-1)
 
 
-def _no_and_yes(logits: Tensor) -> Tensor:
+def _as_two_classes(logits: Tensor) -> Tensor:
     return torch.stack([torch.zeros_like(logits), logits], -1)
 
 

@@ -9,8 +9,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import UninitializedParameter
 
 from hookfit import UsageError
-from hookfit_distill.counting import Counting
 from hookfit_distill.divergences import at_least_fp32
+from hookfit_distill.positions import PositionWeights
 from hookfit_distill.task import is_encoder_decoder
 
 
@@ -29,7 +29,7 @@ class Projection(LazyModuleMixin, nn.Module):
             return
         own = features.shape[-1]
         shape = (0, 0) if own == width else (width, own)
-        # A generator of its own makes every process start alike, and leaves the run's untouched.
+        # A private generator gives every process the same values, and draws none of the run's.
         generator = torch.Generator().manual_seed(self.seed)
         start = (torch.rand(shape, generator=generator, device="cpu") * 2 - 1) / own**0.5
         self.weight.materialize(shape)
@@ -59,15 +59,15 @@ class Features:
         double = any(parameter.dtype == torch.float64 for parameter in student.parameters())
         dtype = torch.float64 if double else torch.float32
         self.projections = nn.ModuleList(Projection(seed, dtype) for seed in range(len(pairs)))
-        # An encoder's positions are not those of the targets, even in a batch where as many.
-        two_stacks = is_encoder_decoder(student)
-        self._encodes = [two_stacks and "encoder" in name.split(".") for name in pairs]
+        # An encoder's positions are not the targets', even if their numbers happen to be equal.
+        encoder_decoder = is_encoder_decoder(student)
+        self._in_encoder = [encoder_decoder and "encoder" in name.split(".") for name in pairs]
 
     def loss(
         self,
         students: Sequence[Tensor],
         teachers: Sequence[Tensor],
-        counting: Counting,
+        weights: PositionWeights,
         masks: tuple[Tensor | None, Tensor | None],
         class_dim: int | None,
     ) -> Tensor:
@@ -76,8 +76,10 @@ class Features:
         for index, (student, teacher) in enumerate(zip(students, teachers, strict=True)):
             dim = self._width_dim(index, student.shape, teacher.shape, class_dim)
             student, teacher = student.movedim(dim, -1), teacher.movedim(dim, -1)
-            encodes = self._encodes[index]
-            shares = counting.shares(student.shape[:-1], masks[not encodes], aligned=not encodes)
+            in_encoder = self._in_encoder[index]
+            shares = weights.shares(
+                student.shape[:-1], masks[not in_encoder], aligned=not in_encoder
+            )
             counted = (shares != 0).unsqueeze(-1)
             projected = self.projections[index](student.where(counted, 0), teacher.shape[-1])
             errors = at_least_fp32(projected) - at_least_fp32(teacher).where(counted, 0)

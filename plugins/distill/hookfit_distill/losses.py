@@ -8,8 +8,8 @@ from torch import Tensor
 
 from hookfit import UsageError
 from hookfit_distill.arguments import check_class_dim, check_formula, teacher_shares
-from hookfit_distill.counting import Counting, classes_last, find_class_dim, holds_indices
 from hookfit_distill.divergences import Divergence, at_least_fp32
+from hookfit_distill.positions import PositionWeights, classes_last, find_class_dim, holds_indices
 from hookfit_distill.task import IGNORED, Task
 
 
@@ -27,7 +27,7 @@ def soft_loss(
     """T² times the mean divergence of a prediction from the teacher's, in fp32 and in chunks.
 
     Args:
-        teacher_prediction: Logits shaped like `prediction`, or a list of them. None gets a
+        teacher_prediction: Logits shaped like `prediction`, or a list of them. They get no
             gradient.
         prediction: The student's logits: (N, C), (N, T, C) or (N, C, H, W).
         target: Class indices. They only tell which positions are padding.
@@ -48,8 +48,8 @@ def soft_loss(
     check_predictions(teachers, prediction)
     dim = find_class_dim(prediction.shape, target, None, class_dim, formula.elementwise)
     rows, *given = (classes_last(each, dim) for each in (prediction, *teachers))
-    counting = Counting(rows, target, Task(ignore_index=ignore_index))
-    return formula.total(rows, given, counting.shares(rows.shape[:-1], None))
+    positions = PositionWeights(rows, target, Task(ignore_index=ignore_index))
+    return formula.total(rows, given, positions.shares(rows.shape[:-1], None))
 
 
 def distillation_loss(
@@ -86,7 +86,7 @@ def distillation_loss(
     if alpha == 1:
         return soft
     if target is None:
-        raise needs_labels(alpha)
+        raise no_labels_error(alpha)
     prediction = at_least_fp32(prediction)
     target = target.long() if holds_indices(target) else target
     dim = find_class_dim(prediction.shape, target, None, class_dim, divergence == "mse")
@@ -111,13 +111,13 @@ def _mean(errors: Tensor, counted: Tensor) -> Tensor:
 
 
 def blend(soft: Tensor, hard: Tensor, alpha: float) -> Tensor:
-    # A part that does not count is left out: it may be infinite, and its backward pass costs time.
+    # Leave out a term whose share is 0: it may be infinite, and its backward pass costs time.
     if alpha in (0, 1):
         return soft if alpha else hard
     return alpha * soft + (1 - alpha) * hard
 
 
-def needs_labels(alpha: float) -> UsageError:
+def no_labels_error(alpha: float) -> UsageError:
     return UsageError(
         f"alpha={alpha} gives the task's loss a share, but this batch has no labels to compute it "
         "from. To learn from the teacher alone, pass alpha=1."

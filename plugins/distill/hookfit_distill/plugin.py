@@ -1,4 +1,4 @@
-"""The plugin."""
+"""The `Distill` plugin: its arguments and its hooks."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from hookfit import Output, State, UsageError, hookimpl
-from hookfit_distill.arguments import check_class_dim, check_formula, is_number, teacher_shares
+from hookfit.toolkit import check_listed_once, check_number
+from hookfit_distill.arguments import check_class_dim, check_formula, teacher_shares
 from hookfit_distill.cache import warn_inexact
-from hookfit_distill.lesson import Lesson, Settings
+from hookfit_distill.distiller import Distiller, Settings
 
 _CACHE_BYTES = 2**30
 
@@ -56,7 +57,7 @@ class Distill:
         cache: bool = False,
         cache_bytes: int = _CACHE_BYTES,
     ) -> None:
-        teachers = _listed(teacher)
+        teachers = _teacher_list(teacher)
         check_formula(temperature, divergence, alpha)
         check_class_dim(class_dim)
         _check_functions(loss=loss, teacher_forward=teacher_forward)
@@ -83,60 +84,60 @@ class Distill:
             feature_weight=float(feature_weight),
             cache_bytes=int(cache_bytes) if cache else None,
         )
-        self._lesson: Lesson | None = None
+        self._distiller: Distiller | None = None
 
     @hookimpl
     def get_modules(self, state: State) -> dict[str, nn.Module]:
-        # Here and not in on_fit_setup, which comes too late for the projections.
-        if sum(isinstance(each, Distill) for each in state.hooks.plugins.values()) > 1:
-            raise UsageError(
-                "Distill is listed twice, and one would take the other's loss for the task's. "
-                "Give one of them all the teachers: Distill([first, second], weights=[...])."
-            )
-        self._lesson = lesson = Lesson(state, self._settings)
+        # Set up here, because the projections must exist before the optimizers are built.
+        check_listed_once(
+            state,
+            Distill,
+            "One would take the other's loss for the task's. Give one of them all the teachers: "
+            "Distill([first, second], weights=[...]).",
+        )
+        self._distiller = distiller = Distiller(state, self._settings)
 
         def forget() -> None:
-            if self._lesson is lesson:
-                self._lesson = None
+            if self._distiller is distiller:
+                self._distiller = None
 
         state.add_cleanup(forget)
         modules: dict[str, nn.Module] = {}
         if self._settings.features:
-            modules["distill"] = lesson.features.projections
+            modules["distill"] = distiller.features.projections
         if isinstance(loss := self._settings.loss, nn.Module) and loss.state_dict():
             modules["distill_loss"] = loss
         return modules
 
-    # In the middle tier: inside autocast, which is tryfirst, and outside a trylast wrapper that
-    # changes the task's loss, as for mixup.
+    # Neither first nor last: this must run inside AMP's autocast, and see the loss that Mixup made.
     @hookimpl(wrapper=True)
     def run_forward(self, state: State, batch: Any) -> Generator[None, Output, Output]:
         if not state.training:
             return (yield)
-        if self._lesson is None:
+        if self._distiller is None:
             raise UsageError("This Distill served two runs at once. Give each run its own.")
-        lesson = self._lesson
+        distiller = self._distiller
         # The teacher goes first, so that its activations are gone before the student's are made.
-        predictions, theirs = lesson.teachers.answer(state, batch)
-        with lesson.taps.listening() as ours:
+        predictions, teacher_features = distiller.teachers.answer(state, batch)
+        with distiller.student_layers.recording() as student_features:
             output = yield
-        return lesson.judge(batch, output, predictions, ours, theirs)
+        return distiller.with_loss(batch, output, predictions, student_features, teacher_features)
 
     def state_dict(self) -> dict[str, Any]:
         """The cache, if there is one. The engine saves the projections."""
-        cache = self._lesson and self._lesson.teachers.cache
+        cache = self._distiller and self._distiller.teachers.cache
         return cache.state_dict() if cache else {}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Take up the cache of a stopped run."""
-        cache = self._lesson and self._lesson.teachers.cache
+        """Load the cache of a stopped run."""
+        cache = self._distiller and self._distiller.teachers.cache
         if cache and saved:
             cache.load_state_dict(saved)
         elif cache or saved:
             warn_inexact("Distill's cache= has changed, which can change the teacher's last bits.")
 
 
-def _listed(teacher: Any) -> list[nn.Module]:
+def _teacher_list(teacher: Any) -> list[nn.Module]:
     teachers = list(teacher) if isinstance(teacher, (list, tuple, nn.ModuleList)) else [teacher]
     for each in teachers or [teacher]:
         if not isinstance(each, nn.Module) or not teachers:
@@ -147,14 +148,14 @@ def _listed(teacher: Any) -> list[nn.Module]:
     return teachers
 
 
-def _check_functions(**functions: Any) -> None:
+def _check_functions(**functions: object) -> None:
     for name, function in functions.items():
         if function is not None and (not callable(function) or isinstance(function, type)):
             form = "teacher_prediction, prediction, target" if name == "loss" else "teacher, batch"
             raise UsageError(f"Distill({name}={function!r}) needs a function of ({form}).")
 
 
-def _check_features(features: Any, weight: Any) -> None:
+def _check_features(features: object, weight: float) -> None:
     if features is not None and not (
         isinstance(features, Mapping)
         and all(isinstance(name, str) for name in (*features, *features.values()))
@@ -163,19 +164,18 @@ def _check_features(features: Any, weight: Any) -> None:
             "features= maps names of the student's modules to names of the teacher's, "
             "as in {'layer1': 'layer2'}. The names are those of named_modules()."
         )
-    if not is_number(weight) or weight < 0:
-        raise UsageError(f"feature_weight={weight!r} must be a number, 0 or more.")
+    check_number("feature_weight", weight, at_least=0, owner="Distill")
     _refuse_ignored("without features=", feature_weight=weight != 1 and not features)
 
 
-def _check_cache(cache: Any, limit: Any) -> None:
+def _check_cache(cache: object, limit: int) -> None:
     if not isinstance(cache, bool):
         raise UsageError(f"cache={cache!r} must be True or False. Its size is cache_bytes=.")
-    if not is_number(limit) or limit < 1:
-        raise UsageError(f"cache_bytes={limit!r} must be a number of bytes, such as 2**30.")
+    check_number("cache_bytes", limit, at_least=1, owner="Distill")
     _refuse_ignored("without cache=True", cache_bytes=limit != _CACHE_BYTES and not cache)
 
 
 def _refuse_ignored(when: str, **given: bool) -> None:
+    """Raise for the first argument that was given although it would have no effect."""
     for name in filter(given.get, given):
         raise UsageError(f"Distill({name}=...) would be ignored {when}. Leave it out.")

@@ -1,4 +1,4 @@
-"""Taking a batch apart: a digest of each sample, and a batch of only some of them."""
+"""Splitting a batch into samples for the cache: their digests, their bytes, and subsets."""
 
 import copy
 import ctypes
@@ -27,20 +27,20 @@ def digests(batch: Any) -> tuple[str, list[bytes]]:
     count, shared = sizes[0], hashlib.sha256()
     samples = [hashlib.sha256() for _ in range(count)]
     for path, leaf in found:
-        each_own = _is_per_sample(leaf, count)
+        per_sample = _is_per_sample(leaf, count)
         if isinstance(leaf, Tensor):
-            shared.update(repr((path, each_own, leaf.dtype, leaf.shape[each_own:])).encode())
-            parts = rows_as_bytes(leaf if each_own else leaf.unsqueeze(0))
+            shared.update(repr((path, per_sample, leaf.dtype, leaf.shape[per_sample:])).encode())
+            parts = rows_as_bytes(leaf if per_sample else leaf.unsqueeze(0))
         else:
-            shared.update(repr((path, each_own)).encode())
-            parts = [repr([each]).encode() for each in (leaf if each_own else [leaf])]
-        for digest, part in zip(samples if each_own else [shared], parts, strict=True):
+            shared.update(repr((path, per_sample)).encode())
+            parts = [repr([each]).encode() for each in (leaf if per_sample else [leaf])]
+        for digest, part in zip(samples if per_sample else [shared], parts, strict=True):
             digest.update(part)
     return shared.hexdigest(), [digest.digest() for digest in samples]
 
 
 def select(batch: Any, indices: list[int], count: int) -> Any:
-    """Those samples of a batch of `count`, in containers of the same types."""
+    """The samples at `indices` of a batch that has `count`, in containers of the same types."""
 
     def pick(path: str, leaf: Any) -> Any:
         if not _is_per_sample(leaf, count):
@@ -81,7 +81,7 @@ def _is_per_sample(leaf: Any, count: int) -> bool:
 
 
 def _map_leaves(value: Any, change: Callable[[str, Any], Any], path: str = "batch") -> Any:
-    """Leaves are tensors, plain values, and lists of plain values such as file names."""
+    """Apply `change(path, leaf)` to each tensor, plain value, and list of plain values."""
 
     def visit(key: Any, item: Any) -> Any:
         return _map_leaves(item, change, f"{path}[{key!r}]")

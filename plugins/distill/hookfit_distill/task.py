@@ -1,4 +1,4 @@
-"""What can be told of the task from its loss and its batches."""
+"""What the run's loss function and its batches tell about the task."""
 
 import functools
 from collections.abc import Mapping

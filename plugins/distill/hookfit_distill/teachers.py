@@ -1,4 +1,4 @@
-"""The teachers during a run: frozen, on the device, and asked about each batch."""
+"""Running the teachers: in eval mode, without gradients, and on the run's device."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import Output, State, UsageError, preserve_rng
-from hookfit_distill.cache import Cache, describe_source
-from hookfit_distill.taps import Taps
+from hookfit_distill.cache import Cache, teacher_digest
+from hookfit_distill.layer_outputs import LayerOutputs
 from hookfit_distill.task import is_encoder_decoder
 
 
 class Teachers:
-    """Makes the teachers ready for a run, and has the run's end undo that.
+    """The teachers of one run. Their modes are restored and their hooks removed as it ends.
 
     Args:
         forward: The caller's `teacher_forward`.
@@ -34,15 +34,15 @@ class Teachers:
     ) -> None:
         self._models, self._forward = models, forward
         root = nn.ModuleList(models)
-        _check_separate(root, state.model)
+        _check_shares_only_frozen(root, state.model)
         if len(models) == 1:
-            self._taps = Taps(models[0], layers, "the teacher")
+            self._layers = LayerOutputs(models[0], layers, "the teacher")
         else:
-            self._taps = Taps(root, layers, "the list of teachers")
-        state.add_cleanup(self._taps.remove)
-        self._plain = forward is None and state.loss is not None
-        # Models of Transformers take labels only to compute a loss, unless they have a decoder
-        # that is fed with them.
+            self._layers = LayerOutputs(root, layers, "the list of teachers")
+        state.add_cleanup(self._layers.remove)
+        self._default_forward = forward is None and state.loss is not None
+        # A Transformers model uses labels only for its loss, which the teacher need not compute.
+        # An encoder-decoder is the exception: it makes its decoder's input from them.
         self._needs_labels = any(
             not hasattr(model, "config") or is_encoder_decoder(model) for model in models
         )
@@ -51,25 +51,28 @@ class Teachers:
         self._shared = [module for module in root.modules() if module in student]
         own = [module for module in root.modules() if module not in student]
         state.add_cleanup(_remember_modes(own))
-        self._freeze()()
+        self._to_eval_mode()()
         for model in models:
             first = next(chain(model.parameters(), model.buffers()), None)
             if first is not None and first.device != state.device:  # Else it may span devices.
                 model.to(state.device)
-        self.cache = Cache(cache_bytes, describe_source(root, layers)) if cache_bytes else None
+        self.cache = Cache(cache_bytes, teacher_digest(root, layers)) if cache_bytes else None
 
     def answer(self, state: State, batch: Any) -> tuple[list[Any], list[Tensor]]:
         """Each teacher's prediction, and the output of each of the layers."""
-        if self._plain:
+        if self._default_forward:
             batch = self._without_labels(batch)
-        # A forward= that draws noise then draws the same again for the student.
-        with torch.no_grad(), nullcontext() if self._plain else preserve_rng(state.device):
+        # Restore the generators, so that a forward= that draws noise gives the student the same.
+        with (
+            torch.no_grad(),
+            nullcontext() if self._default_forward else preserve_rng(state.device),
+        ):
             if self.cache:
                 parts = self.cache.answer(state, batch, lambda some: self._ask(state, some))
             else:
                 parts = self._ask(state, batch)
-        # Autocast keeps its copies of weights. The teacher's would only take memory, and those of
-        # a layer inside forward= would reach the student without a gradient.
+        # Autocast caches the weights that it has cast. The teacher's would waste memory. Worse, a
+        # layer that forward= uses for both models would reuse a cast that was made under no_grad.
         torch.clear_autocast_cache()
         return parts[: len(self._models)], parts[len(self._models) :]
 
@@ -80,18 +83,18 @@ class Teachers:
             return {key: value for key, value in batch.items() if key != "labels"}
         return batch
 
-    def _freeze(self) -> Callable[[], None]:
-        """Eval mode. Returns how to give the student back the modes of the layers it shares."""
+    def _to_eval_mode(self) -> Callable[[], None]:
+        """Put the teachers in eval mode. The result restores the layers shared with the student."""
         restore = _remember_modes(self._shared)
         for model in self._models:
             model.eval()
         return restore
 
     def _ask(self, state: State, batch: Any) -> list[Any]:
-        thawed = self._shared or any(model.training for model in self._models)
-        restore = self._freeze() if thawed else None
+        in_train_mode = self._shared or any(model.training for model in self._models)
+        restore = self._to_eval_mode() if in_train_mode else None
         try:
-            with self._taps.listening() as layers:
+            with self._layers.recording() as layers:
                 results = [(self._forward or state.forward)(each, batch) for each in self._models]
         except IndexError as error:
             raise UsageError(
@@ -121,7 +124,7 @@ def _remember_modes(modules: list[nn.Module]) -> Callable[[], None]:
     return restore
 
 
-def _check_separate(teachers: nn.Module, student: nn.Module) -> None:
+def _check_shares_only_frozen(teachers: nn.Module, student: nn.Module) -> None:
     changing = {id(parameter) for parameter in student.parameters() if parameter.requires_grad}
     for module in student.modules():
         if module.training and getattr(module, "track_running_stats", False):

@@ -12,7 +12,7 @@ from hookfit import State, UsageError, hookimpl
 
 
 class Clip:
-    """Clip each step's gradients, and log their norm before that as `train/grad_norm`.
+    """Clip each step's gradients, and log their norm before clipping as `train/grad_norm`.
 
     Args:
         max_norm: Scale the gradients of all optimizers together down to this norm. With
@@ -36,40 +36,43 @@ class Clip:
 
     @hookimpl
     def on_gradients(self, state: State) -> None:
-        plain: list[Tensor] = []
-        pieces: list[Tensor] = []  # This process's numbers, where torch's functions take none.
-        to_measure: dict[Any, list[Tensor]] = {None: []}  # By device mesh.
+        dense_parameters: list[Tensor] = []
+        # torch's clipping takes neither sparse gradients nor a mix of sharded and whole ones.
+        # For those, this list has the values that this process holds, to be clipped by hand.
+        local_values: list[Tensor] = []
+        # One norm is taken for each device mesh. Gradients that are not sharded are under None.
+        by_mesh: dict[object, list[Tensor]] = {None: []}
         for parameter in state.parameters():
             gradient: Any = parameter.grad
             if gradient is None:
                 continue
             if hasattr(gradient, "placements"):
-                to_measure.setdefault(gradient.device_mesh, []).append(gradient)
-                pieces.append(gradient.to_local())
+                by_mesh.setdefault(gradient.device_mesh, []).append(gradient)
+                local_values.append(gradient.to_local())
             elif gradient.is_sparse:
                 parameter.grad = gradient.coalesce()
-                pieces.append(parameter.grad.values())
-                to_measure[None].append(pieces[-1])
+                local_values.append(parameter.grad.values())
+                by_mesh[None].append(local_values[-1])
             else:
-                plain.append(parameter)
-                to_measure[None].append(gradient)
+                dense_parameters.append(parameter)
+                by_mesh[None].append(gradient)
 
-        norm = self._norm([each for each in to_measure.values() if each], state.device)
+        norm = self._total_norm([each for each in by_mesh.values() if each], state.device)
         state.log("grad_norm", norm)
         if self.max_norm is not None and self.max_norm < math.inf:
-            clip_grads_with_norm_(plain, self.max_norm, norm)
-            if pieces:
+            clip_grads_with_norm_(dense_parameters, self.max_norm, norm)
+            if local_values:
                 scale = (self.max_norm / (norm + 1e-6)).clamp(max=1.0)
-                for piece in pieces:
-                    piece.mul_(scale.to(piece.device))
+                for values in local_values:
+                    values.mul_(scale.to(values.device))
         if self.value is not None:
-            if plain:
-                clip_grad_value_(plain, self.value)
-            for piece in pieces:
-                piece.clamp_(-self.value, self.value)
+            if dense_parameters:
+                clip_grad_value_(dense_parameters, self.value)
+            for values in local_values:
+                values.clamp_(-self.value, self.value)
 
-    def _norm(self, kinds: list[list[Tensor]], device: torch.device) -> Tensor:
-        norms: list[Any] = [get_total_norm(each, self.norm_type) for each in kinds]
+    def _total_norm(self, groups: list[list[Tensor]], device: torch.device) -> Tensor:
+        norms: list[Any] = [get_total_norm(each, self.norm_type) for each in groups]
         norms = [each.full_tensor() if hasattr(each, "placements") else each for each in norms]
         if len(norms) == 1:
             return norms[0]  # type: ignore[no-any-return]

@@ -1,10 +1,8 @@
 """Stopping when a score no longer improves."""
 
 import copy
-import math
 import warnings
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,11 +12,11 @@ from hookfit import (
     Record,
     ResumeWarning,
     State,
-    UsageError,
     get_weights,
     hookimpl,
     set_weights,
 )
+from hookfit.toolkit import check_number
 
 
 class EarlyStop:
@@ -26,7 +24,7 @@ class EarlyStop:
 
     Args:
         monitor: The record key to watch. A key of training, such as "train/loss", counts epochs.
-        patience: How many of them end the run.
+        patience: How many validations in a row without improvement end the run.
         min_delta: By how much a value must beat the best to be an improvement.
         mode: "min" or "max". It may be left out only for a key that ends in "loss".
         restore_best: Leave the model with the weights that scored best, if the run ends without
@@ -49,23 +47,18 @@ class EarlyStop:
         restore_best: bool = False,
     ) -> None:
         self.monitor = Monitor(monitor, mode)
-        if not (hasattr(patience, "__index__") and patience >= 1):
-            raise UsageError(
-                f"EarlyStop has patience={patience!r}. Pass a whole number from 1, which stops "
-                "at the first validation that does not improve."
-            )
-        if not (isinstance(min_delta, (float, Real)) and 0 <= min_delta < math.inf):
-            raise UsageError(
-                f"EarlyStop has min_delta={min_delta!r}. Pass 0 or more; mode= gives the direction."
-            )
-        self.patience, self.min_delta, self.restore_best = patience, min_delta, restore_best
+        self.patience = check_number(
+            "patience", patience, whole=True, at_least=1, owner="EarlyStop"
+        )
+        self.min_delta = check_number("min_delta", min_delta, at_least=0, owner="EarlyStop")
+        self.restore_best = restore_best
         self._reset()
 
     def _reset(self) -> None:
         self.best: float | None = None
         self.best_step: int | None = None
-        self._waited = 0
-        self._weights: dict[str, Any] | None = None
+        self._bad_validations = 0
+        self._best_weights: dict[str, Any] | None = None
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
@@ -77,15 +70,16 @@ class EarlyStop:
         if (value := self.monitor.read(state, record)) is None:
             return
         if self.monitor.improves(value, self.best, self.min_delta):
-            self.best, self.best_step, self._waited = value, state.step, 0
-            if self.restore_best:  # Still inside run_validation, so these are what was scored.
-                self._weights = _copy_weights(state.model)
+            self.best, self.best_step, self._bad_validations = value, state.step, 0
+            if self.restore_best:
+                # on_record runs inside run_validation, so with EMA this copies the averages.
+                self._best_weights = _copy_weights(state.model)
         else:
-            self._waited += 1
+            self._bad_validations += 1
 
     @hookimpl
     def get_stop_reason(self) -> str | None:
-        if self._waited < self.patience:
+        if self._bad_validations < self.patience:
             return None
         if self.best is None:
             return f"{self.monitor.key} has never been finite"
@@ -93,9 +87,10 @@ class EarlyStop:
 
     @hookimpl
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
-        weights = self._weights
+        weights = self._best_weights
         if error is None and weights is not None:
-            # Cleanups follow every on_fit_end, so a last checkpoint holds the last step's weights.
+            # Restore in a cleanup, which runs after every on_fit_end hook. The last checkpoint
+            # is saved in such a hook, and must hold the weights of the last step.
             state.add_cleanup(lambda: _restore(state.model, weights))
 
     def state_dict(self) -> dict[str, Any]:
@@ -104,8 +99,8 @@ class EarlyStop:
             "mode": self.monitor.mode,
             "best": self.best,
             "best_step": self.best_step,
-            "waited": self._waited,
-            "weights": self._weights,
+            "waited": self._bad_validations,
+            "weights": self._best_weights,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -115,23 +110,23 @@ class EarlyStop:
             cause = "kept no weights for restore_best"
         else:
             self.best, self.best_step = saved["best"], saved["best_step"]
-            self._waited = saved["waited"]
-            self._weights = saved["weights"] if self.restore_best else None
+            self._bad_validations = saved["waited"]
+            self._best_weights = saved["weights"] if self.restore_best else None
             return
         message = f"EarlyStop starts afresh: in the saved run it {cause}."
         warnings.warn(message, ResumeWarning, stacklevel=2)
 
 
 def _restore(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    # The model may have more than was kept: a lazy layer can get its shape late.
+    # A lazy layer may have got its shape after the best step. It keeps its current weights.
     set_weights(model, {**get_weights(model), **weights})
 
 
 def _copy_weights(model: nn.Module) -> dict[str, Any]:
-    """The model's weights on the CPU, with one copy for those that are tied."""
-    copies: dict[Any, Tensor] = {}
+    """The model's weights on the CPU, with tied weights copied once."""
+    copies: dict[object, Tensor] = {}
 
-    def copied(value: Any) -> Any:
+    def copied(value: object) -> object:
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
         place = id(value) if value.is_sparse else (value.data_ptr(), value.shape, value.stride())

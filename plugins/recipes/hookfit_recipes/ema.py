@@ -2,23 +2,23 @@
 
 import weakref
 from collections.abc import Generator, Mapping
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hookfit import State, UsageError, get_weights, hookimpl, set_weights
+from hookfit.toolkit import check_number
 from hookfit_recipes.averages import Averages
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class EMA:
     """Keep a moving average of the model's parameters and buffers, and validate with it.
 
     Training goes on with the model's own weights, and ends with them. `evaluate` and `predict`
-    use the averages for the model that they were made from, while it is as training left it.
+    use the averages only for the trained model, and only until its weights are changed.
 
     Args:
         decay: The share of the average that each step keeps.
@@ -31,16 +31,15 @@ class EMA:
     """
 
     def __init__(self, decay: float = 0.999, *, warmup: bool = False) -> None:
-        if not (isinstance(decay, (float, Real)) and 0 <= decay < 1):
-            raise UsageError(f"EMA has decay={decay!r}. Pass a number from 0 to below 1.")
-        self.decay, self.warmup = float(decay), warmup
+        self.decay = check_number("decay", decay, at_least=0, below=1, owner="EMA")
+        self.warmup = warmup
         self._reset(None)
 
     def _reset(self, model: nn.Module | None) -> None:
         self._model = None if model is None else weakref.ref(model)
         self._averages = Averages()
         self._updates = 0
-        self._left_as: dict[str, int] | None = None
+        self._final_checksums: dict[str, int] | None = None
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -59,11 +58,12 @@ class EMA:
     def on_fit_setup(self, state: State) -> None:
         self._reset(state.model)
 
-    @hookimpl(tryfirst=True)
+    @hookimpl
     def on_fit_start(self, state: State) -> None:
         if self._updates:
             self._averages.attach(state.model)
 
+    # Last, so that the average includes what other hooks do to the weights, such as clamping.
     @hookimpl(trylast=True)
     def on_step_end(self, state: State, skipped: bool) -> None:
         if not skipped:
@@ -72,9 +72,10 @@ class EMA:
             self._averages.update(state.model, decay)
             self._updates += 1
 
+    # Outermost, so that other wrappers of validation see the averages too.
     @hookimpl(wrapper=True, tryfirst=True)
     def run_validation(self, state: State) -> Generator[None, None, None]:
-        if not self._made_from(state.model):
+        if not self._applies_to(state.model):
             return (yield)
         with self._averages.swapped_into(state.model):
             return (yield)
@@ -82,9 +83,10 @@ class EMA:
     @hookimpl
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
         self._averages.detach()
-        if error is None or state.world.size == 1:  # Else the other processes may be gone.
+        # Gathering needs every process, and after an error the others may have exited.
+        if error is None or state.world.size == 1:
             self._averages.tensors = self._averages.whole()
-            self._left_as = _checksums(state.model)
+            self._final_checksums = _checksums(state.model)
 
     def state_dict(self) -> dict[str, Any]:
         averages = self._averages
@@ -95,17 +97,19 @@ class EMA:
         self._averages.tensors = dict(saved["averages"])
         self._averages.followed = list(saved["copied"])
 
-    def _made_from(self, model: nn.Module) -> bool:
+    def _applies_to(self, model: nn.Module) -> bool:
         if not self._updates or self._model is None or self._model() is not model:
             return False
-        # Weights that were loaded or restored since are the ones that the caller wants scored.
-        return self._left_as is None or self._left_as == _checksums(model)
+        # If the caller has loaded other weights since training ended, score those instead.
+        return self._final_checksums is None or self._final_checksums == _checksums(model)
 
 
 def _checksums(model: nn.Module) -> dict[str, int]:
-    """Sums of the weights' bits, which no device or memory layout changes."""
+    """Sum each weight's bits as integers, which gives the same on any device and layout."""
     return {
-        name: int(value.reshape(-1).view(_BITS.get(value.element_size(), torch.int64)).sum())
+        name: int(
+            value.reshape(-1).view(_INTEGER_OF_SIZE.get(value.element_size(), torch.int64)).sum()
+        )
         for name, value in get_weights(model).items()
         if isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse
     }

@@ -1,14 +1,14 @@
-"""Keeping part of a model as it is, for good or until an epoch."""
+"""Freezing part of a model, for the whole run or until a given epoch."""
 
 import difflib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate
-from typing import Any
 
 from torch import Tensor, nn
 
 from hookfit import State, UsageError, hookimpl
+from hookfit.toolkit import check_number, plain_name
 
 
 class Freeze:
@@ -23,18 +23,20 @@ class Freeze:
     """
 
     def __init__(self, patterns: str | Sequence[str], thaw_epoch: int | None = None) -> None:
-        listed: list[Any] = list(patterns) if isinstance(patterns, (list, tuple)) else [patterns]
+        listed = list(patterns) if isinstance(patterns, (list, tuple)) else [patterns]
         if not listed or not all(isinstance(each, str) for each in listed):
             raise UsageError(
                 f"Freeze got a {type(patterns).__name__} that holds no names. Pass a name such as "
                 "'encoder', a pattern such as 'layers.*.bias', or a list of them."
             )
-        if thaw_epoch is not None and not (hasattr(thaw_epoch, "__index__") and thaw_epoch >= 1):
+        if isinstance(thaw_epoch, str):
             raise UsageError(
                 f"Freeze has thaw_epoch={thaw_epoch!r}. Pass the first epoch to train in, from 1. "
                 "Several patterns go in a list."
             )
-        self.patterns: list[str] = listed
+        if thaw_epoch is not None:
+            check_number("thaw_epoch", thaw_epoch, whole=True, at_least=1, owner="Freeze")
+        self.patterns = [str(each) for each in listed]
         self.thaw_epoch = thaw_epoch
         self._parameters: set[Tensor] = set()
         self._norms: set[nn.Module] = set()
@@ -42,10 +44,10 @@ class Freeze:
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
         parameters, norms = _match(self.patterns, state.model)
-        # What the caller has frozen stays so.
+        # Leave out what the caller has frozen already, so that it is never thawed.
         self._parameters = {each for each in parameters if each.requires_grad}
         self._norms = {each for each in norms if each.training}
-        state.add_cleanup(self._release)
+        state.add_cleanup(self._thaw_all)
         if (
             self.thaw_epoch is not None
             and parameters
@@ -57,46 +59,46 @@ class Freeze:
                 "optimizer all of model.parameters()."
             )
 
+    # First, so that other hooks see which parameters will be trained.
     @hookimpl(tryfirst=True)
     def on_fit_start(self, state: State) -> None:
-        self._apply(state)
+        self._set_flags(state)
         if not any(each.requires_grad for each in state.parameters()):
             raise UsageError(
                 f"Freeze({self.patterns}) leaves the optimizer nothing to train. Match fewer names."
             )
 
+    # First, so that other hooks see the thawed layers, and can overrule their flags.
     @hookimpl(tryfirst=True)
     def on_epoch_start(self, state: State) -> None:
-        if self._holds(state) or state.epoch == self.thaw_epoch:
-            self._apply(state)
+        if self._is_frozen(state) or state.epoch == self.thaw_epoch:
+            self._set_flags(state)
 
-    def _holds(self, state: State) -> bool:
+    def _is_frozen(self, state: State) -> bool:
         return self.thaw_epoch is None or max(state.epoch, 1) < self.thaw_epoch
 
-    def _apply(self, state: State) -> None:
-        """Freeze whatever any Freeze of the run still holds, so that they can overlap."""
+    def _set_flags(self, state: State) -> None:
+        """Set the flags of the matched layers. One stays frozen while any Freeze covers it."""
         plugins = state.hooks.plugins.values()
-        holding = [each for each in plugins if isinstance(each, Freeze) and each._holds(state)]
+        active = [each for each in plugins if isinstance(each, Freeze) and each._is_frozen(state)]
         for parameter in self._parameters:
-            parameter.requires_grad = not any(parameter in each._parameters for each in holding)
+            parameter.requires_grad = not any(parameter in each._parameters for each in active)
         for module in self._norms:
-            module.train(not any(module in each._norms for each in holding))
+            module.train(not any(module in each._norms for each in active))
 
-    def _release(self) -> None:
+    def _thaw_all(self) -> None:
         for parameter in self._parameters:
             parameter.requires_grad = True
         self._parameters, self._norms = set(), set()  # The engine restores the modes.
 
 
 def _match(patterns: Sequence[str], model: nn.Module) -> tuple[set[Tensor], set[nn.Module]]:
-    """The parameters that are named, and the layers whose running statistics go with them."""
+    """The matching parameters, and the normalization layers whose parameters all match."""
     names: set[str] = set()
     used: set[str] = set()
 
     def matches(name: str) -> bool:
-        parts = [part for part in name.split(".") if part]
-        plain = [part for part in parts if part != "_orig_mod"]  # What torch.compile adds.
-        paths = {*accumulate(parts, "{}.{}".format), *accumulate(plain, "{}.{}".format)}
+        paths = _with_parents(name) | _with_parents(plain_name(name))
         found = {each for each in patterns if any(fnmatchcase(path, each) for path in paths)}
         names.update(paths)
         used.update(found)
@@ -118,3 +120,8 @@ def _match(patterns: Sequence[str], model: nn.Module) -> tuple[set[Tensor], set[
             f"model.named_parameters(), such as {next(model.named_parameters())[0]!r}."
         )
     return parameters, norms
+
+
+def _with_parents(name: str) -> set[str]:
+    """For "a.b.c", the names "a", "a.b" and "a.b.c"."""
+    return set(accumulate(filter(None, name.split(".")), "{}.{}".format))

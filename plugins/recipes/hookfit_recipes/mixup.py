@@ -1,14 +1,13 @@
 """Training on blends of two samples."""
 
-import math
 from collections.abc import Callable, Generator, Mapping
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hookfit import Output, State, UsageError, hookimpl
+from hookfit.toolkit import check_number
 
 
 class Mixup:
@@ -25,12 +24,11 @@ class Mixup:
     """
 
     def __init__(self, alpha: float = 0.2) -> None:
-        if not (isinstance(alpha, (float, Real)) and 0 < alpha < math.inf):
-            raise UsageError(f"Mixup has alpha={alpha!r}. Pass a number above 0, such as 0.2.")
-        self.alpha = alpha
-        concentration = torch.tensor(alpha, dtype=torch.float64, device="cpu")
-        self._shares = torch.distributions.Beta(concentration, concentration)
-        # By batch index, for the whole step: a closure sends its batches forward again.
+        self.alpha = check_number("alpha", alpha, above=0, owner="Mixup")
+        concentration = torch.tensor(self.alpha, dtype=torch.float64, device="cpu")
+        self._share_distribution = torch.distributions.Beta(concentration, concentration)
+        # The share and the permutation of each batch index. They are kept until the step ends,
+        # because an optimizer's closure runs the same batches again.
         self._draws: dict[int, tuple[float, Tensor]] = {}
 
     @hookimpl
@@ -42,6 +40,7 @@ class Mixup:
                 "forward=. Pass loss= and batches of (x, y), or mix inside your forward."
             )
 
+    # Last, so that the blend is made of inputs that other hooks have converted and augmented.
     @hookimpl(trylast=True)
     def transform_batch(self, state: State, batch: Any) -> Any:
         if not state.training:
@@ -52,7 +51,7 @@ class Mixup:
                 f"Mixup cannot tell inputs from targets in this batch, a {type(batch).__name__}. "
                 "Make batches (x, y), where x is a tensor, or a tuple or mapping of tensors."
             )
-        share = float(self._shares.sample())
+        share = float(self._share_distribution.sample())
         share, order = max(share, 1 - share), None
 
         def mix(inputs: Tensor) -> Tensor:
@@ -67,7 +66,9 @@ class Mixup:
                 self._draws[state.batch_index] = share, order
             return share * inputs + (1 - share) * inputs[order]
 
-        return _like(batch, [_map(mix, batch[0]), *batch[1:]]) if paired else mix(batch)
+        return (
+            _same_type(batch, [_map_tensors(mix, batch[0]), *batch[1:]]) if paired else mix(batch)
+        )
 
     # Innermost, so that other wrappers, whatever their place in the list, see the blended loss.
     @hookimpl(wrapper=True, trylast=True)
@@ -77,7 +78,9 @@ class Mixup:
         if draw is None or output.loss is None or state.loss is None:
             return output
         share, order = draw
-        other = state.loss(output.prediction, _map(lambda target: target[order], output.target))
+        other = state.loss(
+            output.prediction, _map_tensors(lambda target: target[order], output.target)
+        )
         if other.ndim:
             other = other.sum() if output.reduction == "sum" else other.mean()
         return output.replace(loss=share * output.loss + (1 - share) * other)
@@ -87,18 +90,18 @@ class Mixup:
         self._draws.clear()
 
 
-def _map(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+def _map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: _map(change, item) for key, item in value.items()}
+        return {key: _map_tensors(change, item) for key, item in value.items()}
     if isinstance(value, (tuple, list)):
-        return _like(value, [_map(change, item) for item in value])
+        return _same_type(value, [_map_tensors(change, item) for item in value])
     raise UsageError(
         f"Mixup found a {type(value).__name__} in a batch. Its inputs and targets must be tensors "
         "with one row for each sample."
     )
 
 
-def _like(container: Any, items: list[Any]) -> Any:
+def _same_type(container: Any, items: list[Any]) -> Any:
     return type(container)(*items) if hasattr(container, "_fields") else type(container)(items)

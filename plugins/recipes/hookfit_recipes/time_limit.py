@@ -11,12 +11,12 @@ from hookfit import State, UsageError, hookimpl
 class TimeLimit:
     """Stop after the step or epoch during which the time runs out.
 
-    The clock starts anew in each `fit`, a resumed one too, and each takes at least one step.
+    The clock restarts in each `fit`, also a resumed one. Each `fit` takes at least one step.
 
     Args:
         seconds: A number, or a `timedelta`.
-        minutes: Added to that.
-        hours: Added to that.
+        minutes: Added to `seconds`.
+        hours: Added to `seconds`.
 
     Example:
         fit(model, data, epochs=100, plugins=[TimeLimit(hours=3, minutes=50), "checkpoint"])
@@ -39,7 +39,7 @@ class TimeLimit:
         self._deadline = math.inf
         self._first_step = 0
 
-    @hookimpl(tryfirst=True)
+    @hookimpl
     def on_fit_setup(self) -> None:
         self._deadline = monotonic() + self.seconds
 
@@ -51,6 +51,6 @@ class TimeLimit:
     def get_stop_reason(self, state: State) -> str | None:
         if monotonic() < self._deadline or state.step == self._first_step:
             return None
-        if state.step == state.total_steps:  # All that is left is to close the run.
+        if state.step == state.total_steps:  # Let the run end by its own limit.
             return None
         return f"the time limit of {self.seconds:g} s"

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from hookfit import Record, State, UsageError, fit, hookimpl, preserve_rng
+from hookfit.toolkit import check_number
 from hookfit_schedulers import groups
 from hookfit_schedulers.plateau import Plateau
 from hookfit_schedulers.schedule import Schedule
@@ -58,7 +59,7 @@ def find_lr(
     device: Any = None,
     progress: bool = False,
 ) -> LRCurve:
-    """Train at a rate that grows by one factor each step, until the loss blows up.
+    """Train at a learning rate that grows exponentially, until the loss diverges.
 
     The model, the optimizer and the random number generators are left as they were.
 
@@ -76,8 +77,7 @@ def find_lr(
         and 0 < start < end < math.inf
     ):
         raise UsageError(f"find_lr has start={start!r} and end={end!r}. Pass 0 < start < end.")
-    if not (hasattr(steps, "__index__") and steps >= _FEWEST_STEPS):
-        raise UsageError(f"find_lr has steps={steps!r}. Pass a whole number from {_FEWEST_STEPS}.")
+    steps = check_number("steps", steps, whole=True, at_least=_FEWEST_STEPS, owner="find_lr")
     if not isinstance(plugins, (list, tuple)):
         plugins = [] if plugins is None else [plugins]
     if isinstance(model, nn.Module):
@@ -88,12 +88,12 @@ def find_lr(
         sweep = _Sweep([start * (end / start) ** (i / (steps - 1)) for i in range(steps)], undo)
         for part in (model, loss, forward):
             if isinstance(part, nn.Module):
-                undo.module(part)
+                undo.save_module(part)
         fit(
             model,
             data,
             loss=loss,
-            optimizer=_remembered(optimizer, undo),
+            optimizer=_with_undo(optimizer, undo),
             forward=forward,
             weight=weight,
             steps=steps,
@@ -121,26 +121,29 @@ def _check_undoable(model: nn.Module, plugins: Any) -> None:
         )
 
 
-def _remembered(given: Any, undo: Undo) -> Any:
-    """The `optimizer` argument, with whatever optimizers it stands for shown to `undo`."""
+def _with_undo(given: Any, undo: Undo) -> Any:
+    """Have `undo` save the optimizers in `given`, or those that it builds if it is a factory."""
     if callable(given) and not isinstance(given, type):
-        return lambda model: _remembered(given(model), undo)
+        return lambda model: _with_undo(given(model), undo)
     for each in given if isinstance(given, (list, tuple)) else [given]:
         if hasattr(each, "param_groups"):
-            undo.optimizer(each)
+            undo.save_optimizer(each)
     return given
 
 
 class _Sweep:
+    """The plugin that sets each step's learning rate and collects the losses."""
+
     def __init__(self, rates: list[float], undo: Undo) -> None:
         self._rates, self._undo = rates, undo
-        self._shares: list[tuple[dict[str, Any], float]] = []
-        self._points: list[tuple[float, float, float]] = []
+        # Each parameter group, with the ratio of its rate to the first group's.
+        self._ratios: list[tuple[dict[str, Any], float]] = []
+        self._points: list[tuple[float, float, float]] = []  # Rate, loss and smoothed loss.
         self._skipped = self._diverged = False
         self._sum = self._weight = 0.0
         self._lowest = math.inf
 
-    @hookimpl(tryfirst=True)
+    @hookimpl
     def transform_model(self, state: State) -> None:
         for name, plugin in state.hooks.plugins.items():
             if isinstance(plugin, (Schedule, Plateau)):
@@ -150,16 +153,18 @@ class _Sweep:
     @hookimpl
     def on_fit_start(self, state: State) -> None:
         for module in state.modules.values():
-            self._undo.module(module)
-        every = [group for each in state.optimizers for group in each.param_groups]
-        first = float(every[0]["lr"])
-        self._shares = [(group, float(group["lr"]) / first if first else 1.0) for group in every]
-        self._set(self._rates[0])
+            self._undo.save_module(module)
+        param_groups = [group for each in state.optimizers for group in each.param_groups]
+        first = float(param_groups[0]["lr"])
+        self._ratios = [
+            (group, float(group["lr"]) / first if first else 1.0) for group in param_groups
+        ]
+        self._set_rate(self._rates[0])
 
     @hookimpl
     def on_step_end(self, state: State, skipped: bool) -> None:
         self._skipped = skipped
-        self._set(self._rates[min(state.step, len(self._rates) - 1)])
+        self._set_rate(self._rates[min(state.step, len(self._rates) - 1)])
 
     @hookimpl
     def on_record(self, record: Record) -> None:
@@ -173,7 +178,7 @@ class _Sweep:
         smoothed = self._sum / self._weight
         self._points.append((record["lr"], loss, smoothed))
         self._lowest = min(self._lowest, smoothed)
-        # A difference, not a ratio: a loss may be negative, or fall to almost nothing.
+        # Compare by difference, not by ratio: a loss may be negative or close to 0.
         scale = max(abs(self._points[0][1]), self._points[0][1] - self._lowest)
         self._diverged = len(self._points) >= _FEWEST_STEPS and smoothed - self._lowest > 3 * scale
 
@@ -192,6 +197,6 @@ class _Sweep:
                 suggestion = lrs[best] / 10
         return LRCurve(suggestion, lrs, losses, smoothed)
 
-    def _set(self, rate: float) -> None:
-        for group, share in self._shares:
-            groups.put(group, "lr", rate * share)
+    def _set_rate(self, rate: float) -> None:
+        for group, ratio in self._ratios:
+            groups.put(group, "lr", rate * ratio)

@@ -1,4 +1,4 @@
-"""The settings in an optimizer's parameter groups, which is what schedulers change."""
+"""Reading and writing the settings of an optimizer's parameter groups, such as `lr`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,11 +11,12 @@ from hookfit import State, UsageError
 
 Settings = list[dict[str, Any]]
 
-_MEMBERS = ("params", "param_names")
-_LEFT_AT = "_hookfit_left_at"
+_NOT_SETTINGS = ("params", "param_names")
+# An attribute that we set on an optimizer: its rates as the last scheduled run ended.
+_FINAL_RATES = "_hookfit_left_at"
 
 
-def check_choice(owner: str, choice: Any) -> None:
+def check_choice(owner: str, choice: object) -> None:
     if choice is not None and (type(choice) is not int or choice < 0):
         raise UsageError(
             f"{owner} got a {type(choice).__name__} for optimizer=. Pass the optimizer's place in "
@@ -39,42 +40,42 @@ def rates(optimizer: Optimizer) -> list[float]:
 
 
 def put(group: dict[str, Any], key: str, value: Any) -> None:
-    """Set a value. A tensor keeps its identity, since a compiled step may hold on to it."""
+    """Set a value. A tensor is changed in place, because a compiled step may refer to it."""
     if isinstance(group.get(key), Tensor):
         group[key].copy_(torch.as_tensor(value, dtype=group[key].dtype))
     else:
-        group[key] = _own(value)
+        group[key] = _cloned(value)
 
 
-def _own(value: Any) -> Any:
+def _cloned(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
 def read_settings(optimizer: Optimizer) -> Settings:
     return [
-        {key: _own(value) for key, value in group.items() if key not in _MEMBERS}
+        {key: _cloned(value) for key, value in group.items() if key not in _NOT_SETTINGS}
         for group in optimizer.param_groups
     ]
 
 
 def write_settings(optimizer: Optimizer, settings: Sequence[Mapping[str, Any]]) -> None:
     for group, values in zip(optimizer.param_groups, settings, strict=False):
-        for key in group.keys() - values.keys() - set(_MEMBERS):
+        for key in group.keys() - values.keys() - set(_NOT_SETTINGS):
             del group[key]
         for key, value in values.items():
             put(group, key, value)
 
 
 def rewind(optimizer: Optimizer, state: State) -> None:
-    """Take a used optimizer back to its rates before a schedule, except those set since.
+    """Undo what an earlier schedule did to the rates, unless the caller has set them since.
 
-    Left alone, some torch schedulers would start from the spent rate, which is often 0, and
-    others from the old `initial_lr`, whatever the caller has set.
+    Otherwise some torch schedulers would start from the decayed rate, which is often 0, and
+    others from the old `initial_lr`, ignoring a rate that the caller has set.
     """
-    left_at = dict(enumerate(vars(optimizer).pop(_LEFT_AT, ())))
+    final_rates = dict(enumerate(vars(optimizer).pop(_FINAL_RATES, ())))
     for index, group in enumerate(optimizer.param_groups):
         if "initial_lr" in group:
-            first = group.pop("max_lr", group.pop("initial_lr"))
-            if index not in left_at or left_at[index] == float(group["lr"]):
-                put(group, "lr", first)
-    state.add_cleanup(lambda: vars(optimizer).update({_LEFT_AT: rates(optimizer)}))
+            initial = group.pop("max_lr", group.pop("initial_lr"))
+            if index not in final_rates or final_rates[index] == float(group["lr"]):
+                put(group, "lr", initial)
+    state.add_cleanup(lambda: vars(optimizer).update({_FINAL_RATES: rates(optimizer)}))

@@ -9,9 +9,10 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hookfit import Monitor, Record, ResumeWarning, State, UsageError, hookimpl
+from hookfit.toolkit import check_number
 from hookfit_schedulers import groups
 
-# The rest of its state is its arguments, which a resumed run may change.
+# What is saved of a ReduceLROnPlateau. The rest is its arguments, which a resume may change.
 _PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
 
@@ -23,7 +24,7 @@ class Plateau:
         mode: "min" or "max". It may be left out only for a key that ends in "loss".
         factor: What the rate is multiplied by.
         patience: How many validations without improvement pass. The next one lowers the rate.
-        optimizer: The place of the one optimizer to schedule, from 0. The default is all of them.
+        optimizer: The index of the optimizer to schedule. The default is all of them.
         **kwargs: For `ReduceLROnPlateau`: `threshold`, `cooldown`, `min_lr` and so on.
 
     Attributes:
@@ -45,10 +46,8 @@ class Plateau:
     ) -> None:
         self.monitor = Monitor(monitor, mode)
         groups.check_choice("Plateau", optimizer)
-        if not (isinstance(factor, (int, float)) and 0 < factor < 1):
-            raise UsageError(f"Plateau has factor={factor!r}. Pass a number between 0 and 1.")
-        if not (hasattr(patience, "__index__") and patience >= 0):
-            raise UsageError(f"Plateau has patience={patience!r}. Pass a whole number from 0.")
+        factor = check_number("factor", factor, above=0, below=1, owner="Plateau")
+        patience = check_number("patience", patience, whole=True, at_least=0, owner="Plateau")
         known = list(inspect.signature(ReduceLROnPlateau).parameters)
         if unknown := [key for key in kwargs if key not in known]:
             raise UsageError(f"Plateau has no argument {unknown[0]!r}. It has {', '.join(known)}.")
@@ -68,18 +67,19 @@ class Plateau:
 
     @hookimpl
     def on_fit_start(self, state: State) -> None:
-        # The snapshot may hold the spent rate of a schedule that is gone.
+        # The saved learning rate may have been decayed by a scheduler that this run no longer uses.
         if state.resumed and not self._loaded:
             others = [each for each in state.hooks.plugins.values() if each is not self]
             if not any(hasattr(each, "schedulers") for each in others):
                 for scheduler in self.schedulers:
                     groups.rewind(scheduler.optimizer, state)
 
+    # Last, so that other hooks still find the record's own rate in the optimizer.
     @hookimpl(trylast=True)
     def on_record(self, state: State, record: Record) -> None:
         if (value := self.monitor.read(state, record)) is not None:
             for scheduler in self.schedulers:
-                # Torch would take an infinity for a best that nothing can beat.
+                # torch would accept an infinite score as the best, and nothing could beat it.
                 scheduler.step(value if math.isfinite(value) else math.nan)
 
     def state_dict(self) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from torch.optim import Optimizer, lr_scheduler
 from hookfit import ResumeWarning, State, UsageError, hookimpl
 from hookfit_schedulers import groups
 from hookfit_schedulers.plateau import Plateau
-from hookfit_schedulers.track import Track
+from hookfit_schedulers.resumable import ResumableScheduler
 
-# These work out the rate from the step alone, where the others scale the rate that they find.
+# These compute the rate from the step count alone. torch's other schedulers scale the current rate.
 _OVERWRITING = (
     lr_scheduler.LambdaLR,
     lr_scheduler.OneCycleLR,
@@ -28,7 +28,7 @@ class Schedule:
         factory: A torch scheduler class, or any `factory(optimizer, **kwargs)` that returns a
             scheduler. A parameter named `total_steps` is given the run's steps, or its epochs.
         interval: "step" or "epoch". A skipped step does not count.
-        optimizer: The place of the one optimizer to schedule, from 0. The default is all of them.
+        optimizer: The index of the optimizer to schedule. The default is all of them.
         **kwargs: For `factory`.
 
     Attributes:
@@ -58,59 +58,65 @@ class Schedule:
     def _reset(self, optimizers: Sequence[Optimizer]) -> None:
         self.schedulers: list[Any] = []
         self._optimizers = optimizers
-        self._tracks: list[Track] = []
+        self._resumables: list[ResumableScheduler] = []
         self._saved: Mapping[str, Any] | None = None
         self._total: int | None = None
         self._count = 0
-        self._before = 0  # Steps or epochs that the run had behind it when this schedule joined.
+        self._before = 0  # The steps or epochs done before this schedule was added at a resume.
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
         self._reset(groups.chosen(self._name, self.optimizer, state))
-        self._length(state)
+        self._total_for(state)
         self._rewind(state)
 
     def _rewind(self, state: State, keep: Sequence[Optimizer] = ()) -> None:
-        if self.kwargs.get("last_epoch", -1) == -1:  # Else it goes on from `initial_lr`.
+        if self.kwargs.get("last_epoch", -1) == -1:  # With last_epoch=, torch needs `initial_lr`.
             for optimizer in self._optimizers:
                 if optimizer not in keep:
                     groups.rewind(optimizer, state)
 
+    # First, so that other hooks find the scheduled rate in the optimizer.
     @hookimpl(tryfirst=True)
     def on_fit_start(self, state: State) -> None:
         saved, self._saved = self._saved, None
         if saved is not None:
-            self._go_on(state, saved)
+            self._resume(state, saved)
         else:
-            if state.resumed:  # The snapshot may hold the spent rate of a schedule that is gone.
-                self._rewind(state, keep=_scheduled(state))
+            if state.resumed:
+                # The saved rate may have been decayed by a scheduler that this run no longer uses.
+                self._rewind(state, keep=_already_scheduled(state))
             self._before = state.step if self.interval == "step" else state.epoch - state.in_epoch
             self._build(state, [groups.read_settings(each) for each in self._optimizers])
-        self._check_company(state)
+        self._check_other_schedules(state)
 
-    @hookimpl(tryfirst=True)
+    @hookimpl
     def on_epoch_start(self, state: State) -> None:
-        if self._length(state) != self._total:  # train_epoch was given other data, or called again.
-            self._go_on(state, self.state_dict())
+        if (
+            self._total_for(state) != self._total
+        ):  # train_epoch was given other data, or called again.
+            self._resume(state, self.state_dict())
 
+    # Last, so that other hooks still find the rate that this step used.
     @hookimpl(trylast=True)
     def on_step_end(self, skipped: bool) -> None:
-        if not skipped and self.interval == "step" and self._counted():
+        if not skipped and self.interval == "step" and self._count_one():
             for scheduler in self.schedulers:
                 scheduler.step()
 
+    # Last, so that other hooks still find the rate that this epoch used.
     @hookimpl(trylast=True)
     def on_epoch_end(self) -> None:
-        if self.interval == "epoch" and self._counted():
-            for track in self._tracks:
-                track.advance(1)
+        if self.interval == "epoch" and self._count_one():
+            for resumable in self._resumables:
+                resumable.advance(1)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "interval": self.interval,
             "count": self._count,
             "before": self._before,
-            "tracks": [track.saved() for track in self._tracks],
+            "tracks": [resumable.state_dict() for resumable in self._resumables],
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -120,12 +126,12 @@ class Schedule:
             message = f"{self._name} has another interval= or optimizer= now, so it starts afresh."
             warnings.warn(message, ResumeWarning, stacklevel=2)
 
-    def _counted(self) -> bool:
-        """Count one more interval, and say whether the curve reaches that far."""
+    def _count_one(self) -> bool:
+        """Count one more step or epoch. Returns False once that is past the schedule's total."""
         self._count += 1
         return self._total is None or self._count <= self._total
 
-    def _length(self, state: State) -> int | None:
+    def _total_for(self, state: State) -> int | None:
         """What to give the factory as `total_steps`."""
         if not self._needs_total:
             return None
@@ -139,21 +145,21 @@ class Schedule:
         return max(total - self._before, 1)
 
     def _build(self, state: State, starts: Sequence[groups.Settings]) -> None:
-        self._total = self._length(state)
+        self._total = self._total_for(state)
         options = self.kwargs | ({} if self._total is None else {"total_steps": self._total})
-        self._tracks = [
-            Track(optimizer, self.factory, options, start)
+        self._resumables = [
+            ResumableScheduler(optimizer, self.factory, options, start)
             for optimizer, start in zip(self._optimizers, starts, strict=True)
         ]
-        self.schedulers = [track.scheduler for track in self._tracks]
+        self.schedulers = [resumable.scheduler for resumable in self._resumables]
 
-    def _go_on(self, state: State, saved: Mapping[str, Any]) -> None:
+    def _resume(self, state: State, saved: Mapping[str, Any]) -> None:
         self._count, self._before = saved["count"], saved["before"]
         then = groups.rates(self._optimizers[0])[0]
         self._build(state, [each["start"] for each in saved["tracks"]])
         count = min(self._count, self._total or self._count)
-        pairs = zip(self._tracks, saved["tracks"], strict=True)
-        changes = [track.go_on(each, count) for track, each in pairs]
+        pairs = zip(self._resumables, saved["tracks"], strict=True)
+        changes = [resumable.resume(each, count) for resumable, each in pairs]
         if change := next(filter(None, changes), None):
             warnings.warn(
                 f"{self._name} has changed: {change}. The run goes on from {self.interval} "
@@ -163,7 +169,7 @@ class Schedule:
                 stacklevel=2,
             )
 
-    def _check_company(self, state: State) -> None:
+    def _check_other_schedules(self, state: State) -> None:
         if not any(isinstance(each, _OVERWRITING) for each in self.schedulers):
             return
         for name, other in state.hooks.plugins.items():
@@ -177,14 +183,16 @@ class Schedule:
                     )
 
 
-def _scheduled(state: State) -> list[Optimizer]:
-    """The optimizers that a schedule has taken up, or is about to go on with."""
+def _already_scheduled(state: State) -> list[Optimizer]:
+    """The optimizers for which a Schedule has built a scheduler, or is about to resume one."""
     schedules = [each for each in state.hooks.plugins.values() if isinstance(each, Schedule)]
-    return [one for each in schedules if each._tracks or each._saved for one in each._optimizers]
+    return [
+        one for each in schedules if each._resumables or each._saved for one in each._optimizers
+    ]
 
 
 def _needs_total(factory: Any, kwargs: Mapping[str, Any]) -> bool:
-    """Whether `total_steps` is left to fill in. It refuses arguments that `factory` would."""
+    """Check the arguments against `factory`, and say whether the run must give `total_steps`."""
     if not callable(factory):
         raise UsageError(
             f"Schedule got a {type(factory).__name__}, not a factory. Pass the scheduler's class "
@@ -192,8 +200,8 @@ def _needs_total(factory: Any, kwargs: Mapping[str, Any]) -> bool:
         )
     signature = inspect.signature(factory)
     given = {*kwargs, *getattr(factory, "keywords", ())}
-    told = "total_steps" in given or {"epochs", "steps_per_epoch"} <= given
-    needed = "total_steps" in signature.parameters and not told
+    has_total = "total_steps" in given or {"epochs", "steps_per_epoch"} <= given
+    needed = "total_steps" in signature.parameters and not has_total
     try:
         signature.bind(None, **kwargs, **({"total_steps": 1} if needed else {}))
     except TypeError as error:

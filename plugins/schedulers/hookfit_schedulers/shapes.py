@@ -10,18 +10,19 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 from hookfit import UsageError
+from hookfit.toolkit import check_number
 from hookfit_schedulers.groups import rates
 from hookfit_schedulers.schedule import Schedule
 
 
 class WarmupCosine(Schedule):
-    """Rise in a line to the optimizer's learning rate, then fall along half a cosine.
+    """Rise linearly to the optimizer's learning rate, then fall along half a cosine.
 
     Args:
         warmup: How long the rise takes: a whole number of steps, or a share of the run below 1.
         min_factor: The share of the optimizer's rate that the fall ends at.
         total_steps: The length of the curve, if it is not that of the run.
-        optimizer: The place of the one optimizer to schedule, from 0. The default is all of them.
+        optimizer: The index of the optimizer to schedule. The default is all of them.
 
     Example:
         fit(model, data, epochs=10, plugins=[WarmupCosine(warmup=100, min_factor=0.1)])
@@ -40,15 +41,14 @@ class WarmupCosine(Schedule):
                 f"WarmupCosine has warmup={warmup!r}. Pass a whole number of steps, such as 100, "
                 "or a share of the run below 1, such as 0.05."
             )
-        if not (isinstance(min_factor, (float, Real)) and 0 <= min_factor <= 1):
-            raise UsageError(f"WarmupCosine has min_factor={min_factor!r}. Pass 0 to 1.")
-        options: dict[str, Any] = {"warmup": float(warmup), "min_factor": float(min_factor)}
+        min_factor = check_number(
+            "min_factor", min_factor, at_least=0, at_most=1, owner="WarmupCosine"
+        )
+        options: dict[str, Any] = {"warmup": float(warmup), "min_factor": min_factor}
         if total_steps is not None:
-            if not _is_count(total_steps):
-                raise UsageError(
-                    f"WarmupCosine has total_steps={total_steps!r}. Pass a whole number from 1."
-                )
-            options["total_steps"] = int(total_steps)
+            options["total_steps"] = check_number(
+                "total_steps", total_steps, whole=True, at_least=1, owner="WarmupCosine"
+            )
         super().__init__(_warmup_cosine, optimizer=optimizer, **options)
 
 
@@ -57,7 +57,7 @@ class OneCycle(Schedule):
 
     Args:
         max_lr: The peak, or one for each parameter group. The default is the optimizer's rate.
-        optimizer: The place of the one optimizer to schedule, from 0. The default is all of them.
+        optimizer: The index of the optimizer to schedule. The default is all of them.
         **kwargs: For `OneCycleLR`. Momentum is cycled only if the optimizer has it.
 
     Example:
@@ -71,28 +71,29 @@ class OneCycle(Schedule):
         optimizer: int | None = None,
         **kwargs: Any,
     ) -> None:
-        peaks: Any = max_lr if isinstance(max_lr, (list, tuple)) else [max_lr]
-        if max_lr is not None and not all(
-            isinstance(each, Real) and float(each) > 0 for each in peaks
-        ):
-            raise UsageError(f"OneCycle has max_lr={max_lr!r}. Pass a learning rate above 0.")
+        if max_lr is not None:
+            for peak in max_lr if isinstance(max_lr, (list, tuple)) else [max_lr]:
+                check_number("max_lr", peak, above=0, owner="OneCycle")
         super().__init__(OneCycleLR, "step", optimizer=optimizer, max_lr=max_lr, **kwargs)
-        self.factory = _one_cycle  # The arguments have been checked against torch's class.
+        # OneCycleLR was passed above only so that the arguments are checked against its signature.
+        self.factory = _one_cycle
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
 
 @dataclass
 class _Curve:
+    """The factor of the learning rate after `done` steps. The fields' names are in checkpoints."""
+
     rise: int
     total: int
     floor: float
 
     def __call__(self, done: int) -> float:
         if done < self.rise:
-            return (done + 1) / self.rise  # No step is spent at a rate of 0.
+            return (done + 1) / self.rise  # The first step has a rate above 0.
         progress = min((done - self.rise) / max(self.total - self.rise, 1), 1.0)
         return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
 
@@ -104,7 +105,9 @@ def _warmup_cosine(
     return LambdaLR(optimizer, _Curve(rise, total_steps, min_factor))
 
 
-def _one_cycle(optimizer: Optimizer, max_lr: Any, **options: Any) -> OneCycleLR:
+def _one_cycle(
+    optimizer: Optimizer, max_lr: float | list[float] | None, **options: Any
+) -> OneCycleLR:
     options.setdefault("cycle_momentum", bool({"momentum", "betas"} & optimizer.defaults.keys()))
     if options.get("pct_start", 0.3) * options.get("total_steps", 0) == 1:
         options["pct_start"] *= 1 - 1e-12  # Torch divides by zero for a rise of exactly one step.

@@ -10,26 +10,26 @@ from torch.optim import Optimizer
 
 
 class Undo(ExitStack):
-    """Remembers what it is shown, and restores it on exit."""
+    """A context that restores, on exit, the modules and optimizers that were saved in it."""
 
     def __init__(self) -> None:
         super().__init__()
         self._seen: set[int] = set()
 
-    def module(self, root: nn.Module) -> None:
-        self._tensors([*root.parameters(), *root.buffers()])
+    def save_module(self, root: nn.Module) -> None:
+        self._save_tensors([*root.parameters(), *root.buffers()])
         for module in root.modules():
-            # A forward pass or a device move may put a new tensor in a buffer's place.
+            # A forward pass or a device move may assign a new tensor to the buffer's name.
             for name, buffer in module.named_buffers(recurse=False):
                 self.callback(setattr, module, name, buffer)
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 self.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
 
-    def optimizer(self, optimizer: Optimizer) -> None:
+    def save_optimizer(self, optimizer: Optimizer) -> None:
         """Give the optimizer copies of its groups and state to work on."""
         state, groups = dict(optimizer.state), list(optimizer.param_groups)
         parameters = [each for group in groups for each in group["params"]]
-        self._tensors(parameters)
+        self._save_tensors(parameters)
 
         def install(state: dict[Any, Any], groups: list[dict[str, Any]]) -> None:
             optimizer.state.clear()
@@ -39,7 +39,7 @@ class Undo(ExitStack):
         self.callback(install, state, groups)
         install(*copy.deepcopy((state, groups), {id(each): each for each in parameters}))
 
-    def _tensors(self, tensors: Iterable[Tensor]) -> None:
+    def _save_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             if id(tensor) not in self._seen and not nn.parameter.is_lazy(tensor):
                 self._seen.add(id(tensor))

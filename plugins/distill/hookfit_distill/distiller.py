@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import Output, State, UsageError
-from hookfit_distill.counting import Counting, classes_last, find_class_dim
 from hookfit_distill.divergences import Divergence
 from hookfit_distill.features import Features
-from hookfit_distill.losses import blend, check_predictions, needs_labels
-from hookfit_distill.taps import Taps
+from hookfit_distill.layer_outputs import LayerOutputs
+from hookfit_distill.losses import blend, check_predictions, no_labels_error
+from hookfit_distill.positions import PositionWeights, classes_last, find_class_dim
 from hookfit_distill.task import attention_mask, is_encoder_decoder, is_shifted, read_task
 from hookfit_distill.teachers import Teachers, check_vocabularies, prediction_of
 
@@ -34,59 +34,59 @@ class Settings:
     cache_bytes: int | None
 
 
-class Lesson:
-    """All that `Distill` keeps for one run."""
+class Distiller:
+    """What `Distill` needs for one run: the teachers, the projections and the formula."""
 
     def __init__(self, state: State, settings: Settings) -> None:
         self._settings, self._task = settings, read_task(state.loss)
-        self._two_stacks = is_encoder_decoder(state.model)
+        self._encoder_decoder = is_encoder_decoder(state.model)
         self._sequence_dim: int | None = None  # The class dimension of 3-D predictions so far.
         binary = self._task.kind == "binary"
         self._formula = Divergence(
             settings.divergence, settings.temperature, settings.weights, binary
         )
-        # Unless the caller has said that they are logits, the first targets may tell otherwise.
-        self._doubts_logits = not self._formula.elementwise and settings.class_dim is None
+        # Check once that the predictions are logits of classes, unless class_dim= says so.
+        self._must_check_logits = not self._formula.elementwise and settings.class_dim is None
         if settings.loss is None:
-            self._check_fit(state)
-        self.taps = Taps(state.model, settings.features, "the student")
-        state.add_cleanup(self.taps.remove)
+            self._check_models(state)
+        self.student_layers = LayerOutputs(state.model, settings.features, "the student")
+        state.add_cleanup(self.student_layers.remove)
         self.features = Features(settings.features, state.model)
         layers = list(settings.features.values())
         self.teachers = Teachers(
             state, settings.teachers, settings.teacher_forward, layers, settings.cache_bytes
         )
 
-    def _check_fit(self, state: State) -> None:
+    def _check_models(self, state: State) -> None:
         settings = self._settings
         if settings.teacher_forward is None and state.loss is not None:
             check_vocabularies(settings.teachers, state.model)
-        if self._doubts_logits and self._task.kind == "values":
-            raise self._no_logits("the task's loss= is one for plain values")
+        if self._must_check_logits and self._task.kind == "values":
+            raise self._not_logits_error("the task's loss= is one for plain values")
 
     def _check_targets(self, target: Any, prediction: Tensor, dim: int | None) -> None:
-        self._doubts_logits = False
+        self._must_check_logits = False
         floats = isinstance(target, Tensor) and target.is_floating_point()
         if floats and target.squeeze().shape == prediction.squeeze().shape:
             rows = classes_last(target.reshape(prediction.shape), dim)
             if (rows < 0).any() or (rows.sum(-1) > 1.05).any():
-                raise self._no_logits("the targets are not probabilities of classes")
+                raise self._not_logits_error("the targets are not probabilities of classes")
 
-    def _no_logits(self, cause: str) -> UsageError:
+    def _not_logits_error(self, cause: str) -> UsageError:
         return UsageError(
             f"divergence={self._settings.divergence!r} compares logits of classes, but {cause}. "
             "Pass divergence='mse'; or class_dim=, if they are such logits."
         )
 
-    def judge(
+    def with_loss(
         self,
         batch: Any,
         output: Output,
         predictions: list[Any],
-        ours: list[Tensor],
-        theirs: list[Tensor],
+        student_features: list[Tensor],
+        teacher_features: list[Tensor],
     ) -> Output:
-        """`output` with the distillation loss. `ours` and `theirs` are the matched layers."""
+        """`output` with the distillation loss. `predictions` has one item for each teacher."""
         settings, hard, summed = self._settings, output.loss, output.reduction == "sum"
         shifted = is_shifted(batch, output.target)
         prediction = prediction_of(output)
@@ -95,34 +95,41 @@ class Lesson:
         if settings.loss is None:
             check_predictions(predictions, prediction)
         input_mask = mask = attention_mask(batch)
-        if self._two_stacks:
+        if self._encoder_decoder:
             mask = attention_mask(batch, "decoder_attention_mask")
 
-        if isinstance(prediction, Tensor) and (settings.loss is None or ours):
+        if isinstance(prediction, Tensor) and (settings.loss is None or student_features):
             dim = self._class_dim(prediction, output, mask)
             rows = classes_last(prediction, dim)
-            counting = Counting(rows, output.target, self._task, mask, summed, shifted)
-            hard = hard if hard is None else counting.or_zero(hard)
-        elif ours:  # A prediction that only loss= can read: each sample counts once.
-            dim, counting = None, Counting(ours[0].flatten(1), None, self._task, summed=summed)
+            weights = PositionWeights(rows, output.target, self._task, mask, summed, shifted)
+            hard = hard if hard is None else weights.zero_if_all_padding(hard)
+        elif (
+            student_features
+        ):  # The prediction is not a tensor, so every sample gets the same weight.
+            dim, weights = (
+                None,
+                PositionWeights(student_features[0].flatten(1), None, self._task, summed=summed),
+            )
 
         parts = {} if hard is None else {"hard_loss": hard}
         if settings.loss is None:
-            if self._doubts_logits:
+            if self._must_check_logits:
                 self._check_targets(output.target, prediction, dim)
             teachers = [classes_last(each, dim) for each in predictions]
-            soft = self._formula.total(rows, teachers, counting.shares(rows.shape[:-1], mask))
+            soft = self._formula.total(rows, teachers, weights.shares(rows.shape[:-1], mask))
             if summed and self._formula.elementwise:
                 soft = soft * rows.shape[-1]
             if hard is None and settings.alpha != 1:
-                raise needs_labels(settings.alpha)
+                raise no_labels_error(settings.alpha)
             loss = soft if hard is None else blend(soft, hard, settings.alpha)
             parts["soft_loss"] = soft
         else:
-            loss = self._own_loss(predictions, prediction, output)
-        if ours:
+            loss = self._custom_loss(predictions, prediction, output)
+        if student_features:
             layout = dim if isinstance(prediction, Tensor) and prediction.ndim == 3 else None
-            error = self.features.loss(ours, theirs, counting, (input_mask, mask), layout)
+            error = self.features.loss(
+                student_features, teacher_features, weights, (input_mask, mask), layout
+            )
             loss = loss + settings.feature_weight * error
             parts["feature_loss"] = error
         for name in parts.keys() & output.logs.keys():
@@ -135,14 +142,14 @@ class Lesson:
         if given is None:
             given = output.class_dim
         if given is None and three:
-            given = self._sequence_dim  # A later batch may be as long as there are classes.
+            given = self._sequence_dim  # Shapes cannot tell once a length equals the class count.
         elementwise = self._formula.elementwise or self._settings.loss is not None
         dim = find_class_dim(prediction.shape, output.target, mask, given, elementwise)
         if three:
             self._sequence_dim = dim
         return dim
 
-    def _own_loss(self, predictions: list[Any], prediction: Any, output: Output) -> Tensor:
+    def _custom_loss(self, predictions: list[Any], prediction: Any, output: Output) -> Tensor:
         assert self._settings.loss is not None
         teacher = predictions if len(predictions) > 1 else predictions[0]
         loss = self._settings.loss(teacher, prediction, output.target)
@@ -151,7 +158,8 @@ class Lesson:
         return torch.sum(loss) if output.reduction == "sum" else loss.mean()
 
 
-def _shifted_like(student: Any, teacher: Any) -> Any:
+def _shifted_like(student: object, teacher: object) -> object:
+    """Drop the teacher's last position, if the student's prediction has lost it already."""
     if not (isinstance(student, Tensor) and isinstance(teacher, Tensor)):
         return teacher
     longer = student.ndim == teacher.ndim == 3 and teacher.shape[1] == student.shape[1] + 1

@@ -1,4 +1,4 @@
-"""One optimizer's scheduler, and how it comes back to where it was."""
+"""One optimizer's scheduler, with saving and resuming that need no pickle."""
 
 import warnings
 from collections import Counter, OrderedDict
@@ -16,11 +16,12 @@ _SCALARS = (type(None), bool, int, float, str)
 _MAPPINGS = (dict, OrderedDict, Counter)
 
 
-class Track:
-    """Builds a scheduler on an optimizer whose groups hold `start`.
+class ResumableScheduler:
+    """Resets an optimizer's groups to the settings in `start`, and builds a scheduler on it.
 
     Attributes:
-        outline: The scheduler as it was built, to tell whether a later one is the same.
+        outline: The scheduler's class, arguments and first state, as text. A resume compares it
+            with the saved one to tell whether the schedule has changed.
     """
 
     def __init__(
@@ -31,57 +32,57 @@ class Track:
         start: Settings,
     ) -> None:
         self.optimizer, self.start = optimizer, start
-        self._found = read_settings(optimizer)
+        self._settings_before = read_settings(optimizer)
         write_settings(optimizer, start)
         try:
             self.scheduler = factory(optimizer, **options)
-            _check(self.scheduler, optimizer)
+            _check_scheduler(self.scheduler, optimizer)
         except BaseException:
-            write_settings(optimizer, self._found)
+            write_settings(optimizer, self._settings_before)
             raise
         built = {"the scheduler": type(self.scheduler).__name__, **options}
-        built |= {key: value for key, value in self._state().items() if key not in built}
+        built |= {key: value for key, value in self._scheduler_state().items() if key not in built}
         self.outline = {key: repr(_outline(value)) for key, value in built.items()}
 
-    def saved(self) -> dict[str, Any]:
-        state = self._state()
+    def state_dict(self) -> dict[str, Any]:
+        state = self._scheduler_state()
         storable = bool(state) and _is_plain(state)
         return {"start": self.start, "outline": self.outline, "state": state if storable else None}
 
-    def go_on(self, saved: Mapping[str, Any], count: int) -> str | None:
-        """Stand where `saved` stood after `count` steps. Returns what differs, if anything does."""
+    def resume(self, saved: Mapping[str, Any], count: int) -> str | None:
+        """Continue from `saved`, after `count` steps. Returns how the schedule differs, or None."""
         for key, now in self.outline.items():
             if (then := saved["outline"].get(key, now)) != now:
                 self.advance(count)
-                self._keep_unscheduled()
+                self._restore_unscheduled()
                 return f"{key} was {then:.60} and is now {now:.60}"
         if saved["state"] is None:
             self.advance(count)
         else:
             self.scheduler.load_state_dict(saved["state"])
-        write_settings(self.optimizer, self._found)
+        write_settings(self.optimizer, self._settings_before)
         return None
 
     def advance(self, count: int) -> None:
-        """Step without torch's check for an update before, which a resumed optimizer fails."""
+        """Step `count` times, without torch's warning that `optimizer.step()` must come first."""
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for _ in range(count):
                 self.scheduler.step()
 
-    def _keep_unscheduled(self) -> None:
-        """Bring back what others changed in the groups, as some optimizers keep state there."""
-        every = zip(self.optimizer.param_groups, self.start, self._found, strict=False)
+    def _restore_unscheduled(self) -> None:
+        """Restore the settings that no scheduler sets. Some optimizers keep state in them."""
+        every = zip(self.optimizer.param_groups, self.start, self._settings_before, strict=False)
         for group, start, found in every:
             for key in found.keys() - {"lr"}:
                 if _outline(group.get(key)) == _outline(start.get(key)):
                     put(group, key, found[key])
 
-    def _state(self) -> dict[str, Any]:
+    def _scheduler_state(self) -> dict[str, Any]:
         return dict(getattr(self.scheduler, "state_dict", dict)())
 
 
-def _check(scheduler: Any, optimizer: Optimizer) -> None:
+def _check_scheduler(scheduler: Any, optimizer: Optimizer) -> None:
     kind = type(scheduler).__name__
     if isinstance(scheduler, ReduceLROnPlateau):
         raise UsageError(f"Schedule cannot step {kind}, which needs a score. Use Plateau(monitor).")
@@ -107,7 +108,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _outline(value: Any) -> Any:
-    """The part of a value that prints the same in every process."""
+    """`value` without its functions and other objects, whose repr differs between processes."""
     if isinstance(value, Mapping):
         return {key: _outline(item) for key, item in value.items() if type(key) in _SCALARS}
     if isinstance(value, (list, tuple)):

@@ -1,4 +1,4 @@
-"""Reading what named submodules put out during a forward pass."""
+"""Recording the outputs of named submodules during a forward pass."""
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,67 +10,68 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from hookfit import UsageError
+from hookfit.toolkit import plain_name
 
 
-class Taps:
-    """Forward hooks on submodules of `root`. `owner` names it in errors."""
+class LayerOutputs:
+    """Forward hooks on submodules of `root`. Errors call `root` by the name `owner`."""
 
     def __init__(self, root: nn.Module, names: Iterable[str], owner: str) -> None:
         known = {
-            ".".join(part for part in name.split(".") if part != "_orig_mod"): module
-            for name, module in root.named_modules(remove_duplicate=False)
+            plain_name(name): module for name, module in root.named_modules(remove_duplicate=False)
         }
         self._names, self._owner = list(names), owner
         for name in self._names:
             if name not in known:
-                raise _unknown(name, [each for each in known if each], owner)
+                raise _unknown_name_error(name, [each for each in known if each], owner)
         self._modules = {name: known[name] for name in self._names}
         self._handles: list[RemovableHandle] = []
-        self._heard: dict[str, list[tuple[Any, bool]]] = {}  # Each output, with the grad mode.
+        # For each name, every call's output and whether gradients were enabled during it.
+        self._calls: dict[str, list[tuple[object, bool]]] = {}
 
     @contextmanager
-    def listening(self) -> Iterator[list[Tensor]]:
+    def recording(self) -> Iterator[list[Tensor]]:
         """Yields a list that holds each name's output once the block has ended."""
-        # Not sooner: a copy of the model that a plugin makes at the start would keep the hooks.
+        # Register at first use. A plugin that copies the model at the start would copy the hooks.
         self._handles = self._handles or [
             module.register_forward_hook(self._hook(name)) for name, module in self._modules.items()
         ]
         outputs: list[Tensor] = []
-        self._heard = {name: [] for name in self._modules}
+        self._calls = {name: [] for name in self._modules}
         try:
             yield outputs
             outputs += map(self._only_output, self._names)
         finally:
-            self._heard = {}
+            self._calls = {}
 
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
     def _hook(self, name: str) -> Callable[..., None]:
-        def keep(module: nn.Module, inputs: Any, output: Any) -> None:
-            if name in self._heard:
+        def keep(module: nn.Module, inputs: object, output: Any) -> None:
+            if name in self._calls:
                 while isinstance(output, (tuple, list, Mapping)) and output:
                     output = next(iter(output.values() if isinstance(output, Mapping) else output))
-                # The next layer may work in place.
+                # Clone it, because the next layer may change it in place.
                 kept = output.clone() if isinstance(output, Tensor) else output
-                self._heard[name].append((kept, torch.is_grad_enabled()))
+                self._calls[name].append((kept, torch.is_grad_enabled()))
 
         return keep
 
     def _only_output(self, name: str) -> Tensor:
-        heard, where = self._heard[name], f"features= names {name!r} in {self._owner}, which"
-        if not heard:
+        calls, where = self._calls[name], f"features= names {name!r} in {self._owner}, which"
+        if not calls:
             raise UsageError(
                 f"{where} was not called in the forward pass. Name a layer that is called, not a "
                 "list of layers. If such a model was compiled earlier, call torch.compiler.reset()."
             )
-        if len(heard) > 1:
+        if len(calls) > 1:
             raise UsageError(
-                f"{where} was called {len(heard)} times in one forward pass. "
+                f"{where} was called {len(calls)} times in one forward pass. "
                 "Name a layer that is called once, such as the block around it."
             )
-        output, had_gradients = heard[0]
+        output, had_gradients = calls[0]
         if torch.is_grad_enabled() and not had_gradients:
             raise UsageError(
                 f"{where} runs without gradients, so matching it would train nothing. If it is "
@@ -78,13 +79,13 @@ class Taps:
             )
         if not isinstance(output, Tensor) or not output.is_floating_point() or output.ndim < 2:
             raise UsageError(
-                f"{where} does not put out a floating-point tensor shaped (N, ...). "
+                f"{where} does not return a floating-point tensor shaped (N, ...). "
                 "Name another layer."
             )
         return output
 
 
-def _unknown(name: str, known: list[str], owner: str) -> UsageError:
+def _unknown_name_error(name: str, known: list[str], owner: str) -> UsageError:
     close = [each for each in known if each.endswith(f".{name}")][:3]
     close = close or difflib.get_close_matches(name, known)
     if close:

@@ -1,7 +1,7 @@
-"""What each position of a batch counts for.
+"""The positions of a prediction: which dimension holds the classes, and what each position weighs.
 
-The engine weighs a micro-batch by the denominator of the task's loss. A part that is added to that
-loss is the same however the batch is split only if it is a mean over the same items.
+The engine weighs a micro-batch by the denominator of the task's loss. So a term that is added to
+that loss must be a mean over the same items, or the update would depend on how the batch is split.
 """
 
 from typing import Any
@@ -14,8 +14,8 @@ from hookfit import UsageError
 from hookfit_distill.task import Task
 
 
-class Counting:
-    """The items that the task's loss is a mean over.
+class PositionWeights:
+    """The share that each position has in the task's loss. Padding has a share of 0.
 
     Args:
         rows: The prediction, with its classes last.
@@ -42,20 +42,21 @@ class Counting:
             if task.class_weights is not None:
                 indices = target.long().clamp(0, len(task.class_weights) - 1)
                 weights = weights * task.class_weights.to(weights)[indices]
-            total = target.numel() if task.counts_ignored else _nonzero(weights.sum())
+            total = target.numel() if task.counts_ignored else _one_if_zero(weights.sum())
         else:
             weights, total = _masked(rows.new_ones(positions, dtype=dtype), mask), positions[0]
-            weights = weights if summed else _within_samples(weights)
+            weights = weights if summed else _normalized_per_sample(weights)
         self._shares: Tensor = weights if summed else weights / total
 
-    def or_zero(self, loss: Tensor) -> Tensor:
-        """The task's loss, with 0 for the NaN that it is when every target is padding."""
+    def zero_if_all_padding(self, loss: Tensor) -> Tensor:
+        """The task's loss, or 0 if every target is padding, where torch gives NaN."""
         return loss.where(self._shares.any(), 0) if self.labelled else loss
 
     def shares(self, positions: torch.Size, mask: Tensor | None, aligned: bool = True) -> Tensor:
-        """What to multiply a value at each of `positions` by, before summing them.
+        """A factor for each position of a tensor whose leading dimensions are `positions`.
 
-        Positions that are not those of the targets divide their sample's share among them.
+        If these are not the targets' positions (an encoder's, say), each sample's share is divided
+        evenly among its unmasked positions. `aligned=False` forces that, even if the shapes agree.
         """
         own = self._shares
         if aligned and positions == own.shape:
@@ -65,11 +66,11 @@ class Counting:
         if positions[0] != len(own):
             return (own.sum() / positions.numel()).expand(positions)
         of_samples = _sample_totals(own)
-        inside = _within_samples(_masked(own.new_ones(positions), mask))
-        return inside * _trailing(of_samples, len(positions))
+        inside = _normalized_per_sample(_masked(own.new_ones(positions), mask))
+        return inside * _unsqueeze_to(of_samples, len(positions))
 
 
-def holds_indices(target: Any) -> bool:
+def holds_indices(target: object) -> bool:
     if not isinstance(target, Tensor):
         return False
     return not (target.is_floating_point() or target.dtype == torch.bool)
@@ -78,30 +79,30 @@ def holds_indices(target: Any) -> bool:
 def _masked(weights: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None or weights.shape[:2] != mask.shape:
         return weights
-    return weights * _trailing(mask, weights.ndim)
+    return weights * _unsqueeze_to(mask, weights.ndim)
 
 
-def _within_samples(weights: Tensor) -> Tensor:
-    totals = _nonzero(_sample_totals(weights))
-    return weights / _trailing(totals, weights.ndim)
+def _normalized_per_sample(weights: Tensor) -> Tensor:
+    totals = _one_if_zero(_sample_totals(weights))
+    return weights / _unsqueeze_to(totals, weights.ndim)
 
 
 def _sample_totals(weights: Tensor) -> Tensor:
     return weights if weights.ndim == 1 else weights.flatten(1).sum(1)
 
 
-def _trailing(tensor: Tensor, ndim: int) -> Tensor:
+def _unsqueeze_to(tensor: Tensor, ndim: int) -> Tensor:
     return tensor.reshape(*tensor.shape, *[1] * (ndim - tensor.ndim))
 
 
-def _nonzero(total: Tensor) -> Tensor:
+def _one_if_zero(total: Tensor) -> Tensor:
     return total.where(total > 0, 1)
 
 
 def find_class_dim(
     shape: torch.Size, target: Any, mask: Tensor | None, given: int | None, elementwise: bool
 ) -> int | None:
-    """Which dimension of a prediction holds the classes. None where it has one value a position."""
+    """The dimension that holds the classes, or None if there is one value for each position."""
     ndim = len(shape)
     if ndim < 2 or (elementwise and mask is not None and mask.shape == shape):
         return None
