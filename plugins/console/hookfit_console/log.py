@@ -6,6 +6,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hookfit import Record, State, UsageError, hookimpl
+from hookfit.toolkit import check_number
 from hookfit_console import text
 from hookfit_console.rows import Rows, counts_steps
 
@@ -41,8 +42,9 @@ class Log:
             raise UsageError(
                 f"Log(logger={logger!r}) is not a logger. Pass logging.getLogger(...), or its name."
             )
-        if type(every_epochs) is not int or every_epochs < 1:
-            raise UsageError(f"Log(every_epochs={every_epochs!r}) must be a whole number from 1.")
+        every_epochs = check_number(
+            "every_epochs", every_epochs, whole=True, at_least=1, owner="Log"
+        )
         if not isinstance(level, int):
             raise UsageError(f"Log(level={level!r}) is not a level. Pass one like logging.INFO.")
         self.logger, self.every_epochs, self.rank, self.level = logger, every_epochs, rank, level

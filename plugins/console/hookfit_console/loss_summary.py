@@ -42,7 +42,7 @@ class LossSummary:
     def on_epoch_start(self, state: State) -> None:
         self._tenths = Tenths(state.steps_per_epoch)
 
-    @hookimpl(tryfirst=True)
+    @hookimpl
     def on_batch_end(self, state: State, output: Output) -> None:
         if state.training and state.in_epoch:
             losses = {"loss": output.loss, **output.logs}

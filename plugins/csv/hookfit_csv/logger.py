@@ -1,6 +1,5 @@
 """The plugin."""
 
-import math
 import os
 import sys
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hookfit import Record, State, UsageError, hookimpl
+from hookfit.toolkit import same_run
 from hookfit_csv import table
 from hookfit_csv.table import Row
 
@@ -93,8 +93,8 @@ class CSV:
         columns = _FIRST_COLUMNS
         kept: list[Row] = []
         found = table.read(self.path) if continuing and self.path.exists() else None
-        known = history | {_place(self._latest): self._latest} if self._latest else history
-        if found is not None and _same_run(found[1], known):
+        latest = [self._latest] if self._latest else []
+        if found is not None and same_run(state, found[1], also=latest):
             columns, rows, surplus = found
             for row in rows:
                 stands = row.get("kind") == "step" or _place(row) in history
@@ -121,17 +121,6 @@ class CSV:
 
 def _place(row: Mapping[str, Any]) -> tuple[str, int, int]:
     return row.get("kind", ""), int(row["epoch"]), int(row["step"])
-
-
-def _same_run(rows: list[Row], known: Mapping[tuple[str, int, int], Any]) -> bool:
-    """Whether the latest row at a known record's place is that record, by its clock time."""
-    for row in reversed(rows):
-        if record := known.get(_place(row)):
-            try:
-                return math.isclose(float(row["elapsed_s"]), record["elapsed_s"], rel_tol=1e-6)
-            except (KeyError, ValueError):
-                return False
-    return True
 
 
 def _say(state: State, text: str) -> None:

@@ -8,6 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from hookfit.toolkit import replace_file
+
 Row = dict[str, str]
 
 _NUMBERED = ("epoch", "step")
@@ -55,15 +57,8 @@ def read(path: Path) -> tuple[list[str], list[Row], list[Row]] | None:
 
 def write(path: Path, columns: list[str], rows: Iterable[Row]) -> None:
     """Replace the file in one move, so that a crash leaves the old one or the new."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(encode(columns, [dict(zip(columns, columns, strict=True)), *rows]))
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replace_file(path) as temporary:
+        temporary.write_bytes(encode(columns, [dict(zip(columns, columns, strict=True)), *rows]))
 
 
 def unused_name(path: Path) -> Path:

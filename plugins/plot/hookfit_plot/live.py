@@ -104,7 +104,7 @@ class Plot:
                     self._steps.add(key, record["step"], value)
         self._stale = state.world.rank == 0
 
-    @hookimpl(trylast=True)  # A checkpoint is more urgent.
+    @hookimpl(trylast=True)  # Drawing is slow, so let other plugins save the run first.
     def on_save_point(self, state: State) -> None:
         # Asked after every step, so a record that came too soon is drawn once its time has come.
         if self._stale and perf_counter() >= self._due:

@@ -1,7 +1,6 @@
 """A figure that needs no display, and leaves matplotlib's settings as they were."""
 
 import io
-import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from hookfit import UsageError
+from hookfit.toolkit import replace_file
 
 INK, FAINT_INK, GRID = "#24292f", "#6e7781", "#e6e9ed"
 
@@ -63,9 +63,5 @@ def format_of(path: Path) -> str:
 def save(path: Path, content: bytes) -> None:
     """Replace the file in one move, so that a viewer never sees half a picture."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
+    with replace_file(path) as temporary:
         temporary.write_bytes(content)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)

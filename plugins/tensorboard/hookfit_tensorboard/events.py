@@ -23,6 +23,7 @@ from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hookfit import State
+from hookfit.toolkit import same_run
 
 _FILES = "events.out.tfevents.*.hookfit"
 _HEADER = struct.Struct("<QI")
@@ -105,17 +106,18 @@ def next_name(folder: Path) -> Path:
 def resume_point(path: Path, state: State) -> tuple[int, int] | None:
     """How many bytes and history records come up to `state`. None for another run's file."""
     now = Mark.of(state)
-    clocks = [0.0, *(record["elapsed_s"] for record in state.history)]
-    point = 0, 0
+    point, stored = (0, 0), []
     for mark, end in _marks(path):
-        stands = (mark.step, mark.ended_epochs) <= (now.step, now.ended_epochs)
+        is_reached = (mark.step, mark.ended_epochs) <= (now.step, now.ended_epochs)
         if mark.records > now.records:
-            return None if stands else point
-        if mark.clock != clocks[mark.records]:
-            return None
-        if stands:
+            if is_reached:
+                return None
+            break
+        if mark.records:
+            stored = [{**state.history[mark.records - 1], "elapsed_s": mark.clock}]
+        if is_reached:
             point = end, mark.records
-    return point
+    return point if same_run(state, stored) else None
 
 
 def _marks(path: Path) -> Iterator[tuple[Mark, int]]:

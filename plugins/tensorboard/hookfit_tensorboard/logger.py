@@ -16,6 +16,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.writer import SummaryWriter
 
 from hookfit import HookfitWarning, Record, State, UsageError, hookimpl
+from hookfit.toolkit import check_listed_once
 from hookfit_tensorboard import events, settings
 from hookfit_tensorboard.events import EventFile, Mark
 from hookfit_tensorboard.writer import SilentWriter, Writer
@@ -79,14 +80,10 @@ class TensorBoard:
         self._reached: dict[str, int] = {}
         self._seen: dict[str, None] = {}
         self.path = (state.run_dir / self.folder).absolute()
-        boards = [each for each in state.hooks.plugins.values() if isinstance(each, TensorBoard)]
-        if sum(each.folder == self.folder for each in boards) > 1:
-            raise UsageError(
-                f"Two TensorBoard plugins would write to {self.path}. "
-                "List one, or give each its own folder=."
-            )
+        advice = f"Both would write to {self.path}. List one, or give each its own folder=."
+        check_listed_once(state, TensorBoard, advice, where=lambda each: each.folder == self.folder)
 
-    @hookimpl(tryfirst=True)
+    @hookimpl(tryfirst=True)  # So that every other on_fit_start hook can use `writer`.
     def on_fit_start(self, state: State) -> None:
         if state.world.rank != 0:
             self._writer = cast(SummaryWriter, SilentWriter())
@@ -110,7 +107,7 @@ class TensorBoard:
         if self._file is not None:
             self._write(state, record)
 
-    @hookimpl(tryfirst=True)  # Before a checkpoint of this point can exist.
+    @hookimpl(tryfirst=True)  # The mark must be in the file before any plugin saves a checkpoint.
     def on_save_point(self, state: State) -> None:
         if self._file is not None and self._file.unmarked:
             self._file.mark(Mark.of(state))

@@ -27,7 +27,7 @@ class Stop:
     def get_stop_reason(self, state: State) -> str | None:
         return "check_plugin" if place_of(state) == self.place else None
 
-    @hookimpl(trylast=True)
+    @hookimpl(trylast=True)  # The snapshot must include what the tested plugin does in this hook.
     def on_save_point(self, state: State) -> None:
         if place_of(state) == self.place:
             self.snapshot = snapshot(state)
@@ -59,15 +59,15 @@ class Break:
     def __str__(self) -> str:
         return f"check_plugin raised this in {self.moment}"
 
-    @hookimpl(trylast=True)
+    @hookimpl(trylast=True)  # The tested plugin must be set up before the error.
     def on_fit_setup(self) -> None:
         self._reach("another plugin's on_fit_setup")
 
-    @hookimpl(trylast=True)
+    @hookimpl(trylast=True)  # The tested plugin must have started before the error.
     def on_fit_start(self) -> None:
         self._reach("another plugin's on_fit_start")
 
-    @hookimpl(wrapper=True, trylast=True)
+    @hookimpl(wrapper=True, trylast=True)  # The error must pass through every other wrapper.
     def run_forward(self, state: State) -> Generator[None, Any, Any]:
         output = yield
         if not state.training:
@@ -76,7 +76,7 @@ class Break:
             self._reach("a forward pass")
         return output
 
-    @hookimpl(wrapper=True, trylast=True)
+    @hookimpl(wrapper=True, trylast=True)  # The error must pass through every other wrapper.
     def run_backward(self, state: State) -> Generator[None, Any, Any]:
         result = yield
         if state.step >= 2:
@@ -90,7 +90,7 @@ class WatchSwaps:
     def __init__(self) -> None:
         self.swapped = False
 
-    @hookimpl(wrapper=True, tryfirst=True)
+    @hookimpl(wrapper=True, tryfirst=True)  # Outermost, so that every other wrapper has ended.
     def run_validation(self, state: State) -> Generator[None, Any, Any]:
         before: Values = flatten(get_weights(state.model))
         try:
@@ -114,12 +114,12 @@ class WatchGraphs:
         self.holder: str | None = None
         self._marks: weakref.WeakSet[_Mark] = weakref.WeakSet()
 
-    @hookimpl(wrapper=True, trylast=True)
+    @hookimpl(wrapper=True)
     def run_backward(self, loss: Tensor) -> Generator[None, Any, Any]:
         self._marks.add(_marked(loss))
         return (yield)
 
-    @hookimpl(trylast=True)
+    @hookimpl(trylast=True)  # The tested plugin may drop its tensors in this same hook.
     def on_save_point(self) -> None:
         self.holder = self.holder or self._find_holder({})
         if self._marks and not (self.outlived or self.holder):
