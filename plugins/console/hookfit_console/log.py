@@ -8,9 +8,9 @@ from tqdm import tqdm
 from hookfit import Record, State, UsageError, hookimpl
 from hookfit.toolkit import check_number
 from hookfit_console import text
-from hookfit_console.rows import Rows, counts_steps
+from hookfit_console.rows import Row, Rows, counts_steps
 
-_SHOWN_ELSEWHERE = ("kind", "epoch", "step", "samples", "elapsed_s", "samples_per_s", "time")
+_NOT_LISTED_AS_VALUES = ("kind", "epoch", "step", "samples", "elapsed_s", "samples_per_s", "time")
 
 
 class Log:
@@ -51,7 +51,7 @@ class Log:
 
     @hookimpl
     def on_fit_setup(self) -> None:
-        self._held: dict[str, Any] | None = None
+        self._unlogged_row: Row | None = None
 
     @hookimpl
     def on_fit_start(self, state: State) -> None:
@@ -60,29 +60,31 @@ class Log:
     @hookimpl
     def on_record(self, state: State, record: Record) -> None:
         if (self.rank or state.world.rank == 0) and (row := self._rows.add(state, record)):
-            self._held = row
+            self._unlogged_row = row
             last = state.total_epochs == state.epoch and record["kind"] == "epoch"
             if last or state.epoch % self.every_epochs == 0:
-                self._emit(state)
+                self._log_row(state)
 
     @hookimpl
     def on_fit_end(self, state: State) -> None:
-        self._emit(state)
+        self._log_row(state)
 
-    def _emit(self, state: State) -> None:
-        row, self._held = self._held, None
+    def _log_row(self, state: State) -> None:
+        row, self._unlogged_row = self._unlogged_row, None
         if row is None:
             return
         line = self._line(state, row)
         if self.logger.hasHandlers():
-            with tqdm.external_write_mode(nolock=True):  # A handler may share the bar's terminal.
+            with tqdm.external_write_mode(
+                nolock=True
+            ):  # Hide the progress bar while handlers write.
                 self.logger.log(self.level, line, extra={"hookfit": row})
         elif state.world.rank == 0:
             state.print(line, summary=True)
         else:
             print(f"{line}\n", end="", flush=True)  # One write, so that ranks do not interleave.
 
-    def _line(self, state: State, row: dict[str, Any]) -> str:
+    def _line(self, state: State, row: Row) -> str:
         parts = [f"[rank {state.world.rank}/{state.world.size}]"] * self.rank
         if row["epoch"]:
             parts.append(f"epoch {text.out_of(row['epoch'], state.total_epochs)}")
@@ -92,6 +94,6 @@ class Log:
             parts[-1] += f" ({100 * row['step'] // state.total_steps}%)"
         elif state.settings["epochs"] and row["kind"] == "epoch" and not state.settings["steps"]:
             parts[-1] += f" ({100 * row['epoch'] // state.settings['epochs']}%)"
-        keys = sorted((key for key in row if key not in _SHOWN_ELSEWHERE), key="lr".__eq__)
+        keys = sorted((key for key in row if key not in _NOT_LISTED_AS_VALUES), key="lr".__eq__)
         parts += [f"{key} {text.value(key, row[key])}" for key in keys]
         return "  ".join([*parts, f"elapsed {text.duration(row['elapsed_s'])}"])

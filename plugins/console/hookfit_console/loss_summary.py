@@ -1,4 +1,4 @@
-"""How each loss moved within an epoch."""
+"""The LossSummary plugin, which shows how each loss changed within an epoch."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hookfit import Output, State, hookimpl
 from hookfit_console import tenths, text
-from hookfit_console.tenths import Sums, Tenths
+from hookfit_console.tenths import Sum, Sums, Tenths
 
 _PARTS = {"first": "first 10%", "last": "last 10%", "all": "all"}
 
@@ -16,11 +16,11 @@ _PARTS = {"first": "first 10%", "last": "last 10%", "all": "all"}
 class LossSummary:
     """After each epoch, print each loss's mean over its first tenth, its last, and all of it.
 
-    The losses are the loss itself and those named in `Output.logs`.
+    It reports the training loss and every value in `Output.logs`.
 
     Attributes:
-        means: The latest epoch's, as `{"loss": {"first": 0.9, "last": 0.4, "all": 0.6}}`. A part
-            of the epoch in which a loss did not occur is None.
+        means: The latest epoch's means, as `{"loss": {"first": 0.9, "last": 0.4, "all": 0.6}}`.
+            A mean is None if that loss did not occur in that part of the epoch.
 
     Example:
         fit(model, data, forward=vae_forward, epochs=10, plugins=["loss-summary"])
@@ -32,11 +32,11 @@ class LossSummary:
     def __init__(self) -> None:
         self.means: dict[str, dict[str, float | None]] = {}
         self._tenths = Tenths(None)
-        self._pending: Sums = {}
+        self._this_step: Sums = {}
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
-        self.means, self._pending, self._tenths = {}, {}, Tenths(state.steps_per_epoch)
+        self.means, self._this_step, self._tenths = {}, {}, Tenths(state.steps_per_epoch)
 
     @hookimpl
     def on_epoch_start(self, state: State) -> None:
@@ -46,15 +46,17 @@ class LossSummary:
     def on_batch_end(self, state: State, output: Output) -> None:
         if state.training and state.in_epoch:
             losses = {"loss": output.loss, **output.logs}
-            tenths.add(self._pending, {name: _term(each, output) for name, each in losses.items()})
+            tenths.add(
+                self._this_step, {name: _weighted(each, output) for name, each in losses.items()}
+            )
 
     @hookimpl
     def on_step_end(self, state: State, skipped: bool) -> None:
         if state.in_epoch:
-            # The batch's place serves where this plugin joined the run in the middle of an epoch.
+            # If this plugin was added at a resume, only batch_index counts the earlier steps.
             before = max(self._tenths.steps, state.batch_index // state.settings["accumulate"])
-            self._tenths.add(before + 1, {} if skipped else self._pending)
-        self._pending = {}
+            self._tenths.add(before + 1, {} if skipped else self._this_step)
+        self._this_step = {}
 
     @hookimpl
     def on_epoch_end(self, state: State) -> None:
@@ -83,8 +85,8 @@ class LossSummary:
             self._tenths.load_state_dict(saved)
 
 
-def _term(value: Any, output: Output) -> tuple[Any, Any]:
-    """A batch's sum and weight, as in the engine's own means. No items add nothing."""
+def _weighted(value: Any, output: Output) -> Sum:
+    """A batch's weighted value and its weight. A batch of weight 0 adds 0, even if it is NaN."""
     if isinstance(value, Tensor) and not value.is_cpu:
         value = value.reshape(()).to(torch.float32 if value.is_mps else torch.float64, copy=True)
     else:
@@ -98,4 +100,4 @@ def _term(value: Any, output: Output) -> tuple[Any, Any]:
 
 def _mean(sums: Sums, name: str) -> float | None:
     total, weight = sums.get(name, (0.0, 0.0))
-    return total / weight if weight else None
+    return float(total / weight) if weight else None

@@ -12,11 +12,11 @@ from hookfit_console import text
 from hookfit_console.rows import Rows, counts_steps
 
 _GAP = "  "
-_LAST = ("lr", "samples_per_s", "time")
-_SPARED = ("samples_per_s", "lr", "time")  # In this order, where the terminal lacks room.
+_LAST_COLUMNS = ("lr", "samples_per_s", "time")
+_OPTIONAL = ("samples_per_s", "lr", "time")  # Dropped in this order if the terminal is narrow.
 _COUNTERS = ("kind", "epoch", "step", "samples", "elapsed_s")
 _TITLES = {"samples_per_s": "samples/s", "elapsed_s": "elapsed"}
-# Room for the usual values, so that the header is seldom printed again.
+# Wide enough for the usual values, because a column that grows needs a new header.
 _LEAST_WIDTHS = {"time": 6, "elapsed_s": 6, "lr": 8, "epoch": 5, "step": 6}
 
 
@@ -44,22 +44,22 @@ class Table:
 
     @hookimpl
     def on_fit_setup(self) -> None:
-        self._seen: dict[str, None] = {}
+        self._seen_keys: dict[str, None] = {}
         self._widths: dict[str, int] = {}
         self._widest: dict[str, int] = {}
-        self._spared: tuple[str, ...] = ()
+        self._dropped: tuple[str, ...] = ()
 
     @hookimpl
     def on_fit_start(self, state: State) -> None:
         self._rows = Rows(state)
-        self._seen = {key: None for record in state.history for key in record}
+        self._seen_keys = {key: None for record in state.history for key in record}
 
     @hookimpl
     def on_record(self, state: State, record: Record) -> None:
-        self._seen |= dict.fromkeys(record)
+        self._seen_keys |= dict.fromkeys(record)
         if state.world.rank != 0 or (row := self._rows.add(state, record)) is None:
             return
-        self._seen |= dict.fromkeys(row)
+        self._seen_keys |= dict.fromkeys(row)
         cells = {}
         if state.epoch:
             cells["epoch"] = text.out_of(state.epoch, state.total_epochs)
@@ -68,30 +68,30 @@ class Table:
         for key in self._keys():
             cells.setdefault(key, text.value(key, row.get(key)))
         lines = []
-        shown = [key for key in cells if key not in self._spared]
+        shown = [key for key in cells if key not in self._dropped]
         if any(text.width(cells[key]) > self._widths.get(key, -1) for key in shown):
             lines += [""] * bool(self._widths) + self._lay_out(state, cells)
         state.print("\n".join([*lines, self._line(cells)]), summary=True)
 
     @hookimpl
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
-        # A run that was stopped in its first epoch has not shown all its keys.
+        # Some keys first appear at an epoch's end, so do not warn if the run stopped before that.
         complete = state.epoch > 1 or state.stop_reason in ("epochs", "steps")
         unmatched = [each for each in self.columns or () if not self._matching(each)]
         if unmatched and self._widths and complete and error is None:
             warnings.warn(
                 f"Table(columns=) has {', '.join(map(repr, unmatched))}, which matched nothing. "
-                f"The rows have: {', '.join(self._seen)}.",
+                f"The rows have: {', '.join(self._seen_keys)}.",
                 HookfitWarning,
                 stacklevel=1,
             )
 
     def _keys(self) -> list[str]:
         if self.columns is None:
-            values = [key for key in self._seen if key not in _COUNTERS + _LAST]
+            values = [key for key in self._seen_keys if key not in _COUNTERS + _LAST_COLUMNS]
             values.sort(key=lambda key: (not key.startswith("train/"), not key.startswith("val/")))
-            return [*values, *(key for key in _LAST if key in self._seen)]
-        # A plain name has its column from the start, so that a late value finds it waiting.
+            return [*values, *(key for key in _LAST_COLUMNS if key in self._seen_keys)]
+        # A name that is not a pattern gets its column at once, even if no record has it yet.
         return [
             key
             for column in self.columns
@@ -99,12 +99,16 @@ class Table:
         ]
 
     def _matching(self, column: str) -> list[str]:
-        if column in self._seen:
+        if column in self._seen_keys:
             return [column]
-        return [key for key in self._seen if key not in _COUNTERS and fnmatchcase(key, column)]
+        return [key for key in self._seen_keys if key not in _COUNTERS and fnmatchcase(key, column)]
 
     def _lay_out(self, state: State, cells: Mapping[str, str]) -> list[str]:
-        """Set the widths, and give the header. In a narrow terminal it takes two lines."""
+        """Choose the columns' widths and return the header's lines.
+
+        The first layout that fits the terminal wins: titles on one line, titles on two lines, and
+        then fewer columns. If none fits, the first is used.
+        """
         least = {
             **_LEAST_WIDTHS,
             "epoch": max(5, 2 * len(str(state.total_epochs or 0)) + 1),
@@ -118,15 +122,15 @@ class Table:
         choices: list[tuple[list[dict[str, str]], tuple[str, ...]]] = [([titles], ())]
         choices.append(([upper, lower], ()))
         if self.columns is None:
-            choices += [([upper, lower], _SPARED[:count]) for count in (1, 2, 3)]
-        for header, spared in [*choices, choices[0]]:
+            choices += [([upper, lower], _OPTIONAL[:count]) for count in (1, 2, 3)]
+        for header, dropped in [*choices, choices[0]]:
             self._widths = {
                 key: max(self._widest[key], *(text.width(line[key]) for line in header))
                 for key in cells
-                if key not in spared
+                if key not in dropped
             }
-            self._spared = spared
-            if text.width(self._line(cells)) <= _room():
+            self._dropped = dropped
+            if text.width(self._line(cells)) <= _terminal_width():
                 break
         rule = {key: "-" * width for key, width in self._widths.items()}
         return [self._line(line).rstrip() for line in (*header, rule)]
@@ -135,6 +139,6 @@ class Table:
         return _GAP.join(text.right(cells[key], width) for key, width in self._widths.items())
 
 
-def _room() -> float:
+def _terminal_width() -> float:
     is_terminal = sys.stdout is not None and sys.stdout.isatty()
     return shutil.get_terminal_size().columns if is_terminal else float("inf")

@@ -1,15 +1,18 @@
-"""Sums over the two ends of an epoch whose length may be unknown, in bounded memory."""
+"""Summing losses over the first and last tenth of an epoch, even if its length is unknown."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-# For each name, a sum and its weight. They are tensors where reading would wait for the device.
-Sums = dict[str, tuple[Any, Any]]
+from torch import Tensor
+
+# A weighted sum and its weight. Values on an accelerator stay tensors, to avoid waiting for it.
+Sum = tuple[Tensor | float, Tensor | float]
+Sums = dict[str, Sum]  # By the name of the loss.
 
 _MOST_SPANS = 256
 
 
-def add(sums: Sums, more: Mapping[str, tuple[Any, Any]]) -> None:
+def add(sums: Sums, more: Mapping[str, Sum]) -> None:
     for name, (total, weight) in more.items():
         old_total, old_weight = sums.get(name, (0.0, 0.0))
         sums[name] = old_total + total, old_weight + weight
@@ -27,28 +30,31 @@ def tenth(steps: int) -> int:
 
 
 class Tenths:
-    """Sums over spans of steps. When there are too many, neighbours are joined.
+    """Keeps one sum for each span of consecutive steps, and merges spans to bound its memory.
 
-    Where the epoch's length is known, spans never cross the edge of a tenth, so both are exact.
+    Args:
+        expected: The number of steps in the epoch, if known. Then no span crosses the end of the
+            first tenth or the start of the last, and both sums are exact.
     """
 
     def __init__(self, expected: int | None) -> None:
         self._edges = (tenth(expected), expected - tenth(expected)) if expected else ()
         self._stride = 1
-        self._spans: dict[int, Sums] = {}  # By how many steps come before each.
+        self._spans: dict[int, Sums] = {}  # The key is the number of steps before the span.
         self.steps = 0
 
     def add(self, step: int, sums: Sums) -> None:
-        """`step` counts from 1 in the epoch."""
+        """Add the sums of one step. The epoch's first step is 1."""
         self.steps = step
-        add(self._spans.setdefault(self._start(step - 1), {}), sums)
+        add(self._spans.setdefault(self._span_start(step - 1), {}), sums)
         if len(self._spans) > _MOST_SPANS:
             self._stride *= 2
             spans, self._spans = self._spans, {}
             for start, span in spans.items():
-                add(self._spans.setdefault(self._start(start), {}), span)
+                add(self._spans.setdefault(self._span_start(start), {}), span)
 
-    def _start(self, before: int) -> int:
+    def _span_start(self, before: int) -> int:
+        """The key of the span for the step that has `before` steps before it."""
         return max([before - before % self._stride, *(e for e in self._edges if e <= before)])
 
     @property
@@ -56,19 +62,19 @@ class Tenths:
         return list({name: None for span in self._spans.values() for name in span})
 
     def ends(self) -> tuple[Sums, Sums]:
-        """The sums over the first tenth and over the last, each to the nearest span."""
+        """The sums over the first and the last tenth, each rounded to whole spans."""
         starts = [*range(0, self.steps, self._stride), *self._edges, self.steps]
         first, last = (
             min(starts, key=lambda start: abs(start - edge))
             for edge in (tenth(self.steps), self.steps - tenth(self.steps))
         )
         return (
-            _plain(joined(span for start, span in self._spans.items() if start < first)),
-            _plain(joined(span for start, span in self._spans.items() if start >= last)),
+            _as_floats(joined(span for start, span in self._spans.items() if start < first)),
+            _as_floats(joined(span for start, span in self._spans.items() if start >= last)),
         )
 
     def state_dict(self) -> dict[str, Any]:
-        spans = [[start, _plain(span)] for start, span in self._spans.items()]
+        spans = [[start, _as_floats(span)] for start, span in self._spans.items()]
         return {"steps": self.steps, "stride": self._stride, "spans": spans}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -76,5 +82,5 @@ class Tenths:
         self._spans = {start: dict(span) for start, span in saved["spans"]}
 
 
-def _plain(sums: Sums) -> Sums:
+def _as_floats(sums: Sums) -> Sums:
     return {name: (float(total), float(weight)) for name, (total, weight) in sums.items()}

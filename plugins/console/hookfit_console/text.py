@@ -1,11 +1,10 @@
-"""Numbers and times as people read them."""
+"""Formatting numbers and times for a terminal."""
 
 import math
 import unicodedata
-from typing import Any
 
 
-def value(key: str, item: Any) -> str:
+def value(key: str, item: object) -> str:
     """A record's value, in the form that suits its key."""
     if item is None:
         return "-"
@@ -40,4 +39,5 @@ def width(text: str) -> int:
 
 
 def right(text: str, cells: int) -> str:
+    """Right-align the text. Unlike `str.rjust`, this allows for wide characters."""
     return " " * (cells - width(text)) + text

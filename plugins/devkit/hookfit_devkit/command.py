@@ -59,7 +59,7 @@ def describe_plugins() -> str:
 
 def _purpose(found: hookfit.InstalledPlugin) -> str:
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # What an import prints is not in the table.
+        with contextlib.redirect_stdout(sys.stderr):  # Keep what an import prints out of the table.
             target = EntryPoint(found.name, found.target, "hookfit").load()
     except (Exception, SystemExit) as error:
         return f"BROKEN: {type(error).__name__}: {_first_paragraph(str(error))}"

@@ -11,8 +11,9 @@ from string import Template
 import hookfit
 from hookfit import UsageError
 
-_LONGEST = 30
-_IMPORTED = ("Any", "Output", "State", "UsageError")  # By the template, so not free for its class.
+_MAX_LENGTH = 30
+# The template imports these names, so its class cannot take one of them.
+_IMPORTED = ("Any", "Output", "State", "UsageError")
 _TEMPLATES = {
     "pyproject.toml": "pyproject.toml.in",
     "README.md": "README.md.in",
@@ -24,7 +25,7 @@ _TEMPLATES = {
 
 
 def write_project(name: str, parent: Path) -> Path:
-    """Make the folder `hookfit-<name>` in `parent`: all of it, or nothing."""
+    """Make the folder `hookfit-<name>` in `parent`. If that fails, nothing is left behind."""
     _check_spelling(name)
     folder, package = parent / f"hookfit-{name}", f"hookfit_{name.replace('-', '_')}"
     if folder.exists() or folder.is_symlink():
@@ -61,10 +62,10 @@ def _read(template: str | None) -> str:
 def _check_spelling(name: str) -> None:
     spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", " ", name).lower()
     tidy = re.sub(r"^(hookfit-)+", "", "-".join(re.findall(r"[a-z0-9]+", spaced)))
-    usable = tidy[:1].isalpha() and len(tidy) <= _LONGEST
+    usable = tidy[:1].isalpha() and len(tidy) <= _MAX_LENGTH
     if not usable or tidy != name:
         raise UsageError(
-            f"{name!r} cannot name a plugin. Use up to {_LONGEST} lower-case letters, digits and "
+            f"{name!r} cannot name a plugin. Use up to {_MAX_LENGTH} lower-case letters, digits and "
             "single hyphens, start with a letter, and leave out the prefix 'hookfit-': "
             f"hookfit new {tidy if usable and name.isascii() else 'grad-noise'}"
         )

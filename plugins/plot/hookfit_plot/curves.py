@@ -1,4 +1,4 @@
-"""From records to the points of curves."""
+"""Turning records into the points of curves, and checking the options that choose them."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -8,22 +8,30 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hookfit import Monitor, State, UsageError
-from hookfit_plot.steps import OF_RUN, StepCurves
+from hookfit_plot.steps import STEP_CURVES_BY_RUN, StepCurves
 
-Points = list[tuple[float, float]]  # Steps and values.
+Points = list[tuple[float, float]]  # (step, value) pairs.
 
 COUNTERS = ("epoch", "step", "samples", "elapsed_s")
 
 
 @dataclass
 class Curves:
-    """What there is to draw of one run."""
+    """The points to draw for one run.
+
+    Attributes:
+        history: For each key, the points from `val` and `epoch` records.
+        steps: For each key, the points from `step` records.
+        epoch_ends: Maps the last step of each epoch to the epoch's number.
+        counts_steps: Whether the run was limited by `steps=`.
+    """
 
     history: dict[str, Points] = field(default_factory=dict)
     steps: dict[str, Points] = field(default_factory=dict)
-    epoch_ends: dict[int, int] = field(default_factory=dict)  # From the step to the epoch.
+    epoch_ends: dict[int, int] = field(default_factory=dict)
     counts_steps: bool = False
 
     @property
@@ -34,11 +42,12 @@ class Curves:
     def counts_epochs(self) -> bool:
         return not self.counts_steps and len(self.epoch_ends) > 1
 
-    def in_epochs(self, steps: Any) -> Any:
-        """Steps as fractions of epochs. Past the last epoch's end, its pace goes on."""
+    def in_epochs(self, steps: float | NDArray[np.float64]) -> NDArray[np.float64]:
+        """Convert steps to epochs. An unfinished epoch is taken to be as long as the last one."""
         ends, epochs = [0, *self.epoch_ends], [0, *self.epoch_ends.values()]
-        pace = (epochs[-1] - epochs[-2]) / max(ends[-1] - ends[-2], 1)
-        return np.interp(steps, ends, epochs) + np.maximum(np.subtract(steps, ends[-1]), 0) * pace
+        epochs_per_step = (epochs[-1] - epochs[-2]) / max(ends[-1] - ends[-2], 1)
+        later_steps = np.maximum(np.subtract(steps, ends[-1]), 0)
+        return np.asarray(np.interp(steps, ends, epochs) + later_steps * epochs_per_step)
 
     def best(self, monitor: Monitor | None) -> tuple[str, float, float] | None:
         """The key, step and value of the best record. By default, of the first validation loss."""
@@ -57,7 +66,7 @@ class Curves:
 def of_state(state: State) -> Curves:
     curves = of_records(state.history)
     curves.counts_steps = state.settings["steps"] is not None
-    if steps := OF_RUN.get(state.hooks):
+    if steps := STEP_CURVES_BY_RUN.get(state.hooks):
         curves.steps = steps.points()
     return curves
 
@@ -93,7 +102,7 @@ def wanted(key: str, patterns: tuple[str, ...] | None) -> bool:
 
 
 def unmatched(patterns: tuple[str, ...] | None, keys: Iterable[str]) -> str | None:
-    """A sentence on the patterns that match none of `keys`, if there are any."""
+    """A message that names the patterns which match none of `keys`, or None if all match."""
     keys = list(dict.fromkeys(keys))
     missing = [each for each in patterns or () if not any(wanted(key, (each,)) for key in keys)]
     if not missing:

@@ -1,4 +1,4 @@
-"""The layout: a panel for each quantity, with its splits and runs together."""
+"""Drawing the picture: one panel for each quantity, such as the loss, with all splits and runs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,8 +18,8 @@ _COLOURS = ("#2f6fd6", "#e8702a", "#1f9d6b", "#9a55c8", "#d1405f", "#17a2b8", "#
 _DASHES: tuple[Any, ...] = ((0, (3, 1.6)), "-", ":", "-.")
 _TITLES = {"lr": "learning rate", "samples_per_s": "samples per second"}
 _FAINT: dict[str, Any] = {"linewidth": 0.8, "alpha": 0.3}
-_MOST_MARKERS = 30
-_LOG_RATIO = 50
+_MOST_MARKERS = 30  # A line with more points is drawn without markers.
+_LOG_RATIO = 50  # A loss whose values span more than this factor gets a logarithmic axis.
 
 
 def draw(
@@ -27,7 +27,7 @@ def draw(
 ) -> Picture:
     panels = _panels([key for run in runs.values() for key in run.keys if wanted(key, keys)])
     splits = list(dict.fromkeys(["train", *(s for each in panels.values() for s in each.values())]))
-    splits.sort(key=lambda split: split != "train" and (split != "val") + 1)
+    splits.sort(key=lambda split: (split != "train", split != "val"))
     by_epoch = all(run.counts_epochs for run in runs.values())
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = -(-len(panels) // columns)
@@ -41,10 +41,10 @@ def draw(
             axes = picture.add_subplot(rows, columns, index, title=_TITLES.get(name, name))
             for number, run in enumerate(runs.values()):
                 for key, split in members.items():
-                    look = _look(number if len(runs) > 1 else None, split, splits)
-                    _draw_key(axes, run, key, by_epoch, look)
-            _scale(axes, name)
-            _frame(axes, by_epoch)
+                    style = _line_style(number if len(runs) > 1 else None, split, splits)
+                    _draw_key(axes, run, key, by_epoch, style)
+            _scale_y_axis(axes, name)
+            _style_axes(axes, by_epoch)
             all_axes.append(axes)
         right = max(0, *(axes.dataLim.x1 for axes in all_axes)) or 1
         for axes in all_axes:
@@ -59,18 +59,20 @@ def draw(
             elif best:
                 legend.append((best, {**_ring(colour), "linestyle": ""}))
         shown = [s for s in splits if s and any(s in each.values() for each in panels.values())]
-        looks = [(split, _look(0 if len(runs) > 1 else None, split, splits)) for split in shown]
+        styles = [
+            (split, _line_style(0 if len(runs) > 1 else None, split, splits)) for split in shown
+        ]
         if len(runs) > 1:
-            _add_legend(picture, legend + [(s, {**look, "color": INK}) for s, look in looks])
+            _add_legend(picture, legend + [(s, {**style, "color": INK}) for s, style in styles])
         else:
             if any(str(line.get_label()).endswith(" by step") for line in all_axes[0].lines):
-                looks.insert(1, ("train, by step", {"color": _COLOURS[0], **_FAINT}))
-            _add_legend(picture, looks + legend)
+                styles.insert(1, ("train, by step", {"color": _COLOURS[0], **_FAINT}))
+            _add_legend(picture, styles + legend)
     return picture
 
 
 def _panels(keys: list[str]) -> dict[str, dict[str, str]]:
-    """For each quantity, its keys and their splits: `val/hard/acc` is `acc` of `val/hard`."""
+    """Group the keys by quantity. `val/hard/acc` gives `{"acc": {"val/hard/acc": "val/hard"}}`."""
     sets = {key[:-5] for key in keys if key.startswith("val/") and key.endswith("/loss")}
     splits = [*sorted(sets - {"val"}, key=len, reverse=True), "train", "val"]
     panels: dict[str, dict[str, str]] = {}
@@ -78,15 +80,15 @@ def _panels(keys: list[str]) -> dict[str, dict[str, str]]:
         split = next((each for each in splits if key.startswith(f"{each}/")), "")
         panels.setdefault(key[len(split) + 1 :] if split else key, {})[key] = split
 
-    def place(name: str) -> tuple[bool, ...]:
+    def order(name: str) -> tuple[bool, ...]:
         validated = any(key.startswith("val/") for key in panels[name])
         return name != "loss", name in _TITLES, not validated
 
-    return {name: panels[name] for name in sorted(panels, key=place)}
+    return {name: panels[name] for name in sorted(panels, key=order)}
 
 
-def _look(run: int | None, split: str, splits: list[str]) -> dict[str, Any]:
-    """In one run the colour tells the split. Among several it tells the run."""
+def _line_style(run: int | None, split: str, splits: list[str]) -> dict[str, Any]:
+    """Colour by split if there is one run. Otherwise colour by run, and dash by split."""
     index = [each for each in splits if each].index(split) if split else None
     if run is None:
         return {"color": _COLOURS[-1 if index is None else index % len(_COLOURS)]}
@@ -95,29 +97,29 @@ def _look(run: int | None, split: str, splits: list[str]) -> dict[str, Any]:
     return {"color": _COLOURS[run % len(_COLOURS)], "linestyle": dashes}
 
 
-def _draw_key(axes: Axes, run: Curves, key: str, by_epoch: bool, look: dict[str, Any]) -> None:
-    coarse, fine = run.history.get(key, []), run.steps.get(key, [])
-    lines = [(coarse, False)]
-    if key == "lr":  # Both kinds are readings of one schedule.
-        lines = [(sorted([*fine, *coarse]), False)]
-    elif len(fine) > len(coarse):
-        # Step records lead where there are too few epochs to make a curve.
-        lines = [(fine, True), *lines] if len(coarse) > 2 else [(fine, False)]
+def _draw_key(axes: Axes, run: Curves, key: str, by_epoch: bool, style: dict[str, Any]) -> None:
+    from_history, from_steps = run.history.get(key, []), run.steps.get(key, [])
+    lines = [(from_history, False)]
+    if key == "lr":  # It is not a mean, so all kinds of record lie on one line.
+        lines = [(sorted([*from_steps, *from_history]), False)]
+    elif len(from_steps) > len(from_history):
+        # With fewer than three points in the history, the step records are the main line.
+        lines = [(from_steps, True), *lines] if len(from_history) > 2 else [(from_steps, False)]
     for points, faint in lines:
-        if not points or (faint and "linestyle" in look):
+        if not points or (faint and "linestyle" in style):
             continue
         steps, values = np.array(points, dtype=float).T
         x = run.in_epochs(steps) if by_epoch else steps
         if faint:
-            axes.plot(x, values, **look, **_FAINT, label=f"{key} by step")
+            axes.plot(x, values, **style, **_FAINT, label=f"{key} by step")
         else:
             few = len(points) <= (1 if key == "lr" else _MOST_MARKERS)
-            bold = {**look, "marker": "o" if few else "", "markersize": 3.2, "linewidth": 1.7}
+            bold = {**style, "marker": "o" if few else "", "markersize": 3.2, "linewidth": 1.7}
             axes.plot(x, values, **bold, zorder=3, label=key)
 
 
-def _scale(axes: Axes, name: str) -> None:
-    """Fit the view to the bold lines, so that a wild first step does not flatten them."""
+def _scale_y_axis(axes: Axes, name: str) -> None:
+    """Set the y axis. Outliers in the faint lines are ignored, or they would flatten the rest."""
     parts = []
     for line in axes.lines:
         values = np.asarray(line.get_ydata())
@@ -139,7 +141,7 @@ def _scale(axes: Axes, name: str) -> None:
         axes.set_ylim(low - 0.06 * (high - low), high + 0.06 * (high - low))
 
 
-def _frame(axes: Axes, by_epoch: bool) -> None:
+def _style_axes(axes: Axes, by_epoch: bool) -> None:
     axes.set_xlabel("epoch" if by_epoch else "step")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(ticker.EngFormatter(sep="", useMathText=False))
@@ -157,7 +159,7 @@ def _mark_best(
     by_epoch: bool,
     colour: str,
 ) -> str | None:
-    """Mark the best record, and say what it is."""
+    """Mark the best record in every panel, and return its label for the legend."""
     if (best := run.best(monitor)) is None:
         return None
     key, step, value = best
@@ -183,7 +185,7 @@ def _add_legend(picture: Picture, entries: list[tuple[str, dict[str, Any]]]) -> 
     room = picture.get_figwidth()
     columns = len(labels) if sum(inches) < room else max(1, int(room / max(inches)))
     picture.set_figheight(picture.get_figheight() + 0.2 * ((len(labels) - 1) // columns))
-    handles = [Line2D([], [], **{"linewidth": 1.7, **look}) for _, look in entries]
+    handles = [Line2D([], [], **{"linewidth": 1.7, **style}) for _, style in entries]
     legend = picture.legend(handles, [""] * len(labels), loc="outside lower center", ncols=columns)
     for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set_text(label)  # Given to legend(), one that starts with "_" would be dropped.
+        text.set_text(label)  # Set afterwards, because legend() drops labels that start with "_".

@@ -53,7 +53,8 @@ def plot_history(
     return picture
 
 
-def _named(runs: Any) -> dict[str, Any]:
+def _named(runs: object) -> dict[str, object]:
+    """The runs by their names in the legend. A single run has the name ""."""
     if isinstance(runs, Mapping) and runs:
         return {str(name): run for name, run in runs.items()}
     if isinstance(runs, (list, tuple)) and runs and not isinstance(runs[0], Mapping):
@@ -64,7 +65,7 @@ def _named(runs: Any) -> dict[str, Any]:
     return {"": runs}
 
 
-def _read(name: str, run: Any) -> curves.Curves:
+def _read(name: str, run: object) -> curves.Curves:
     which = f"The run {name!r}" if name else "The run"
     if isinstance(run, State):
         found = curves.of_state(run)
@@ -75,7 +76,7 @@ def _read(name: str, run: Any) -> curves.Curves:
                 {k: v for k, v in row.items() if not (isinstance(v, float) and math.isnan(v))}
                 for row in run.to_dict("records")
             ]
-        records = list(run) if isinstance(run, Iterable) else [run]
+        records: list[Any] = list(run) if isinstance(run, Iterable) else [run]
         needed = {"kind", "epoch", "step"}
         if not all(isinstance(each, Mapping) and needed <= each.keys() for each in records):
             raise UsageError(

@@ -1,4 +1,4 @@
-"""The plugin."""
+"""The Plot plugin: when to redraw the picture, and where to put it."""
 
 import importlib
 import os
@@ -15,7 +15,7 @@ from hookfit import HookfitWarning, Record, State, UsageError, hookimpl
 from hookfit_plot import curves
 from hookfit_plot.drawing import draw
 from hookfit_plot.picture import format_of, save
-from hookfit_plot.steps import OF_RUN, StepCurves
+from hookfit_plot.steps import STEP_CURVES_BY_RUN, StepCurves
 
 _FIRST_WAIT_S = 3.0
 _WAIT_PER_DRAWING_SECOND = 20
@@ -71,9 +71,9 @@ class Plot:
             self.monitor.check(state)
         self.path = (state.run_dir / self.filename).absolute()
         self._steps = StepCurves()
-        OF_RUN.setdefault(state.hooks, self._steps)
-        self._seen: dict[str, None] = {}
-        self._stale = self._warned = False
+        STEP_CURVES_BY_RUN.setdefault(state.hooks, self._steps)
+        self._seen_keys: dict[str, None] = {}
+        self._needs_drawing = self._warned = False
         self._display: Any = None
 
     @hookimpl
@@ -81,44 +81,47 @@ class Plot:
         if state.world.rank != 0:
             return
         try:
-            self._take_over(state)
+            self._prepare_folder(state)
         except OSError as error:
             raise UsageError(
                 f"Plot cannot write {self.path}: {error.strerror}. "
                 "Pass a run_dir= that you can write to."
             ) from error
-        if _in_notebook():  # The picture's place is taken now, or it would split a table.
+        if _in_notebook():
+            # Reserve the picture's place in the output now. Later it could split a printed table.
             self._display = _ipython().display({"text/plain": ""}, raw=True, display_id=True)
-        self._stale = state.resumed
-        self._due = perf_counter() + (_FIRST_WAIT_S if self.every_s is None else self.every_s)
+        self._needs_drawing = state.resumed
+        self._next_drawing = perf_counter() + (
+            _FIRST_WAIT_S if self.every_s is None else self.every_s
+        )
 
     @hookimpl
     def on_record(self, state: State, record: Record) -> None:
         if self.monitor:
-            self.monitor.read(state, record)  # It refuses a key that the records lack.
+            self.monitor.read(state, record)  # Raises if the record lacks the monitored key.
         values = curves.numbers(record)
-        self._seen |= dict.fromkeys(values)
+        self._seen_keys |= dict.fromkeys(values)
         if record["kind"] == "step":
             for key, value in values.items():
                 if curves.wanted(key, self.keys):
                     self._steps.add(key, record["step"], value)
-        self._stale = state.world.rank == 0
+        self._needs_drawing = state.world.rank == 0
 
     @hookimpl(trylast=True)  # Drawing is slow, so let other plugins save the run first.
     def on_save_point(self, state: State) -> None:
-        # Asked after every step, so a record that came too soon is drawn once its time has come.
-        if self._stale and perf_counter() >= self._due:
+        # This hook runs after every step, so a due drawing does not wait for the next record.
+        if self._needs_drawing and perf_counter() >= self._next_drawing:
             self._redraw(state)
 
     @hookimpl
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
-        if self._stale:
+        if self._needs_drawing:
             self._redraw(state)
-        # A run that was stopped in its first epoch has not shown all its keys.
+        # Some keys first appear at an epoch's end, so do not warn if the run stopped before that.
         complete = state.epoch > 1 or state.stop_reason in ("epochs", "steps")
-        if self._seen and complete and error is None and state.world.rank == 0:
+        if self._seen_keys and complete and error is None and state.world.rank == 0:
             earlier = (key for record in state.history for key in curves.numbers(record))
-            if problem := curves.unmatched(self.keys, [*self._seen, *earlier]):
+            if problem := curves.unmatched(self.keys, [*self._seen_keys, *earlier]):
                 warnings.warn(f"Plot's {problem}", HookfitWarning, stacklevel=1)
 
     def state_dict(self) -> dict[str, Any]:
@@ -127,7 +130,7 @@ class Plot:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._steps.load_state_dict(saved)
 
-    def _take_over(self, state: State) -> None:
+    def _prepare_folder(self, state: State) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=self.path.parent).close()
         if self.path.is_dir():
@@ -139,7 +142,7 @@ class Plot:
             state.print(text, file=sys.stderr)
 
     def _redraw(self, state: State) -> None:
-        began, self._stale = perf_counter(), False
+        began, self._needs_drawing = perf_counter(), False
         run = curves.of_state(state)
         run.steps = self._steps.points()
         if not any(curves.wanted(key, self.keys) for key in run.keys):
@@ -152,13 +155,13 @@ class Plot:
             if not self._warned:
                 message = f"Plot could not write {self.path}: {error.strerror}. It will try again."
                 warnings.warn(message, HookfitWarning, stacklevel=1)
-            self._warned = self._stale = True
+            self._warned = self._needs_drawing = True
         if self._display is not None:
             png = content if self._format == "png" else picture.render()
             self._display.update(_ipython().Image(png, format="png", width=picture.shown_width))
         now = perf_counter()
         wait = (now - began) * _WAIT_PER_DRAWING_SECOND if self.every_s is None else self.every_s
-        self._due = now + wait
+        self._next_drawing = now + wait
 
 
 def _ipython() -> Any:

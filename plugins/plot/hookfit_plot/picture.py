@@ -46,7 +46,7 @@ class Picture(Figure):
 
     @property
     def shown_width(self) -> int:
-        """In a notebook. It is drawn finer than that, to be sharp on a dense screen."""
+        """The width in a notebook, in pixels. The image has more, for high-resolution screens."""
         return round(self.get_figwidth() * 90)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
@@ -61,7 +61,7 @@ def format_of(path: Path) -> str:
 
 
 def save(path: Path, content: bytes) -> None:
-    """Replace the file in one move, so that a viewer never sees half a picture."""
+    """Replace the file atomically, so that a viewer never sees half a picture."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with replace_file(path) as temporary:
         temporary.write_bytes(content)

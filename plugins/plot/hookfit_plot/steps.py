@@ -1,8 +1,8 @@
-"""The curves of `step` records, which the history leaves out, in bounded memory."""
+"""Keeping the values of `step` records in bounded memory. `state.history` does not hold them."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 from weakref import WeakKeyDictionary
 
 from hookfit import Hooks
@@ -10,12 +10,18 @@ from hookfit import Hooks
 MOST_POINTS = 400
 
 
+class _Curve(TypedDict):
+    stride: int  # How many records each complete point is the mean of.
+    filled: int  # How many records are in the last point so far.
+    steps: list[float]
+    values: list[float]
+
+
 class StepCurves:
-    """For each key, at most `MOST_POINTS` means, each over equally many neighbouring records."""
+    """Keeps at most `MOST_POINTS` points for each key, by averaging neighbouring records."""
 
     def __init__(self) -> None:
-        # The last point of a curve holds `filled` records so far, and the others `stride`.
-        self._curves: dict[str, dict[str, Any]] = {}
+        self._curves: dict[str, _Curve] = {}
 
     def add(self, key: str, step: int, value: float) -> None:
         if not math.isfinite(value):
@@ -43,19 +49,19 @@ class StepCurves:
             for key, curve in self._curves.items()
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, _Curve]:
         return _copied(self._curves)
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+    def load_state_dict(self, saved: Mapping[str, _Curve]) -> None:
         self._curves = _copied(saved)
 
 
-def _copied(curves: Mapping[str, Any]) -> dict[str, Any]:
+def _copied(curves: Mapping[str, _Curve]) -> dict[str, _Curve]:
     return {
         key: {**curve, "steps": list(curve["steps"]), "values": list(curve["values"])}
         for key, curve in curves.items()
     }
 
 
-# How plot_history finds the curves of a State, even after its Plot has served another fit.
-OF_RUN: "WeakKeyDictionary[Hooks, StepCurves]" = WeakKeyDictionary()
+# plot_history() finds a State's curves here, because its Plot may have been reused since.
+STEP_CURVES_BY_RUN: "WeakKeyDictionary[Hooks, StepCurves]" = WeakKeyDictionary()

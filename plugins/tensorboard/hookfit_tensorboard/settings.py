@@ -1,7 +1,5 @@
 """A run's settings, as a Markdown table."""
 
-from typing import Any
-
 import torch
 
 import hookfit
@@ -14,7 +12,7 @@ def describe(state: State) -> str:
     sized = [each for each in parameters if not torch.nn.parameter.is_lazy(each)]
     trained = sum(each.numel() for each in sized if each.requires_grad)
     total = sum(each.numel() for each in sized)
-    rows: dict[str, Any] = {
+    rows: dict[str, object] = {
         "model": type(state.model).__name__,
         "parameters": f"{total:,} ({trained:,} trained)" if len(sized) == len(parameters) else None,
         "loss": None if loss is None else getattr(loss, "__name__", type(loss).__name__),
@@ -42,5 +40,5 @@ def describe(state: State) -> str:
     return "\n".join(["| Setting | Value |", "|---|---|", *lines])
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     return " ".join(str(value).replace("`", "'").split())

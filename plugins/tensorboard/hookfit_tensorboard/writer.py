@@ -1,4 +1,4 @@
-"""Torch's SummaryWriter, on the run's own event file."""
+"""Torch's SummaryWriter, changed to write to the run's own event file."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ class Writer(SummaryWriter):
         super().__init__(file.get_logdir())
 
     def _get_file_writer(self) -> FileWriter:
-        # Every add_ method gets its file here, and torch has no public way to supply one.
+        # Every add_* method calls this. Torch has no public way to pass in a file writer.
         if self.all_writers is None:
             own = self._file_writer
             vars(self).update(file_writer=own, all_writers={self.log_dir: own})
@@ -27,8 +27,8 @@ class Writer(SummaryWriter):
 
 
 class SilentWriter:
-    """What the other ranks get, so that a hook need not ask for its rank."""
+    """The writer on ranks other than 0. It does nothing, so hooks need not check their rank."""
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        getattr(SummaryWriter, name)
+        getattr(SummaryWriter, name)  # A misspelt method raises here too, as on rank 0.
         return lambda *arguments, **options: None

@@ -1,4 +1,4 @@
-"""The runs that a plugin is tried on: the same problem, afresh each time, in a scratch folder."""
+"""Running `fit`, `evaluate` and `predict` on fresh copies of one problem, in a scratch folder."""
 
 import copy
 import importlib
@@ -26,7 +26,7 @@ _NUMPY = importlib.import_module("numpy.random") if importlib.util.find_spec("nu
 
 
 class Fault(Exception):
-    """A rule is broken. The message says how, and what to do."""
+    """The plugin breaks a rule. The message says how, and what to do."""
 
 
 class UnusableProblem(UsageError):
@@ -45,19 +45,21 @@ class Bench:
     def __init__(self, factory: Callable[[], Any], given: Mapping[str, Any], folder: Path) -> None:
         self.factory, self.folder = factory, folder
         self.run_dir = folder / "run"
-        self.unsettled: list[str] = []  # The global settings that the latest run left changed.
+        self.changed_settings: list[
+            str
+        ] = []  # The global settings that the latest run left changed.
         self._arguments = _with_defaults(given)
         self.arguments()
 
     def arguments(self) -> dict[str, Any]:
-        """Copied together, so that an optimizer holds the parameters of the model's copy."""
+        """Copy the arguments with one memo, so that the optimizer holds the copied parameters."""
         plugins = self._arguments["plugins"]
-        kept: dict[int, Any] = {id(each): each for each in plugins if inspect.ismodule(each)}
+        memo: dict[int, Any] = {id(each): each for each in plugins if inspect.ismodule(each)}
         copies = {}
         for name, value in self._arguments.items():
             try:
-                # val= may be the training data, whose pass a validation must not disturb.
-                copies[name] = copy.deepcopy(value, {} if name == "val" else kept)
+                # val= may be the same object as data=. A separate copy keeps them independent.
+                copies[name] = copy.deepcopy(value, {} if name == "val" else memo)
             except Exception as error:
                 raise UsageError(
                     f"check_plugin() copies {name}= for each of its runs, and cannot: {error}. "
@@ -80,8 +82,8 @@ class Bench:
         if "resume" not in changes:
             self.clear()
         recorder = Recorder()
-        tried = [] if plugin is None else [plugin]
-        arguments["plugins"] = [recorder, *arguments["plugins"], *tried, *probes]
+        tested = [] if plugin is None else [plugin]
+        arguments["plugins"] = [recorder, *arguments["plugins"], *tested, *probes]
         with self._running(seed):
             state = hookfit.fit(**arguments)
         generators = {"torch": torch.get_rng_state(), "random": random.getstate()[1]}
@@ -109,24 +111,26 @@ class Bench:
     def _running(self, seed: int) -> Iterator[None]:
         os.chdir(self.folder)
         _seed(seed)
-        self.unsettled = []
-        with settings_restored(self.unsettled):
+        self.changed_settings = []
+        with settings_restored(self.changed_settings):
             yield
 
     @cached_property
     def reference(self) -> Outcome:
-        """An unbroken run of a new instance."""
+        """An uninterrupted run with a new instance of the plugin."""
         return self.fit(self.new_plugin())
 
     @cached_property
-    def twin(self) -> Outcome:
-        """The same again."""
+    def repeated(self) -> Outcome:
+        """A second run like `reference`, to find values that differ from run to run."""
         return self.fit(self.new_plugin())
 
     def differences(self, one: Values, other: Values) -> list[Key]:
-        """Without what differs even between twin runs, which is taken to come from a clock."""
-        unsteady = set(map(kind_of, differing(self.reference.all_values(), self.twin.all_values())))
-        return [key for key in differing(one, other) if kind_of(key) not in unsteady]
+        """The keys whose values differ, except those that differ in any two runs, such as times."""
+        always_differ = set(
+            map(kind_of, differing(self.reference.all_values(), self.repeated.all_values()))
+        )
+        return [key for key in differing(one, other) if kind_of(key) not in always_differ]
 
 
 def _seed(seed: int) -> None:
@@ -137,7 +141,7 @@ def _seed(seed: int) -> None:
 
 
 def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A problem that reaches every hook, with short batches, windows and random layers."""
+    """Fill in a problem that calls every hook, with dropout, accumulation and a short batch."""
     _seed(0)
     layers = nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 3)
     inputs = torch.randn(26, 6)

@@ -27,19 +27,22 @@ def safe_in_evaluate(bench: Bench, observer: bool) -> None:
         plain = _without_plugin(bench, function, trained, seed=1)
         if plain is None and function is predict:  # A forward= may give no prediction.
             continue
-        steady = plain is not None and not differing(
+        is_deterministic = plain is not None and not differing(
             plain, _without_plugin(bench, function, trained, seed=2) or {}
         )
         for plugin, when in ((bench.new_plugin(), "a new instance"), (used, "a used instance")):
             situation = f"in {name} with {when}"
-            before = _lasting(trained, used)
-            results = [_try(bench, function, plugin, trained, seed, situation) for seed in (1, 2)]
-            if changed := bench.differences(before, _lasting(trained, used)):
+            before = _weights_and_state(trained, used)
+            results = [
+                _infer_and_check(bench, function, plugin, trained, seed, situation)
+                for seed in (1, 2)
+            ]
+            if changed := bench.differences(before, _weights_and_state(trained, used)):
                 raise Fault(
                     f"{situation}, it changed {name_of(changed[0])}. Check state.training in batch "
                     "hooks, and put back whatever a run_validation wrapper swaps in."
                 )
-            if steady and differing(*results):
+            if is_deterministic and differing(*results):
                 raise Fault(
                     f"{situation}, the result is random. Check state.training before you augment "
                     "a batch or add noise."
@@ -56,15 +59,15 @@ def _without_plugin(
 ) -> Values | None:
     try:
         return flatten(bench.infer(function, None, model, seed))
-    except Exception:  # The problem may need the plugin.
+    except Exception:  # The caller's problem may not run without the plugin.
         return None
 
 
-def _lasting(model: nn.Module, plugin: Any) -> Values:
+def _weights_and_state(model: nn.Module, plugin: Any) -> Values:
     return flatten({WEIGHT: get_weights(model), SAVED: saved_state(plugin)})
 
 
-def _try(
+def _infer_and_check(
     bench: Bench,
     function: Callable[..., Any],
     plugin: Any,
@@ -72,6 +75,7 @@ def _try(
     seed: int,
     situation: str,
 ) -> Values:
+    """Call `function`, and raise a Fault if it fails, leaves something behind or writes a file."""
     leftovers, files = Leftovers(model, bench.folder), written_files(bench.folder)
     try:
         result = bench.infer(function, plugin, model, seed)
@@ -81,7 +85,7 @@ def _try(
             "optimizers, and in predict() there is no loss. Set attributes in __init__ too, and "
             "check state.training."
         ) from error
-    left = [f"{name} changed" for name in bench.unsettled] + leftovers.find()
+    left = [f"{name} changed" for name in bench.changed_settings] + leftovers.find()
     if left:
         raise Fault(
             f"{situation}, it left {' and '.join(left[:3])}. There is no on_fit_end there: "

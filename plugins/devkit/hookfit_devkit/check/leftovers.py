@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import nn
 
-_GRACE_S = 1.0  # For a thread that has been told to end.
+_JOIN_TIMEOUT_S = 1.0  # How long to wait for a thread that is still ending.
 
-Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+Setting = tuple[Callable[[], object], Callable[[Any], object]]  # A getter and a setter.
 
 
-def _attribute(owner: Any, name: str) -> Setting:
+def _attribute(owner: object, name: str) -> Setting:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
@@ -33,7 +33,7 @@ def _contents(table: dict[Any, Any]) -> Setting:
 
 
 def _settings() -> dict[str, Setting]:
-    backends: Any = torch.backends  # Its modules are replaced at import, which mypy cannot follow.
+    backends: Any = torch.backends  # mypy does not know its attributes: torch sets them at import.
     settings: dict[str, Setting] = {
         "torch's gradient mode": (torch.is_grad_enabled, torch.set_grad_enabled),
         "torch's default dtype": (torch.get_default_dtype, torch.set_default_dtype),
@@ -63,7 +63,7 @@ def _settings() -> dict[str, Setting]:
         if name.startswith("_global") and name.endswith("_hooks"):
             settings[f"torch's{name.replace('_', ' ')}"] = _contents(table)
     for number in signal.Signals:
-        if signal.getsignal(number) is not None:  # None is a handler that Python cannot put back.
+        if signal.getsignal(number) is not None:  # None: set outside Python, so not restorable.
             settings[f"the handler of {number.name}"] = (
                 partial(signal.getsignal, number),
                 partial(signal.signal, number),
@@ -73,7 +73,7 @@ def _settings() -> dict[str, Setting]:
 
 @contextmanager
 def settings_restored(changed: list[str]) -> Iterator[None]:
-    """Put the process's settings back afterwards, and add the names of those to `changed`."""
+    """Restore the global settings afterwards. Append the name of each changed one to `changed`."""
     before = [(name, read, write, read()) for name, (read, write) in _settings().items()]
     try:
         yield
@@ -85,7 +85,7 @@ def settings_restored(changed: list[str]) -> Iterator[None]:
 
 
 class Leftovers:
-    """Made before a run, to list what is there after it and was not before."""
+    """Create this before a run. `find` then lists the hooks, threads and files that it left."""
 
     def __init__(self, model: nn.Module, folder: Path) -> None:
         self._model, self._folder = model, folder
@@ -94,14 +94,14 @@ class Leftovers:
         self._files = _open_files(folder)
 
     def find(self) -> list[str]:
-        if self._held():
-            gc.collect()  # A loader's workers end when the loader goes.
+        if self._threads_and_files():
+            gc.collect()  # A DataLoader's workers end only when the loader is collected.
             for thread in set(threading.enumerate()) - self._threads:
                 with suppress(RuntimeError):  # A thread that Python did not start.
-                    thread.join(_GRACE_S)
-        return [*sorted(_attached(self._model) - self._attached), *self._held()]
+                    thread.join(_JOIN_TIMEOUT_S)
+        return [*sorted(_attached(self._model) - self._attached), *self._threads_and_files()]
 
-    def _held(self) -> list[str]:
+    def _threads_and_files(self) -> list[str]:
         threads = set(threading.enumerate()) - self._threads
         files = _open_files(self._folder).items() - self._files.items()
         return [
@@ -111,6 +111,7 @@ class Leftovers:
 
 
 def _attached(model: nn.Module) -> set[str]:
+    """Describe each torch hook and each replaced forward method in the model."""
     found = set()
     for path, module in model.named_modules():
         where = f"the module {path!r}" if path else "the model"
@@ -143,7 +144,7 @@ def _open_files(folder: Path) -> dict[int, str]:
 
 
 def written_files(folder: Path) -> dict[str, tuple[int, int]]:
-    """The size and time of each file in `folder`, by its path there."""
+    """The size and modification time of each file in `folder`, by relative path."""
     return {
         path.relative_to(folder).as_posix(): (path.stat().st_size, path.stat().st_mtime_ns)
         for path in folder.rglob("*")

@@ -1,4 +1,4 @@
-"""What a run ended with, and where two runs differ."""
+"""Collecting the results of a run, and comparing those of two runs."""
 
 import dataclasses
 import inspect
@@ -12,20 +12,20 @@ from torch import Tensor, nn
 
 from hookfit import Record, State, get_weights, hookimpl
 
-Place = tuple[int, int, bool]  # Epoch, step, and whether the epoch is open.
-Key = tuple[Any, ...]
+Place = tuple[int, int, bool]  # state.epoch, state.step and state.in_epoch.
+Key = tuple[Any, ...]  # The path to a value in nested containers.
 Values = dict[Key, Any]
 
-# The first part of a Key, worded for messages.
+# Each Key starts with one of these. They are worded to be read in error messages.
 TRAINING = STEPS, WEIGHT, OPTIMIZER = "the number of steps", "the weight", "the optimizer"
 SAVED, ATTRIBUTE = "its state_dict()", "its attribute"
 
-_DEEPEST = 12
+_MAX_DEPTH = 12
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath)
 
 
 class Recorder:
-    """Notes every record of a run, and every place where it could have been stopped."""
+    """Collects a run's records, and the places where it could have been stopped."""
 
     def __init__(self) -> None:
         self.records: list[Record] = []
@@ -64,7 +64,7 @@ class Outcome:
         )
 
     def all_values(self, earlier: Collection[Record] = ()) -> Values:
-        """With the records, after those of the `earlier` parts of a resumed run."""
+        """`values` and the records. `earlier` holds the records from before a resume."""
         return self.values | flatten({"the record": [*earlier, *self.records]})
 
 
@@ -72,7 +72,7 @@ def saved_state(plugin: Any) -> Any:
     return plugin.state_dict() if hasattr(plugin, "state_dict") else None
 
 
-def _public_attributes(plugin: Any) -> dict[str, Any]:
+def _public_attributes(plugin: object) -> dict[str, object]:
     names = [*getattr(plugin, "__dict__", ()), *getattr(plugin, "__slots__", ())]
     return {
         name: getattr(plugin, name, None)
@@ -81,7 +81,7 @@ def _public_attributes(plugin: Any) -> dict[str, Any]:
     }
 
 
-def flatten(tree: Any) -> Values:
+def flatten(tree: object) -> Values:
     """The tensors, weights and plain values in `tree`, by path. Other objects are left out."""
     return dict(_leaves(tree, ()))
 
@@ -91,7 +91,7 @@ def _leaves(value: Any, path: Key) -> Iterator[tuple[Key, Any]]:
         yield path, value.detach().cpu().to_dense().clone()
     elif isinstance(value, _PLAIN):
         yield path, value
-    elif len(path) >= _DEEPEST or isinstance(value, (type, State)):
+    elif len(path) >= _MAX_DEPTH or isinstance(value, (type, State)):
         return
     elif isinstance(value, nn.Module):
         yield from _leaves(get_weights(value), path)
@@ -118,7 +118,7 @@ def differing(one: Values, other: Values) -> list[Key]:
     ]
 
 
-def _same(one: Any, other: Any) -> bool:
+def _same(one: object, other: object) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         alike = one.shape == other.shape and one.dtype == other.dtype
         return alike and bool(torch.all((one == other) | (one.isnan() & other.isnan())))
@@ -128,16 +128,17 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def kind_of(key: Key) -> Key:
-    """A path without its positions, so that one key stands for a value in all records."""
+    """The key without list indices, so that it is the same for `train/loss` in every record."""
     return tuple(part for part in key if not isinstance(part, int))
 
 
 def name_of(key: Key) -> str:
-    """A path in words: `the record 2 'train/loss'`."""
+    """The key as text for a message: `the record 2 'train/loss'`."""
     return " ".join([key[0], *map(repr, key[1:])])
 
 
 def contrast(key: Key, found: Values, expected: Values) -> str:
+    """Describe how the value at `key` differs."""
     if isinstance(found.get(key), Tensor) and isinstance(expected.get(key), Tensor):
         return f"{name_of(key)} differs"
     shown = [f"{values[key]!r:.60}" if key in values else "absent" for values in (found, expected)]

@@ -1,4 +1,4 @@
-"""Plugins that run beside the one on trial: to stop its run, break it, or watch its graphs."""
+"""Plugins that run beside the tested one, to stop the run, raise an error or watch its graphs."""
 
 import gc
 import weakref
@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hookfit import State, get_weights, hookimpl, snapshot
+from hookfit import Output, State, get_weights, hookimpl, snapshot
 from hookfit_devkit.check.outcome import Place, Values, differing, flatten, place_of
 
 _SEARCH_DEPTH = 6
@@ -48,7 +48,7 @@ class Break:
         self.moment, self.kind = moment, kind
         self.raised = False
 
-    def _reach(self, moment: str) -> None:
+    def _raise_if_due(self, moment: str) -> None:
         if moment == self.moment and not self.raised:
             self.raised = True
             raise self.kind(self)
@@ -61,37 +61,37 @@ class Break:
 
     @hookimpl(trylast=True)  # The tested plugin must be set up before the error.
     def on_fit_setup(self) -> None:
-        self._reach("another plugin's on_fit_setup")
+        self._raise_if_due("another plugin's on_fit_setup")
 
     @hookimpl(trylast=True)  # The tested plugin must have started before the error.
     def on_fit_start(self) -> None:
-        self._reach("another plugin's on_fit_start")
+        self._raise_if_due("another plugin's on_fit_start")
 
     @hookimpl(wrapper=True, trylast=True)  # The error must pass through every other wrapper.
-    def run_forward(self, state: State) -> Generator[None, Any, Any]:
+    def run_forward(self, state: State) -> Generator[None, Output, Output]:
         output = yield
         if not state.training:
-            self._reach("a validation")
+            self._raise_if_due("a validation")
         elif state.step >= 2:
-            self._reach("a forward pass")
+            self._raise_if_due("a forward pass")
         return output
 
     @hookimpl(wrapper=True, trylast=True)  # The error must pass through every other wrapper.
-    def run_backward(self, state: State) -> Generator[None, Any, Any]:
+    def run_backward(self, state: State) -> Generator[None, object, object]:
         result = yield
         if state.step >= 2:
-            self._reach("a backward pass")
+            self._raise_if_due("a backward pass")
         return result
 
 
 class WatchSwaps:
-    """Listed first, it notes weights that a failed validation does not put back."""
+    """Notes whether a failed validation leaves the model with other weights than before."""
 
     def __init__(self) -> None:
         self.swapped = False
 
     @hookimpl(wrapper=True, tryfirst=True)  # Outermost, so that every other wrapper has ended.
-    def run_validation(self, state: State) -> Generator[None, Any, Any]:
+    def run_validation(self, state: State) -> Generator[None, object, object]:
         before: Values = flatten(get_weights(state.model))
         try:
             return (yield)
@@ -101,21 +101,22 @@ class WatchSwaps:
 
 
 class _Mark:
-    """Hung on the nodes of a graph, it lives as long as any of them."""
+    """Stored in every node of an autograd graph, so it lives until the whole graph is freed."""
 
 
 class WatchGraphs:
     """Notes whether a graph outlives its step, and which of the plugin's attributes holds one."""
 
-    def __init__(self, plugin: Any) -> None:
-        # Not an attribute: a lone @hookimpl function would count as a hook of this object.
+    def __init__(self, plugin: object) -> None:
+        # The plugin may be a lone @hookimpl function. As an attribute, that would become a hook
+        # of this object, so it is kept inside a partial.
         self._find_holder = partial(_holder, plugin, "self", _SEARCH_DEPTH)
         self.outlived = False
         self.holder: str | None = None
         self._marks: weakref.WeakSet[_Mark] = weakref.WeakSet()
 
     @hookimpl(wrapper=True)
-    def run_backward(self, loss: Tensor) -> Generator[None, Any, Any]:
+    def run_backward(self, loss: Tensor) -> Generator[None, object, object]:
         self._marks.add(_marked(loss))
         return (yield)
 
@@ -132,7 +133,7 @@ def _marked(loss: Tensor) -> _Mark:
     pending: list[Any] = [loss.grad_fn]
     while pending:
         node = pending.pop()
-        # A node without sources belongs to a parameter, and may serve many steps.
+        # Skip nodes without inputs: they accumulate a parameter's gradient and outlive the step.
         if node is not None and node not in seen and node.next_functions:
             seen.add(node)
             node.metadata["check_plugin"] = mark
@@ -140,7 +141,7 @@ def _marked(loss: Tensor) -> _Mark:
     return mark
 
 
-def _holder(value: Any, path: str, depth: int, seen: dict[int, Any]) -> str | None:
+def _holder(value: object, path: str, depth: int, seen: dict[int, object]) -> str | None:
     """The path to a tensor with a graph, such as `self.losses[0]`."""
     if isinstance(value, Tensor):
         return path if value.grad_fn is not None else None

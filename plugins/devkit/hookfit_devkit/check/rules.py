@@ -1,4 +1,4 @@
-"""The checks, in the order that tells a cause from its effects."""
+"""`check_plugin`: its arguments, and the order of its checks."""
 
 import functools
 import inspect
@@ -39,6 +39,7 @@ def check_plugin(
         check_plugin(CountPixels, observer=True, model=small_cnn, data=image_batches)
     """
     __tracebackhide__ = True
+    # One fault often fails later checks too, so the most basic checks come first.
     checks: dict[str, Callable[[Bench], None]] = {
         "hooks": training.valid_hooks,
         "graphs": training.no_graphs,
@@ -57,7 +58,7 @@ def check_plugin(
         )
     skip = [skip] if isinstance(skip, str) else skip
     _check_arguments(skip, checks, arguments)
-    # Seeding reaches every accelerator, whichever one the runs use.
+    # torch.manual_seed also seeds the accelerator, even if the runs use only the CPU.
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     with hookfit.preserve_rng(accelerator or "cpu"), _scratch_folder() as folder:
         bench = Bench(build, arguments, folder)
@@ -113,8 +114,8 @@ def _check_arguments(
     for name in skip:
         if name not in checks:
             raise UsageError(f"skip= has {name!r}. The checks are: {', '.join(checks)}.")
-    ours = ("run_dir", "resume")
-    taken = [name for name in inspect.signature(hookfit.fit).parameters if name not in ours]
+    reserved = ("run_dir", "resume")
+    taken = [name for name in inspect.signature(hookfit.fit).parameters if name not in reserved]
     for name in arguments:
         if name not in taken:
             raise UsageError(

@@ -49,7 +49,7 @@ def valid_hooks(bench: Bench) -> None:
 def no_graphs(bench: Bench) -> None:
     plugin = bench.new_plugin()
     bench.fit(plugin, probes=[watch := WatchGraphs(plugin)])
-    if watch.holder or (watch.outlived and not _outlive_anyway(bench)):
+    if watch.holder or (watch.outlived and not _graphs_outlive_without_plugin(bench)):
         raise Fault(
             f"{watch.holder or 'something'} holds a tensor with its autograd graph after the step "
             "has ended, which keeps its memory too. Store tensor.detach() or tensor.item(), or "
@@ -57,17 +57,17 @@ def no_graphs(bench: Bench) -> None:
         )
 
 
-def _outlive_anyway(bench: Bench) -> bool:
+def _graphs_outlive_without_plugin(bench: Bench) -> bool:
     watch = WatchGraphs(None)
     try:
         bench.fit(None, probes=[watch])
-    except Exception:  # The problem may need the plugin.
+    except Exception:  # The caller's problem may not run without the plugin.
         return False
     return watch.outlived
 
 
 def repeatable(bench: Bench) -> None:
-    expected, found = bench.reference.all_values(), bench.twin.all_values()
+    expected, found = bench.reference.all_values(), bench.repeated.all_values()
     for key in differing(expected, found):
         if key[0] in TRAINING:
             raise Fault(
@@ -80,7 +80,7 @@ def repeatable(bench: Bench) -> None:
 def _compare(bench: Bench, found: Values, situation: str, advice: str) -> None:
     expected = bench.reference.all_values()
     if keys := bench.differences(expected, found):
-        # The plugin's own values are nearer to the cause than the weights are.
+        # Report a difference in the plugin's own state first: it is the likelier cause.
         key = min(keys, key=lambda key: key[0] not in (SAVED, ATTRIBUTE))
         if key[0] == ATTRIBUTE:
             advice += " If the attribute is no result of the run, start its name with _."
@@ -105,7 +105,7 @@ def starts_clean(bench: Bench) -> None:
 
 
 def resumes_exactly(bench: Bench) -> None:
-    """One run is stopped again and again, and a new instance takes over each time."""
+    """Stop one run at many places, and resume it with a new instance of the plugin each time."""
     last_step = bench.reference.places[-1][1] if bench.reference.places else 0
     places = [place for place in bench.reference.places if place[1] < last_step]
     if len(places) > _MOST_STOPS:
@@ -119,11 +119,12 @@ def resumes_exactly(bench: Bench) -> None:
         for place in places:
             plugin, stop = bench.new_plugin(), Stop(place)
             outcome = bench.fit(plugin, probes=[stop], **resume)
-            if stop.snapshot is None:  # It has strayed, and ended before this place.
+            if stop.snapshot is None:  # The run differs from the reference: it never got here.
                 break
             _check_storable(saved_state(plugin))
             records += outcome.records
-            resume = {"resume": stop.snapshot, "seed": 2}  # A new process has other generators.
+            # Another seed, because a new process would start with other random states.
+            resume = {"resume": stop.snapshot, "seed": 2}
         else:
             outcome = bench.fit(bench.new_plugin(), **resume)
     _compare(
@@ -152,7 +153,7 @@ def cleans_up(bench: Bench) -> None:
     plugin = bench.new_plugin()
     breaks = [Break(None, RuntimeError), *(Break(moment, RuntimeError) for moment in Break.MOMENTS)]
     for breaker in (*breaks, Break("a validation", KeyboardInterrupt)):
-        _end_once(bench, plugin, breaker)
+        _check_ending(bench, plugin, breaker)
     _compare(
         bench,
         bench.fit(plugin).all_values(),
@@ -161,7 +162,8 @@ def cleans_up(bench: Bench) -> None:
     )
 
 
-def _end_once(bench: Bench, plugin: Any, breaker: Break) -> None:
+def _check_ending(bench: Bench, plugin: Any, breaker: Break) -> None:
+    """Let `breaker` end a run, and raise a Fault if the plugin did not clean up."""
     cause = "Ctrl-C" if breaker.kind is KeyboardInterrupt else "an error"
     situation = f"after {cause} in {breaker.moment}" if breaker.moment else "after a whole run"
     arguments, swaps = bench.arguments(), WatchSwaps()
@@ -186,7 +188,7 @@ def _end_once(bench: Bench, plugin: Any, breaker: Break) -> None:
         if breaker.raised:
             raise Fault(f"{situation}, the run went on. Raise again whatever a wrapper catches.")
     del arguments
-    left = [f"{name} changed" for name in bench.unsettled] + leftovers.find()
+    left = [f"{name} changed" for name in bench.changed_settings] + leftovers.find()
     if swaps.swapped:
         left.append("other weights in the model")
     if left:
