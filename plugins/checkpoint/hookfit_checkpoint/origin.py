@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from hookfit import ResumeError, State
+from hookfit.toolkit import same_run
 from hookfit_checkpoint import manifest as manifests
 from hookfit_checkpoint import store
 from hookfit_checkpoint.contents import read_snapshot
@@ -45,10 +46,11 @@ def choose(resume: str | Path, run_dir: Path, monitor: Mapping[str, Any] | None)
 
 def of_resumed(state: State, found: Mapping[Path, Manifest]) -> Origin | None:
     """The checkpoint of the very point that `fit(resume=...)` goes on from, if there is one."""
-    clocks = [record["elapsed_s"] for record in state.history]  # They tell runs apart.
     for folder in (folder for folder, each in found.items() if each["step"] == state.step):
         with suppress(ResumeError, OSError):
-            if [each["elapsed_s"] for each in read_snapshot(folder)[0]["history"]] == clocks:
+            saved = read_snapshot(folder)[0]
+            records, run_id = saved["history"], saved.get("run_id")  # Version 1 has no run_id.
+            if len(records) == len(state.history) and same_run(state, records, run_id=run_id):
                 return Origin(folder, found[folder])
     return None
 

@@ -1,6 +1,6 @@
 """The plugin."""
 
-import numbers
+import math
 import os
 import sys
 import warnings
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hookfit import HookfitWarning, Monitor, Record, State, UsageError, hookimpl, snapshot
+from hookfit.toolkit import check_listed_once, check_number
 from hookfit_checkpoint import contents, lock, origin, store
 from hookfit_checkpoint.saver import Saver, together
 from hookfit_checkpoint.schedule import Schedule
@@ -56,12 +57,15 @@ class Checkpoint:
         trainable_only: bool = False,
         background: bool = False,
     ) -> None:
-        self.every_epochs = _number("every_epochs", every_epochs)
-        self.every_steps = _number("every_steps", every_steps)
-        self.every_minutes = _number("every_minutes", every_minutes, float)
-        self.keep = _number("keep", keep)
-        if type(keep_best) is not int or keep_best < 0:
-            raise UsageError(f"Checkpoint(keep_best={keep_best!r}) needs a whole number from 0.")
+        self.every_epochs = _count_or_none("every_epochs", every_epochs)
+        self.every_steps = _count_or_none("every_steps", every_steps)
+        if every_minutes is not None:
+            every_minutes = check_number(
+                "every_minutes", every_minutes, above=0, at_most=math.inf, owner="Checkpoint"
+            )
+        self.every_minutes = every_minutes
+        self.keep = _count_or_none("keep", keep)
+        keep_best = check_number("keep_best", keep_best, whole=True, at_least=0, owner="Checkpoint")
         if monitor is None and (mode is not None or keep_best > 1):
             ignored = f"mode={mode!r}" if mode is not None else f"keep_best={keep_best}"
             raise UsageError(f"Checkpoint({ignored}) would be ignored. Pass monitor= as well.")
@@ -84,25 +88,29 @@ class Checkpoint:
         """`run_dir/best.safetensors`, or None before the monitor has had a value."""
         return self._saver.paths[1] if hasattr(self, "_saver") else None
 
+    # First, so that its cleanup runs last: that cleanup may end the process with a held signal.
     @hookimpl(tryfirst=True)
     def transform_model(self, state: State) -> None:
         if state.training:
-            self._signals = Signals(state.add_cleanup)  # This early, its cleanup is the last.
+            self._signals = Signals(state.add_cleanup)
 
+    # First, because another hook may hide the DataLoader in a generator or a closure.
     @hookimpl(tryfirst=True)
     def transform_data(self, state: State, data: Any) -> None:
         for undo in shield_workers(data) if state.optimizers else ():
             state.add_cleanup(undo)
 
+    # First, so that run_dir exists and is locked before any other plugin writes there.
     @hookimpl(tryfirst=True)
     def on_fit_setup(self, state: State) -> None:
         if self.monitor:
             self.monitor.check(state)
-        if sum(isinstance(each, Checkpoint) for each in state.hooks.plugins.values()) > 1:
-            raise UsageError(
-                "A run takes one Checkpoint, and this has several. One does it all: "
-                "Checkpoint(every_steps=500, monitor='val/loss') keeps the newest and the best."
-            )
+        check_listed_once(
+            state,
+            Checkpoint,
+            "A run takes one Checkpoint: Checkpoint(every_steps=500, monitor='val/loss') keeps "
+            "both the newest and the best.",
+        )
         run_dir = state.run_dir.absolute()
         files = store.Store(run_dir, self.keep, self.keep_best)
         together(state.world, lambda: self._occupy(state, run_dir, files))
@@ -147,6 +155,7 @@ class Checkpoint:
         weights = with_frozen(state.model, saved["model"], left_out, found.folder)
         return {**saved, "model": weights}
 
+    # Last, to see the model after other hooks have frozen its layers or loaded weights.
     @hookimpl(trylast=True)
     def on_fit_start(self, state: State) -> None:
         if self._origin:
@@ -168,13 +177,14 @@ class Checkpoint:
     def on_epoch_end(self, state: State) -> None:
         self._schedule.epoch_ended(state)
 
-    @hookimpl(trylast=True)
+    @hookimpl
     def get_stop_reason(self) -> str | None:
         # The engine shares a stop between processes, so these need no exchange of their own.
         if self._signals.pending:
             return self._signals.pending.name
         return _FAILED if self.background and self._saver.has_failed else None
 
+    # Last, so that loggers have written this step before a checkpoint of it exists.
     @hookimpl(trylast=True)
     def on_save_point(self, state: State) -> None:
         if self._saver.frozen:
@@ -195,6 +205,7 @@ class Checkpoint:
         self._saved_at = _place(state)
         self._schedule.saved(state)
 
+    # First, so that the last save is done before other hooks read it or change the weights.
     @hookimpl(tryfirst=True)
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
         if error is None and self._saved_at != _place(state):
@@ -240,11 +251,7 @@ def _say(state: State, text: str) -> None:
     state.print(text, file=sys.stderr)
 
 
-def _number(name: str, value: Any, kind: type = int) -> Any:
-    wanted = numbers.Integral if kind is int else numbers.Real
+def _count_or_none(name: str, value: object) -> int | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, wanted) or not float(value) > 0:
-        number = "a whole number" if kind is int else "a number"
-        raise UsageError(f"Checkpoint({name}={value!r}) needs {number} above 0, or None.")
-    return kind(value)
+    return check_number(name, value, whole=True, above=0, owner="Checkpoint")

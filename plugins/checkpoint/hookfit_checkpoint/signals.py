@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from hookfit.toolkit import find_inside
+
 _HELD = [
     getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)
 ]
@@ -112,23 +114,12 @@ def shield_workers(data: Any) -> Iterator[Callable[[], object]]:
 
     The step or the validation that is under way needs their batches to reach a save.
     """
-    for loader in _loaders(data, depth=3) if _in_main_thread() else ():
+    for loader in find_inside(data, DataLoader).values() if _in_main_thread() else ():
         if loader.num_workers and not isinstance(loader.worker_init_fn, _Shield):
             loader.worker_init_fn = shield = _Shield(loader.worker_init_fn)
             # At exit multiprocessing ends its children with SIGTERM and waits for them, so the
             # shield must drop before that, even in a run that was never finished.
             yield multiprocessing.util.Finalize(None, shield.drop, (loader,), exitpriority=0)
-
-
-def _loaders(value: Any, depth: int) -> Iterator[DataLoader[Any]]:
-    if isinstance(value, DataLoader):
-        yield value
-    elif depth:
-        inner = value.values() if isinstance(value, dict) else value
-        if not isinstance(value, (list, tuple, dict)):
-            inner = getattr(value, "__dict__", {}).values()
-        for child in inner if len(inner) <= 64 else ():
-            yield from _loaders(child, depth - 1)
 
 
 class _Shield:
