@@ -1,4 +1,4 @@
-"""What the files of a checkpoint hold: a snapshot laid out as tensors, and read back."""
+"""Turning a snapshot into the contents of safetensors files, and reading it back."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -22,14 +22,14 @@ _TREE = "tree"
 
 @dataclass
 class Contents:
-    """One file that is yet to be written. `tree` is the JSON that goes into it as a tensor."""
+    """What one file will hold. `tree` is written as JSON text, in a tensor of bytes."""
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
     tree: Any = None
 
-    def copied(self, spare: dict[str, Tensor]) -> "Contents":
-        return Contents(tensorfile.copied(self.tensors, spare), self.metadata, self.tree)
+    def copied(self, buffers: dict[str, Tensor]) -> "Contents":
+        return Contents(tensorfile.copied(self.tensors, buffers), self.metadata, self.tree)
 
     def write(self, path: Path, cancelled: Event) -> dict[str, int]:
         tensors = dict(self.tensors)
@@ -40,7 +40,7 @@ class Contents:
 
 
 def of_weights(weights: Mapping[str, Any], frozen: Mapping[str, int]) -> Contents:
-    """Weights under their own names. Those in `frozen` are stood in for by their checksums."""
+    """A file of weights under their own names. Of those in `frozen` it holds only checksums."""
     kept = {name: value for name, value in weights.items() if name not in frozen}
     plain = {name: value.detach() for name, value in kept.items() if tensorfile.is_storable(value)}
     others = {name: value for name, value in kept.items() if name not in plain}
@@ -56,7 +56,7 @@ def of_snapshot(saved: Mapping[str, Any], frozen: Mapping[str, int]) -> dict[str
 
 def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     """The weights in a file, and the checksums of the frozen ones that it leaves out."""
-    with _understanding(path):
+    with _errors_as_damage(path):
         tensors, metadata = tensorfile.read(path)
         weights = {name: each for name, each in tensors.items() if not name.startswith(_EXTRA)}
         weights |= decode(json.loads(metadata.get(_EXTRA, "{}")), tensors)
@@ -65,14 +65,14 @@ def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
 
 def read_snapshot(folder: Path) -> tuple[dict[str, Any], dict[str, int]]:
     weights, frozen = read_weights(folder / MODEL)
-    with _understanding(folder / STATE):
+    with _errors_as_damage(folder / STATE):
         tensors, _ = tensorfile.read(folder / STATE)
         tree = json.loads(tensorfile.to_bytes(tensors[_TREE]))
         return {**decode(tree, tensors), "model": weights}, frozen
 
 
 @contextmanager
-def _understanding(path: Path) -> Iterator[None]:
+def _errors_as_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (SafetensorError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as e:

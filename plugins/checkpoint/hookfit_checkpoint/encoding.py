@@ -1,11 +1,11 @@
-"""Trees of plain values as JSON and tensors, and back with the same types. No pickle."""
+"""Encoding nested values as JSON plus tensors, and decoding them to the same types. No pickle."""
 
 import base64
 import importlib
 import math
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +31,17 @@ _COMPRESSED = {"torch.sparse_csr": torch.sparse_csr, "torch.sparse_csc": torch.s
 class _Unstorable(Exception):
     def __init__(self, what: str) -> None:
         self.what = what
-        self.path: list[Any] = []
+        self.path: list[object] = []  # The keys that lead to the value, innermost first.
 
 
-def encode(tree: Any, label: str, prefix: str = "") -> tuple[Any, dict[str, Tensor]]:
-    """What `json.dumps` takes, and the tensors that it refers to. These are not copies.
+def encode(tree: object, label: str, prefix: str = "") -> tuple[Any, dict[str, Tensor]]:
+    """Return `tree` in a form that `json.dumps` accepts, and the tensors that it names.
+
+    The tensors are not copied.
 
     Args:
-        label: What an error calls the tree.
-        prefix: Starts the name of each tensor.
+        label: The tree's name in error messages.
+        prefix: The start of each tensor's name.
     """
     encoder = _Encoder(prefix)
     try:
@@ -56,7 +58,7 @@ class _Encoder:
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         self.tensors: dict[str, Tensor] = {}
-        self._names: dict[Any, str] = {}
+        self._names: dict[tuple[object, ...], str] = {}
 
     def visit(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -79,12 +81,12 @@ class _Encoder:
             return self._tensor(value.detach())
         return self._leaf(value)
 
-    def _items(self, items: Any, depth: int) -> list[Any]:
+    def _items(self, items: Collection[object], depth: int) -> list[Any]:
         if set(map(type, items)) <= _AS_IS:
             return list(items)
         return self._children(enumerate(items), depth)
 
-    def _children(self, pairs: Any, depth: int) -> list[Any]:
+    def _children(self, pairs: Iterable[tuple[object, object]], depth: int) -> list[Any]:
         children = []
         for key, child in pairs:
             try:
@@ -104,7 +106,7 @@ class _Encoder:
 
     def _tensor(self, tensor: Tensor) -> Any:
         if tensor.is_sparse:
-            # Coalescing would change the order of later sums.
+            # Stored uncoalesced: coalescing would change the rounding of later sums.
             parts = [self._tensor(tensor._indices()), self._tensor(tensor._values())]
             return _tag("sparse", parts, shape=list(tensor.shape), coalesced=tensor.is_coalesced())
         if str(tensor.layout) in _COMPRESSED:
@@ -118,7 +120,7 @@ class _Encoder:
             )
         more = {}
         if not tensor.is_contiguous():
-            # Fused optimizers need their state laid out as the parameter is.
+            # Keep the memory layout: fused optimizers need their state to match the parameter's.
             strides = tensor.stride()
             more["order"] = sorted(range(len(strides)), key=lambda dim: -strides[dim])
             tensor = tensor.permute(more["order"])
@@ -148,15 +150,15 @@ class _Encoder:
         raise _Unstorable(f"a {kind.__qualname__}" + (f" of {value.dtype}" if is_array else ""))
 
 
-def _tag(kind: str, value: Any, **more: Any) -> dict[str, Any]:
+def _tag(kind: str, value: object, **more: object) -> dict[str, Any]:
     return {"$": kind, "value": value, **more}
 
 
 def decode(node: Any, tensors: Mapping[str, Tensor], depth: int = 0) -> Any:
-    """The tree that `encode` was given. What it did not write raises a builtin error."""
+    """The inverse of `encode`. Malformed input raises ValueError, KeyError or the like."""
     if not isinstance(node, (list, dict)):
         return node
-    if depth > 2 * MAX_DEPTH + 8:  # A tagged container takes two levels.
+    if depth > 2 * MAX_DEPTH + 8:  # A tuple or set takes two levels of JSON.
         raise ValueError(f"its values are nested over {MAX_DEPTH} levels deep")
     if isinstance(node, list):
         return [decode(item, tensors, depth + 1) for item in node]

@@ -1,4 +1,4 @@
-"""One live run in a folder. The system holds the lock, so it ends with the process."""
+"""Keeping a second run out of a folder. The operating system frees the lock if a process dies."""
 
 import errno
 import gc
@@ -20,7 +20,7 @@ def acquire(run_dir: Path) -> IO[bytes]:
     file = (run_dir / _NAME).open("a+b", buffering=0)
     try:
         if not _try_lock(file):
-            gc.collect()  # A run of this process that was dropped without finish() is dead too.
+            gc.collect()  # The holder may be a run of this process, dropped without finish().
             if not _try_lock(file):
                 file.close()
                 raise UsageError(
@@ -55,11 +55,11 @@ def _try_lock(file: IO[bytes]) -> bool:
     return True
 
 
-def _let_go() -> None:
+def _close_inherited_locks() -> None:
     for file in list(_held):
         file.close()
 
 
 if hasattr(os, "register_at_fork"):
-    # A loader's workers would share the lock, and they outlive a run that is killed.
-    os.register_at_fork(after_in_child=_let_go)
+    # Forked DataLoader workers inherit the lock, and would keep it after the run is killed.
+    os.register_at_fork(after_in_child=_close_inherited_locks)

@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint is, and whether it is still as it was written."""
+"""Writing and reading a checkpoint's manifest.json, and checking its files against it."""
 
 import json
 import os
@@ -24,7 +24,7 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"?|[][{}]', re.DOTALL)
 
 
 class Damaged(ResumeError):
-    """A checkpoint is not as it was written. An earlier one may stand in for it."""
+    """A checkpoint has changed since it was written. A resume may fall back to an earlier one."""
 
 
 def damaged(path: Path, cause: str) -> Damaged:
@@ -42,7 +42,7 @@ def write(folder: Path, fields: Mapping[str, Any]) -> None:
 
 
 def _checksum(manifest: Mapping[str, Any]) -> int:
-    # Of the values and not the text, which git or an editor may lay out anew.
+    # Computed from the values, because git or an editor may change the file's whitespace.
     return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
 
 
@@ -66,7 +66,7 @@ def read(folder: Path) -> Manifest:
     return manifest  # type: ignore[no-any-return]
 
 
-def _is_score(score: Any) -> bool:
+def _is_score(score: object) -> bool:
     kinds = {"monitor": str, "mode": str, "value": float}
     return score is None or (
         isinstance(score, dict) and {key: type(value) for key, value in score.items()} == kinds
@@ -94,7 +94,7 @@ def _parse(folder: Path) -> Any:
 
 
 def verify(folder: Path, names: tuple[str, ...] = (MODEL, STATE)) -> Manifest:
-    """The manifest, once the named files have been found to match it."""
+    """Check the sizes and checksums of the named files, and return the manifest."""
     manifest = read(folder)
     listed = {name: manifest["files"][name] for name in names}
     for name, entry in listed.items():

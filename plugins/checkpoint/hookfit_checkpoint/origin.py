@@ -1,10 +1,9 @@
-"""Where a run starts from: choosing a checkpoint and reading it."""
+"""Choosing the checkpoint that a run resumes from."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,34 +17,36 @@ from hookfit_checkpoint.manifest import MODEL, NAME, STATE, Manifest
 
 @dataclass(frozen=True)
 class Origin:
+    """The checkpoint that a run resumes from."""
+
     folder: Path
     manifest: Manifest
 
     def __str__(self) -> str:
-        then = self.manifest["versions"].get("torch")
-        other = f", saved with torch {then}" if then != torch.__version__ else ""
+        saved_with = self.manifest["versions"].get("torch")
+        other = f", saved with torch {saved_with}" if saved_with != torch.__version__ else ""
         place = f"step {self.manifest['step']} (epoch {self.manifest['epoch']})"
         return f"{place} from {self.folder}{other}"
 
 
-def choose(resume: str | Path, run_dir: Path, monitor: Mapping[str, Any] | None) -> Origin | None:
-    """The whole checkpoint that `resume` means, or None for a run that has none yet."""
+def choose(resume: str | Path, run_dir: Path, criterion: store.Score | None) -> Origin | None:
+    """The undamaged checkpoint that `resume` asks for, or None if the run has none yet."""
     if isinstance(resume, Path):
-        folders = _at(resume.absolute())
+        folders = _checkpoints_at(resume.absolute())
     else:
         folders = store.newest_first(run_dir / store.CHECKPOINTS)
     if resume == "best":
         found = store.readable(folders)
-        like = monitor or next(
+        criterion = criterion or next(
             (each["score"] for each in found.values() if each.get("score")), None
         )
-        best = store.best_first(found, like) if like else []
+        best = store.best_first(found, criterion) if criterion else []
         folders = list(dict.fromkeys(best + folders))
-    return Origin(*store.first_whole(folders, manifests.verify)) if folders else None
+    return Origin(*store.first_undamaged(folders, manifests.verify)) if folders else None
 
 
-def of_resumed(state: State, found: Mapping[Path, Manifest]) -> Origin | None:
-    """The checkpoint of the very point that `fit(resume=...)` goes on from, if there is one."""
+def matching_snapshot(state: State, found: Mapping[Path, Manifest]) -> Origin | None:
+    """The checkpoint that holds the same snapshot as `fit(resume=...)` was given, if any does."""
     for folder in (folder for folder, each in found.items() if each["step"] == state.step):
         with suppress(ResumeError, OSError):
             saved = read_snapshot(folder)[0]
@@ -55,7 +56,8 @@ def of_resumed(state: State, found: Mapping[Path, Manifest]) -> Origin | None:
     return None
 
 
-def _at(path: Path) -> list[Path]:
+def _checkpoints_at(path: Path) -> list[Path]:
+    """The checkpoints that a path given as `resume` stands for, newest first."""
     if not path.is_file():
         return store.inside(path)
     if path.name in (MODEL, STATE, NAME) and store.is_checkpoint(path.parent):

@@ -1,4 +1,4 @@
-"""The plugin."""
+"""The Checkpoint plugin: its options, and the hooks that decide when to save and resume."""
 
 import math
 import os
@@ -11,12 +11,12 @@ from typing import Any, Literal
 from hookfit import HookfitWarning, Monitor, Record, State, UsageError, hookimpl, snapshot
 from hookfit.toolkit import check_listed_once, check_number
 from hookfit_checkpoint import contents, lock, origin, store
-from hookfit_checkpoint.saver import Saver, together
+from hookfit_checkpoint.saver import Saver, run_and_share
 from hookfit_checkpoint.schedule import Schedule
-from hookfit_checkpoint.signals import Signals, shield_workers
+from hookfit_checkpoint.signals import Signals, make_workers_ignore_signals
 from hookfit_checkpoint.weights import Frozen, with_frozen
 
-_FAILED = "a checkpoint could not be written"
+_WRITE_FAILED = "a checkpoint could not be written"
 
 
 class Checkpoint:
@@ -96,9 +96,10 @@ class Checkpoint:
 
     # First, because another hook may hide the DataLoader in a generator or a closure.
     @hookimpl(tryfirst=True)
-    def transform_data(self, state: State, data: Any) -> None:
-        for undo in shield_workers(data) if state.optimizers else ():
-            state.add_cleanup(undo)
+    def transform_data(self, state: State, data: object) -> None:
+        if state.optimizers:  # evaluate() and predict() have none, and save nothing.
+            for undo in make_workers_ignore_signals(data):
+                state.add_cleanup(undo)
 
     # First, so that run_dir exists and is locked before any other plugin writes there.
     @hookimpl(tryfirst=True)
@@ -113,14 +114,14 @@ class Checkpoint:
         )
         run_dir = state.run_dir.absolute()
         files = store.Store(run_dir, self.keep, self.keep_best)
-        together(state.world, lambda: self._occupy(state, run_dir, files))
+        run_and_share(state.world, lambda: self._lock_and_recover(state, run_dir, files))
         self._saver = saver = Saver(files, self.monitor, self.background)
         signals = self._signals
-        state.add_cleanup(lambda: saver.close(signals.hurried))
+        state.add_cleanup(lambda: saver.close(signals.interrupted_twice))
         self._schedule = Schedule(self.every_epochs, self.every_steps, self.every_minutes)
         self._origin: origin.Origin | None = None
 
-    def _occupy(self, state: State, run_dir: Path, files: store.Store) -> None:
+    def _lock_and_recover(self, state: State, run_dir: Path, files: store.Store) -> None:
         try:
             run_dir.mkdir(parents=True, exist_ok=True)
             state.add_cleanup(lock.acquire(run_dir).close)
@@ -133,13 +134,15 @@ class Checkpoint:
 
     @hookimpl
     def get_snapshot(self, state: State) -> Mapping[str, Any] | None:
-        saver, named = self._saver, self.resume in ("last", "best")
+        saver, is_keyword = self._saver, self.resume in ("last", "best")
         if self.resume is False:
-            return together(state.world, lambda: _refuse_used(saver.store.folder))
-        resume = str(self.resume) if named else Path(self.resume).expanduser()
+            return run_and_share(
+                state.world, lambda: _refuse_existing_checkpoints(saver.store.folder)
+            )
+        resume = str(self.resume) if is_keyword else Path(self.resume).expanduser()
         run_dir = saver.store.folder.parent
-        self._origin = found = together(
-            state.world, lambda: origin.choose(resume, run_dir, saver.like)
+        self._origin = found = run_and_share(
+            state.world, lambda: origin.choose(resume, run_dir, saver.criterion)
         )
         if found is None:
             return None
@@ -151,7 +154,7 @@ class Checkpoint:
             saved.update(tree)
             left_out.update(frozen)
 
-        together(state.world, read, everywhere=True)
+        run_and_share(state.world, read, everywhere=True)
         weights = with_frozen(state.model, saved["model"], left_out, found.folder)
         return {**saved, "model": weights}
 
@@ -162,16 +165,17 @@ class Checkpoint:
             state.print(f"Resumed at {self._origin}.", file=sys.stderr)
         if self.trainable_only:
             self._saver.frozen = Frozen(state.model)
-        self._saver.begin(state, self._origin, bool(self._origin) and self.resume == "last")
-        self._schedule.saved(state)
-        self._saved_at, self._rehearsed = _place(state), False
+        resumed_last = self._origin is not None and self.resume == "last"
+        self._saver.begin(state, self._origin, resumed_last)
+        self._schedule.note_save(state)
+        self._saved_at, self._checked_storable = _place(state), False
         self._signals.hold(announce=state.world.rank == 0)
 
     @hookimpl
     def on_record(self, state: State, record: Record) -> None:
         value = self.monitor.read(state, record) if self.monitor else None
         if value is not None:
-            self._schedule.wanted |= self._saver.score(state, value)
+            self._schedule.requested |= self._saver.score(state, value)
 
     @hookimpl
     def on_epoch_end(self, state: State) -> None:
@@ -179,31 +183,33 @@ class Checkpoint:
 
     @hookimpl
     def get_stop_reason(self) -> str | None:
-        # The engine shares a stop between processes, so these need no exchange of their own.
+        # A reason on one process is enough: the engine then stops all of them.
         if self._signals.pending:
             return self._signals.pending.name
-        return _FAILED if self.background and self._saver.has_failed else None
+        return _WRITE_FAILED if self.background and self._saver.has_failed else None
 
     # Last, so that loggers have written this step before a checkpoint of it exists.
     @hookimpl(trylast=True)
     def on_save_point(self, state: State) -> None:
         if self._saver.frozen:
-            self._saver.frozen.drop_thawed()
+            self._saver.frozen.drop_unfrozen()
         if state.stop_reason is not None:
+            # A signal that reached only one process is passed on by all of them.
             signalled = filter(None, state.world.gather(self._signals.pending))
             self._signals.pending = self._signals.pending or next(signalled, None)
         if self._schedule.is_due(state):
             self._save(state, snapshot(state, copy=False))
-        elif not self._rehearsed:
-            self._saver.rehearse(state)  # Optimizers and loaders have state only after a step.
-        self._rehearsed = True
+        elif not self._checked_storable:
+            # on_fit_start checked this too, but optimizers and loaders had no state then.
+            self._saver.check_storable(state)
+        self._checked_storable = True
         if state.stop_reason is not None:
-            self._saver.settle(state)
+            self._saver.wait_for_writes(state)
 
     def _save(self, state: State, saved: Mapping[str, Any]) -> None:
         self._saver.save(state, saved)
         self._saved_at = _place(state)
-        self._schedule.saved(state)
+        self._schedule.note_save(state)
 
     # First, so that the last save is done before other hooks read it or change the weights.
     @hookimpl(tryfirst=True)
@@ -216,7 +222,7 @@ class Checkpoint:
             else:
                 self._save(state, saved)
         if error is None:
-            self._saver.settle(state)
+            self._saver.wait_for_writes(state)
             self._warn_if_never_scored(state)
         if pending := self._signals.pending:
             failure = f" and {error!r}" if error else ""
@@ -225,8 +231,8 @@ class Checkpoint:
 
     def _warn_if_never_scored(self, state: State) -> None:
         key = self.monitor and self.monitor.key
-        is_done = state.stop_reason == "steps" and state.step and state.world.rank == 0
-        if key and is_done and not any(key in record for record in state.history):
+        reached_steps = state.stop_reason == "steps" and state.step and state.world.rank == 0
+        if key and reached_steps and not any(key in record for record in state.history):
             warnings.warn(
                 f"Checkpoint(monitor={key!r}) kept no best weights: the run ended before its "
                 "first epoch did. Watch a 'val/' key, with val= and val_every_steps=.",
@@ -235,7 +241,7 @@ class Checkpoint:
             )
 
 
-def _refuse_used(folder: Path) -> None:
+def _refuse_existing_checkpoints(folder: Path) -> None:
     if found := store.newest_first(folder):
         raise UsageError(
             f"Checkpoint(resume=False) starts a new run, but {folder} has checkpoints up to "
@@ -244,6 +250,7 @@ def _refuse_used(folder: Path) -> None:
 
 
 def _place(state: State) -> tuple[int, int, bool]:
+    """Where the run stands. An epoch's last step and its end are two places."""
     return state.step, state.epoch, state.in_epoch
 
 

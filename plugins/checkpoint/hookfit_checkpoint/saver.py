@@ -1,4 +1,4 @@
-"""The saves of one run. All processes call each method together, and only rank 0 writes."""
+"""Saving one run. Every process calls each public method, and only rank 0 writes."""
 
 import sys
 import uuid
@@ -18,15 +18,18 @@ import hookfit
 from hookfit import HookfitError, HookfitWarning, Monitor, State, World, get_weights, snapshot
 from hookfit_checkpoint import contents, store
 from hookfit_checkpoint.manifest import MODEL
-from hookfit_checkpoint.origin import Origin, of_resumed
+from hookfit_checkpoint.origin import Origin, matching_snapshot
 from hookfit_checkpoint.weights import Frozen, not_finite
 
 T = TypeVar("T")
 _LIBRARIES = (hookfit, torch, safetensors)
 
 
-def together(world: World, task: Callable[[], T], everywhere: bool = False) -> T:
-    """Do `task` on rank 0, or everywhere. All get rank 0's result, or any process's error."""
+def run_and_share(world: World, task: Callable[[], T], everywhere: bool = False) -> T:
+    """Run `task` on rank 0, or with `everywhere` on all ranks, and return rank 0's result to all.
+
+    If it raises on one rank, every rank raises, so that none is left waiting for the others.
+    """
     if world.size == 1:
         return task()
     result = failure = None
@@ -45,56 +48,70 @@ def together(world: World, task: Callable[[], T], everywhere: bool = False) -> T
 
 
 class Saver:
-    """Turns the run into files, at once or in a thread."""
+    """Writes the run's checkpoints and best weights, directly or from a background thread.
+
+    Attributes:
+        criterion: The monitor's key and mode, in the form that scores are stored in.
+        frozen: With `trainable_only`, the parameters to leave out.
+    """
 
     def __init__(self, files: store.Store, monitor: Monitor | None, background: bool) -> None:
         self.store, self.monitor = files, monitor
-        self.like = {"monitor": monitor.key, "mode": monitor.mode} if monitor else None
+        self.criterion = {"monitor": monitor.key, "mode": monitor.mode} if monitor else None
         self.frozen: Frozen | None = None
         self._paths: tuple[Path | None, Path | None] = None, None
+        # Not state.run_id: runs that start from one checkpoint share that, and must not prune
+        # each other's files.
         self._run = uuid.uuid4().hex
-        self._best: float | None = None
-        self._leaders: list[float] = []  # The scores of the checkpoints that are kept as best.
-        self._score: tuple[int, Any] = -1, None
-        self._exempt: list[str] = []
+        self._best_value: float | None = None
+        self._top_scores: list[float] = []  # Of the `keep_best` best checkpoints, best first.
+        self._score: tuple[int, store.Score | None] = -1, None  # The latest, with its step.
+        self._may_be_infinite: list[str] = []
         self._thread = ThreadPoolExecutor(1, "hookfit-checkpoint") if background else None
-        self._spare: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # For each file.
+        # The CPU tensors that background writes copy into, by file name.
+        self._buffers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         self._writes: dict[str, Future[None]] = {}
 
-    def begin(self, state: State, origin: Origin | None, is_last: bool) -> None:
-        """`is_last` says that `origin` is the newest whole checkpoint, not one that was chosen."""
+    def begin(self, state: State, origin: Origin | None, resumed_last: bool) -> None:
+        """Find out which of the files in `run_dir` belong to this run.
+
+        Args:
+            origin: The checkpoint that the plugin resumed, if it resumed one.
+            resumed_last: Whether that was by `resume="last"`, and not by the user's choice.
+        """
         saved = snapshot(state, copy=False)
-        together(state.world, lambda: self._begin(state, saved, origin, is_last))
-        self._share(state, lambda: None)
+        run_and_share(state.world, lambda: self._begin(state, saved, origin, resumed_last))
+        self._on_rank_0(state, lambda: None)
 
     def _begin(
-        self, state: State, saved: Mapping[str, Any], origin: Origin | None, is_last: bool
+        self, state: State, saved: Mapping[str, Any], origin: Origin | None, resumed_last: bool
     ) -> None:
-        contents.of_snapshot(saved, {})
+        contents.of_snapshot(saved, {})  # Raises if a value cannot be stored.
         found = store.readable(store.newest_first(self.store.folder))
-        if origin := origin or of_resumed(state, found):
+        if origin := origin or matching_snapshot(state, found):
             self._score = state.step, origin.manifest.get("score")
-            # Runs that branch off one checkpoint of another folder are not the same run.
+            # A run that starts from another folder's checkpoint keeps a name of its own.
             if origin.folder.parent.samefile(self.store.folder):
                 self._run = origin.manifest["run"]
-            if self.frozen:  # What that checkpoint holds has been trained before.
+            if self.frozen:  # Parameters that the checkpoint holds were trained, and stay saved.
                 self.frozen.keep_only(contents.read_weights(origin.folder / MODEL)[1])
-        # A mask may hold infinities on purpose. Only those that training brings are a fault.
-        self._exempt = not_finite(_trained(saved), self._left_out(saved["model"]))
+        # A tensor that starts with infinities, such as an attention mask, has them on purpose.
+        self._may_be_infinite = not_finite(_all_weights(saved), self._left_out(saved["model"]))
         self.store.own = {
             path: each
             for path, each in found.items()
             if each["run"] == self._run and each["step"] <= state.step
         }
         about = store.about_best(self.store.best)
-        # After a crash the run comes to a later best again. After going back by choice it may not.
-        if about.get("run") == self._run and (about["step"] <= state.step or is_last):
+        # Best weights from a later step count after a crash, because the run repeats that step.
+        # They do not count if the user chose to go back to an earlier checkpoint.
+        if about.get("run") == self._run and (about["step"] <= state.step or resumed_last):
             self.store.has_best = True
-            if self.like and store.same_monitor(about, self.like):
-                self._best = about["value"]
+            if self.criterion and store.same_monitor(about, self.criterion):
+                self._best_value = about["value"]
         own = self.store.own
-        leaders = store.best_first(own, self.like) if self.like else []
-        self._leaders = [own[path]["score"]["value"] for path in leaders[: self.store.keep_best]]
+        ranked = store.best_first(own, self.criterion) if self.criterion else []
+        self._top_scores = [own[path]["score"]["value"] for path in ranked[: self.store.keep_best]]
 
     @property
     def paths(self) -> tuple[Path | None, Path | None]:
@@ -103,22 +120,22 @@ class Saver:
         last = max(own, key=lambda path: own[path]["step"], default=self._paths[0])
         return last, self.store.best if self.store.has_best else self._paths[1]
 
-    def rehearse(self, state: State) -> None:
+    def check_storable(self, state: State) -> None:
         """Raise if something in the run cannot be stored."""
         saved = snapshot(state, copy=False)
-        together(state.world, lambda: bool(contents.of_snapshot(saved, {})))
+        run_and_share(state.world, lambda: bool(contents.of_snapshot(saved, {})))
 
     def save(self, state: State, saved: Mapping[str, Any]) -> None:
-        self._share(state, lambda: self._save(state, saved))
+        self._on_rank_0(state, lambda: self._save(state, saved))
 
     def _save(self, state: State, saved: Mapping[str, Any]) -> None:
         self._wait("checkpoint")
         left_out = self._left_out(saved["model"])
-        if not self._is_sound(state, _trained(saved), left_out, "saved"):
+        if not self._check_finite(state, _all_weights(saved), left_out, "saved"):
             return
         files = contents.of_snapshot(saved, left_out)
         if self._thread:
-            files = {name: each.copied(self._spare[name]) for name, each in files.items()}
+            files = {name: each.copied(self._buffers[name]) for name, each in files.items()}
         fields = {
             "run": self._run,
             "step": state.step,
@@ -128,45 +145,48 @@ class Saver:
             "versions": {each.__name__: str(each.__version__) for each in _LIBRARIES},
             "plugins": list(state.hooks.plugins),
         }
-        self._start("checkpoint", partial(self.store.add, files, fields))
+        self._write("checkpoint", partial(self.store.add, files, fields))
 
     def score(self, state: State, value: float) -> bool:
-        """Export the weights if they are the best. Return whether they deserve a checkpoint."""
+        """Write the weights if `value` is the best. Return whether it is among `keep_best`."""
         monitor, world, keep = self.monitor, state.world, self.store.keep_best
-        assert monitor is not None and self.like is not None
-        score = {**self.like, "value": value}
+        assert monitor is not None and self.criterion is not None
+        score = {**self.criterion, "value": value}
 
-        def judge() -> tuple[bool, bool]:
+        def compare() -> tuple[bool, bool]:
             is_finite = monitor.improves(value, None)
             self._score = state.step, score if is_finite else None
-            ahead = sum(not monitor.improves(value, each) for each in self._leaders)
-            if leads := is_finite and ahead < keep:
-                self._leaders = [*self._leaders[:ahead], value, *self._leaders[ahead:]][:keep]
-            return monitor.improves(value, self._best), leads
+            ahead = sum(not monitor.improves(value, each) for each in self._top_scores)
+            if is_kept := is_finite and ahead < keep:
+                self._top_scores = [*self._top_scores[:ahead], value, *self._top_scores[ahead:]][
+                    :keep
+                ]
+            return monitor.improves(value, self._best_value), is_kept
 
         def export() -> None:
             self._wait("best")
             left_out = self._left_out(weights)
-            if self._is_sound(state, weights, left_out, "kept as the best"):
+            if self._check_finite(state, weights, left_out, "kept as the best"):
                 file = contents.of_weights(weights, left_out)
                 about = {"run": self._run, "step": state.step, "epoch": state.epoch, **score}
-                file = file.copied(self._spare[store.BEST]) if self._thread else file
-                self._start("best", partial(self.store.export_best, file, about))
-                self._best = value
+                file = file.copied(self._buffers[store.BEST]) if self._thread else file
+                self._write("best", partial(self.store.export_best, file, about))
+                self._best_value = value
 
-        is_best, leads = together(world, judge)
+        is_best, is_kept = run_and_share(world, compare)
         if is_best:
             weights = get_weights(state.model)
-            self._share(state, export)
-        return leads
+            self._on_rank_0(state, export)
+        return is_kept
 
     def _left_out(self, weights: Mapping[str, Any]) -> dict[str, int]:
         return self.frozen.unchanged(weights) if self.frozen else {}
 
-    def _is_sound(
+    def _check_finite(
         self, state: State, weights: Mapping[str, Any], left_out: Mapping[str, int], outcome: str
     ) -> bool:
-        if faulty := not_finite(weights, {*self._exempt, *left_out}):
+        """Whether the weights are finite. If not, warn that they are not `outcome`."""
+        if faulty := not_finite(weights, {*self._may_be_infinite, *left_out}):
             warnings.warn(
                 f"Step {state.step} is not {outcome}: {faulty[0]!r} holds NaN or infinity. What "
                 "was saved before is kept. Resume from it with a lower learning rate or clipping.",
@@ -175,22 +195,25 @@ class Saver:
             )
         return not faulty
 
-    def _share(self, state: State, task: Callable[[], None]) -> None:
+    def _on_rank_0(self, state: State, task: Callable[[], None]) -> None:
+        """Run `task` on rank 0, print the store's messages, and tell every rank the paths."""
+
         def run() -> tuple[Path | None, Path | None]:
             task()
             while self.store.notes:
                 state.print(self.store.notes.pop(0), file=sys.stderr)
             return self.paths
 
-        self._paths = together(state.world, run)
+        self._paths = run_and_share(state.world, run)
 
-    def _start(self, kind: str, write: Callable[[], None]) -> None:
+    def _write(self, kind: str, write: Callable[[], None]) -> None:
         if self._thread:
             self._writes[kind] = self._thread.submit(write)
         else:
             write()
 
     def _wait(self, *kinds: str) -> None:
+        """Wait for the background writes of these kinds. Raise if any finished write failed."""
         for kind, write in list(self._writes.items()):
             if kind in kinds or write.done():
                 del self._writes[kind]
@@ -200,14 +223,14 @@ class Saver:
     def has_failed(self) -> bool:
         return any(write.done() and write.exception() for write in self._writes.values())
 
-    def settle(self, state: State) -> None:
+    def wait_for_writes(self, state: State) -> None:
         """Wait for the writes under way, and raise in every process if one failed."""
-        self._share(state, lambda: self._wait("best", "checkpoint"))
+        self._on_rank_0(state, lambda: self._wait("best", "checkpoint"))
 
-    def close(self, hurry: bool) -> None:
-        """End this process's part, without waiting for the others."""
+    def close(self, cancel: bool) -> None:
+        """Finish or cancel this process's writes. It does not talk to the other processes."""
         try:
-            if not hurry:
+            if not cancel:
                 self._wait("best", "checkpoint")
         finally:
             self.store.cancelled.set()
@@ -215,10 +238,11 @@ class Saver:
                 self._thread.shutdown()
             self.store.finish_deleting()
             self._writes, self.frozen = {}, None
-            self._spare.clear()
+            self._buffers.clear()
 
 
-def _trained(saved: Mapping[str, Any]) -> dict[str, Any]:
+def _all_weights(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The weights of the model, of plugins' modules and of any other trained parameter."""
     weights = dict(saved["model"])
     for module, values in saved["modules"].items():
         weights |= {f"{module}: {name}": value for name, value in values.items()}

@@ -1,4 +1,4 @@
-"""When a save is due. Every process reaches the same answer."""
+"""Deciding when a save is due, with the same answer in every process."""
 
 from time import monotonic
 
@@ -6,27 +6,34 @@ import torch
 
 from hookfit import State
 
-_ASK_EVERY_S = 1.0
+_ASK_EVERY_S = 1.0  # About how often the other processes ask rank 0 for the time.
 
 
 class Schedule:
+    """The intervals between saves.
+
+    Attributes:
+        requested: Set it to make the next save point save, whatever the intervals are.
+    """
+
     def __init__(self, epochs: int | None, steps: int | None, minutes: float | None) -> None:
         self.epochs, self.steps = epochs, steps
         self.seconds = minutes and minutes * 60
-        self.wanted = False  # Whether the next save point should save, whatever the intervals.
-        self._step = self._ask_at = self._stride = 0
+        self.requested = False
+        self._saved_step = 0
+        self._ask_at = self._stride = 0  # The step of the next exchange, and the steps between two.
         self._saved_at = self._asked_at = monotonic()
 
-    def saved(self, state: State) -> None:
-        self.wanted, self._step, self._saved_at = False, state.step, monotonic()
+    def note_save(self, state: State) -> None:
+        self.requested, self._saved_step, self._saved_at = False, state.step, monotonic()
 
     def epoch_ended(self, state: State) -> None:
-        self.wanted |= bool(self.epochs and state.epoch % self.epochs == 0)
+        self.requested |= bool(self.epochs and state.epoch % self.epochs == 0)
 
     def is_due(self, state: State) -> bool:
-        if self.wanted or state.stop_reason is not None:
+        if self.requested or state.stop_reason is not None:
             return True
-        if self.steps and state.step % self.steps == 0 and state.step != self._step:
+        if self.steps and state.step % self.steps == 0 and state.step != self._saved_step:
             return True
         return bool(self.seconds) and self._is_time(state)
 
@@ -38,7 +45,8 @@ class Schedule:
             return left <= 0
         if state.step < self._ask_at:
             return False
-        # Rank 0's clock decides. It also names the step to ask at next, about a second away.
+        # Clocks differ, so rank 0's decides. An exchange at every step would be slow, so rank 0
+        # also says how many steps to take before the next one.
         rate = self._stride / max(now - self._asked_at, 1e-9)
         stride = min(int(rate * min(left, _ASK_EVERY_S)), 2 * self._stride)
         mine = [left <= 0, max(stride, 1)] if state.world.rank == 0 else [0, 0]

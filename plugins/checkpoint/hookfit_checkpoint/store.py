@@ -22,6 +22,8 @@ from hookfit_checkpoint.tensorfile import read_metadata
 
 BEST, CHECKPOINTS = "best.safetensors", "checkpoints"
 
+Score = Mapping[str, Any]  # "monitor", "mode" and, once measured, "value".
+
 _ABOUT_BEST = "hookfit.best"
 _STEP = re.compile(r"step-([0-9]{8,})")
 _LEFT_OVER = re.compile(r"\.(step-[0-9]{8,})\.(writing|replaced|pruned)")
@@ -40,7 +42,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def inside(path: Path) -> list[Path]:
-    """The checkpoint that `path` is, or those of the run folder that it is, newest first."""
+    """The checkpoints in a run folder, newest first. If `path` is a checkpoint, that one."""
     found = newest_first(path / CHECKPOINTS) or newest_first(path)
     if not found and not is_checkpoint(path):
         raise ResumeError(
@@ -51,6 +53,7 @@ def inside(path: Path) -> list[Path]:
 
 
 def readable(folders: Iterable[Path]) -> dict[Path, Manifest]:
+    """The manifest of each folder, leaving out those whose manifest cannot be read."""
     found = {}
     for folder in folders:
         with suppress(ResumeError):
@@ -58,30 +61,34 @@ def readable(folders: Iterable[Path]) -> dict[Path, Manifest]:
     return found
 
 
-def best_first(found: Mapping[Path, Manifest], like: Mapping[str, Any]) -> list[Path]:
-    """Those that were scored by the monitor and mode of `like`. Of equals, the earliest wins."""
-    sign = 1 if like["mode"] == "min" else -1
-    scored = [path for path in found if same_monitor(found[path].get("score"), like)]
+def best_first(found: Mapping[Path, Manifest], criterion: Score) -> list[Path]:
+    """The checkpoints scored by this monitor and mode, best first. In a tie, earliest first."""
+    sign = 1 if criterion["mode"] == "min" else -1
+    scored = [path for path in found if same_monitor(found[path].get("score"), criterion)]
     return sorted(scored, key=lambda p: (sign * found[p]["score"]["value"], found[p]["step"]))
 
 
-def same_monitor(score: Mapping[str, Any] | None, like: Mapping[str, Any]) -> bool:
-    return score is not None and all(score.get(key) == like[key] for key in ("monitor", "mode"))
+def same_monitor(score: Score | None, criterion: Score) -> bool:
+    return score is not None and all(
+        score.get(key) == criterion[key] for key in ("monitor", "mode")
+    )
 
 
-def first_whole(folders: list[Path], load: Callable[[Path], Any]) -> tuple[Path, Any]:
-    """The first checkpoint that `load` does not find damaged, and what it returned."""
+def first_undamaged(
+    folders: list[Path], verify: Callable[[Path], Manifest]
+) -> tuple[Path, Manifest]:
+    """The first checkpoint that passes `verify`, and its manifest. Warns of those that fail."""
     faults: list[Damaged] = []
     for folder in folders:
         try:
-            loaded = load(folder)
+            manifest = verify(folder)
         except Damaged as fault:
             faults.append(fault)
             continue
         for each in faults:
             cause = str(each).rpartition(". Copy")[0]
             warnings.warn(f"{cause}. Falling back to {folder.name}.", ResumeWarning, stacklevel=2)
-        return folder, loaded
+        return folder, manifest
     others = f" The {len(faults) - 1} before it are damaged too." if len(faults) > 1 else ""
     raise ResumeError(f"{faults[0]}{others}")
 
@@ -96,12 +103,13 @@ def about_best(path: Path) -> dict[str, Any]:
 
 
 class Store:
-    """Writes to a run folder whose lock is held. At any moment a crash leaves it usable.
+    """Writes to a locked run folder, in such an order that a crash never leaves it unusable.
 
     Attributes:
-        own: The checkpoints that this run descends from or wrote. No other is ever deleted.
+        own: The checkpoints that this run wrote, also before a resume. Only these are pruned.
         has_best: Whether `best.safetensors` is this run's.
-        notes: What the user is yet to be told.
+        notes: Messages for the user. The main thread prints them.
+        cancelled: Set it to stop a write that is under way.
     """
 
     def __init__(self, run_dir: Path, keep: int | None, keep_best: int) -> None:
@@ -117,7 +125,7 @@ class Store:
         """Clear up after a run that was killed in the middle of a save."""
         self.folder.mkdir(exist_ok=True)
         _sync(self.folder.parent)
-        _beside(self.best, "writing").unlink(missing_ok=True)
+        _hidden_name(self.best, "writing").unlink(missing_ok=True)
         for path in list(self.folder.iterdir()):
             if found := _LEFT_OVER.fullmatch(path.name):
                 if found[2] == "replaced" and not (self.folder / found[1]).exists():
@@ -135,22 +143,24 @@ class Store:
             }
             manifests.write(temporary, {**fields, "files": sums})
             _sync(temporary)
-            # They belong to another run or to a future that was abandoned, and would pass as last.
+            # Checkpoints of another run, or from later steps than were resumed, must go: the
+            # next resume would take one of them for this run's newest.
             others = [path for path in newest_first(self.folder) if path not in self.own]
             if not self.has_best and about_best(self.best):
                 others.append(self.best)
-            if target in self.own and not _holds_only_ours(target):
+            if target in self.own and not _has_no_user_files(target):
                 others.append(target)
             self._set_aside(others)
-            # A step is saved again when its epoch ends, and no rename replaces a full folder.
-            replaced = _beside(target, "replaced")
+            # An epoch's last step may be saved twice. A rename cannot replace a folder that has
+            # files, so the old one is moved out of the way first.
+            replaced = _hidden_name(target, "replaced")
             if target.exists():
                 target.rename(replaced)
             temporary.rename(target)
             _sync(self.folder)
             self.own = {**self.own, target: fields}
             if replaced.exists():
-                self._delete(replaced.rename(_beside(target, "pruned")))
+                self._delete(replaced.rename(_hidden_name(target, "pruned")))
         self._prune()
 
     def export_best(self, weights: Contents, about: Mapping[str, Any]) -> None:
@@ -166,7 +176,7 @@ class Store:
 
     @contextmanager
     def _writing(self, target: Path) -> Iterator[Path]:
-        temporary = _beside(target, "writing")
+        temporary = _hidden_name(target, "writing")
         try:
             yield temporary
         except OSError as error:
@@ -193,14 +203,14 @@ class Store:
     def _prune(self) -> None:
         own = {path: manifest for path, manifest in self.own.items() if path.is_dir()}
         kept = set(sorted(own, key=lambda path: -own[path]["step"])[: self.keep])
-        # A run that is resumed with another monitor, or with none, keeps the earlier best.
+        # Keep the best of every monitor that was used: a resume may have changed the monitor.
         scores = [manifest["score"] for manifest in own.values() if manifest.get("score")]
         for score in {(each["monitor"], each["mode"]): each for each in scores}.values():
             kept.update(best_first(own, score)[: self.keep_best])
         for path in own.keys() - kept:
-            with suppress(OSError):  # One that is held open goes with the next save.
-                if _holds_only_ours(path):
-                    self._delete(path.rename(_beside(path, "pruned")))
+            with suppress(OSError):  # If a program holds it open, the next save tries again.
+                if _has_no_user_files(path):
+                    self._delete(path.rename(_hidden_name(path, "pruned")))
         self.own = {path: manifest for path, manifest in own.items() if path.is_dir()}
 
     def _delete(self, folder: Path) -> None:
@@ -213,12 +223,12 @@ class Store:
             self._deleting.pop().join()
 
 
-def _holds_only_ours(folder: Path) -> bool:
+def _has_no_user_files(folder: Path) -> bool:
     names = {path.name for path in folder.glob("*")} - {".DS_Store"}
     return not folder.is_symlink() and names <= {MODEL, STATE, NAME}
 
 
-def _beside(path: Path, stage: str) -> Path:
+def _hidden_name(path: Path, stage: str) -> Path:
     return path.with_name(f".{path.name}.{stage}")
 
 

@@ -39,7 +39,7 @@ _DTYPES = {
 }
 
 
-def is_storable(value: Any) -> bool:
+def is_storable(value: object) -> bool:
     """Whether `value` is a tensor that safetensors can hold as it is."""
     return (
         isinstance(value, Tensor)
@@ -50,34 +50,34 @@ def is_storable(value: Any) -> bool:
     )
 
 
-def identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Equal for tensors that are tied: the same view of the same memory."""
+def identity(tensor: Tensor) -> tuple[object, ...]:
+    """A key that is equal for tied tensors, which are the same view of the same memory."""
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), *view
 
 
-def copied(tensors: Mapping[str, Tensor], spare: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copies on the CPU, one for all the names of a tied tensor.
+def copied(tensors: Mapping[str, Tensor], buffers: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copy the tensors to the CPU. Tied tensors share one copy.
 
-    They are made in `spare` and left there for the next time: getting fresh memory from the system
+    The copies stay in `buffers`, and the next call writes into them again: allocating new memory
     takes several times as long as filling it.
     """
     owners = {identity(tensor): name for name, tensor in tensors.items()}
-    for name in spare.keys() - owners.values():
-        del spare[name]
+    for name in buffers.keys() - owners.values():
+        del buffers[name]
     for name in owners.values():
-        tensor, room = tensors[name], spare.get(name)
-        if room is None or (room.dtype, room.shape) != (tensor.dtype, tensor.shape):
-            spare[name] = room = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        room.copy_(tensor)
-    return {name: spare[owners[identity(tensor)]] for name, tensor in tensors.items()}
+        tensor, buffer = tensors[name], buffers.get(name)
+        if buffer is None or (buffer.dtype, buffer.shape) != (tensor.dtype, tensor.shape):
+            buffers[name] = buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        buffer.copy_(tensor)
+    return {name: buffers[owners[identity(tensor)]] for name, tensor in tensors.items()}
 
 
 def write(
     path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], cancelled: Event
 ) -> dict[str, int]:
     """Write and fsync a file, and return its size and checksum as the manifest has them."""
-    # The widest first, so that each tensor is aligned where it is mapped.
+    # Largest element size first, so that every tensor is aligned when the file is memory-mapped.
     names = sorted(tensors, key=lambda name: -tensors[name].element_size())
     header = _header({name: tensors[name] for name in names}, metadata)
     crc = zlib.crc32(header)
@@ -86,7 +86,7 @@ def write(
         nonlocal crc
         crc = zlib.crc32(piece, crc)
 
-    # The checksum takes about as long as writing and syncing, so it goes on beside both.
+    # The checksum takes about as long as writing and syncing, so a second thread computes it.
     with ThreadPoolExecutor(1) as helper, path.open("wb") as file:
         size = file.write(header)
         for name in names:
@@ -97,7 +97,7 @@ def write(
                 summing = helper.submit(add_to_checksum, piece)
                 size += file.write(piece)
                 if not (tensor.is_cpu and tensor.is_contiguous()):
-                    summing.result()  # The piece is a copy, and those must not pile up.
+                    summing.result()  # The piece is a copy. Wait, so that only one is in memory.
         file.flush()
         os.fsync(file.fileno())
     return {"bytes": size, "crc32": crc}
@@ -124,7 +124,7 @@ def _pieces(tensor: Tensor) -> Iterator[memoryview]:
     elif tensor.nbytes:
         dense = tensor.cpu().resolve_conj().resolve_neg().contiguous()
         raw = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
-        vars(raw)["owner"] = dense  # The memory lasts as long as the view of it.
+        vars(raw)["owner"] = dense  # Keeps the tensor alive for as long as the view exists.
         yield memoryview(raw)
 
 

@@ -1,4 +1,4 @@
-"""Loading weights, and telling which of them need no saving or must not be saved."""
+"""Loading weights, and finding those that are frozen or not finite."""
 
 import os
 import warnings
@@ -53,13 +53,13 @@ def _find(path: Path) -> Path:
     if not store.is_checkpoint(path) and (path / MODEL).is_file():
         return path / MODEL
     return (
-        store.first_whole(store.inside(path), lambda each: manifest.verify(each, (MODEL,)))[0]
+        store.first_undamaged(store.inside(path), lambda each: manifest.verify(each, (MODEL,)))[0]
         / MODEL
     )
 
 
 def _with_ties(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
-    """Other writers of safetensors keep a tied tensor under only one of its names."""
+    """Add the missing names of tied tensors: other programs store only one name for each."""
     live = {name: each for name, each in get_weights(model).items() if is_storable(each)}
     given = {identity(each): weights[name] for name, each in live.items() if name in weights}
     return {name: given[key] for name in live if (key := identity(live[name])) in given} | weights
@@ -68,7 +68,7 @@ def _with_ties(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
 def with_frozen(
     model: nn.Module, weights: dict[str, Any], frozen: Mapping[str, int], source: Path
 ) -> dict[str, Any]:
-    """`weights`, with the model's own for those that `trainable_only` left out."""
+    """Add the frozen weights that `trainable_only` left out, taking them from `model`."""
     if not frozen:
         return weights
     live = get_weights(model)
@@ -106,19 +106,22 @@ class Frozen:
     def keep_only(self, names: Collection[str]) -> None:
         self._parameters = {name: each for name, each in self._parameters.items() if name in names}
 
-    def drop_thawed(self) -> None:
+    def drop_unfrozen(self) -> None:
         for name in [name for name, each in self._parameters.items() if each.requires_grad]:
             del self._parameters[name]
 
     def unchanged(self, weights: Mapping[str, Any]) -> dict[str, int]:
-        """The checksums of those that nothing has moved, as code moves a momentum encoder."""
-        self.drop_thawed()
+        """The checksums of the frozen parameters that still have their first values.
+
+        Code can change a frozen parameter, as in a momentum encoder. That one must be saved.
+        """
+        self.drop_unfrozen()
         same = (name for name in self._parameters if _sample(weights[name]) == self._samples[name])
         return {name: self._checksums[name] for name in same}
 
 
 def _sample(tensor: Tensor) -> int:
-    # A checksum of all of a large base model would take as long as saving it.
+    # A checksum of every value of a large base model would take as long as saving it.
     return tensor_checksum(tensor.flatten()[:: tensor.numel() // _SAMPLED + 1])
 
 
@@ -132,5 +135,5 @@ def _is_finite(value: Any) -> bool:
         value = torch.view_as_real(value.resolve_conj())
     if not (is_storable(value) and value.is_floating_point() and value.element_size() > 1):
         return True
-    # A sum needs no copy. It can overflow, so only a finite one settles the matter.
+    # Try the sum first, as it allocates nothing. It may overflow, so if it fails check each value.
     return bool(value.sum().isfinite() or value.isfinite().all())
