@@ -3,7 +3,6 @@
 import inspect
 import warnings
 from collections.abc import Generator, Mapping
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from hookfit import (
     UsageError,
     hookimpl,
 )
+from hookfit.toolkit import check_number
 
 _DTYPES = {
     "bf16": torch.bfloat16,
@@ -27,8 +27,8 @@ _DTYPES = {
     "fp16": torch.float16,
     "float16": torch.float16,
 }
-_HALVES = (torch.bfloat16, torch.float16)
-_LEAST_SCALE = 2.0**-14  # The least normal fp16: below it, even a gradient of 1 loses digits.
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
+_LEAST_SCALE = 2.0**-14  # The smallest normal fp16 number. Smaller ones lose precision.
 _GREATEST_SCALE = 2.0**127  # The greatest power of two in float32.
 _SCALING_HOOKS = ("run_backward", "on_gradients", "on_step_end", "transform_record")
 
@@ -60,39 +60,38 @@ class AMP:
         growth_interval: int | None = None,
     ) -> None:
         found = _DTYPES.get(dtype) if isinstance(dtype, str) else dtype
-        if not isinstance(found, torch.dtype) or found not in _HALVES:
+        if not isinstance(found, torch.dtype) or found not in _HALF_DTYPES:
             raise UsageError(
                 f"AMP(dtype={dtype!r}) is not a mixed precision. Pass 'bf16' or 'fp16', "
                 "or leave AMP out for full precision."
             )
         self.dtype = found
-        self._scales = found is torch.float16
-        if not self._scales:
+        self._uses_scale = found is torch.float16
+        if not self._uses_scale:
             if init_scale is not None or growth_interval is not None:
                 raise UsageError(
                     "AMP's init_scale= and growth_interval= would be ignored: bf16 needs no loss "
                     "scale. Leave them out, or pass dtype='fp16'."
                 )
-            # Hidden, so that they cost nothing and another plugin may replace run_backward.
+            # Setting these hooks to None unregisters them. They then cost no time, and another
+            # plugin may replace run_backward.
             vars(self).update(dict.fromkeys(_SCALING_HOOKS))
             init_scale = 1.0
         self.init_scale = 2.0**16 if init_scale is None else init_scale
-        self.growth_interval = 2000 if growth_interval is None else growth_interval
         if self.init_scale not in [2.0**power for power in range(-14, 128)]:
             raise UsageError(
                 f"AMP(init_scale={init_scale!r}) cannot scale a loss exactly. "
                 "Pass a power of two from 2**-14 to 2**127, such as 2**16."
             )
-        if not (isinstance(self.growth_interval, Integral) and self.growth_interval > 0):
-            raise UsageError(
-                f"AMP(growth_interval={growth_interval!r}) is not a count of steps. "
-                "Pass a whole number, 1 or more."
-            )
+        interval = 2000 if growth_interval is None else growth_interval
+        self.growth_interval = check_number(
+            "growth_interval", interval, whole=True, at_least=1, owner="AMP"
+        )
         self._reset()
 
     def _reset(self) -> None:
         self.scale = float(self.init_scale)
-        self._clean_steps = 0
+        self._clean_steps = 0  # Steps with finite gradients since the scale last changed.
         self._clean = False  # Whether this step's latest gradients were checked, and finite.
 
     @hookimpl
@@ -108,35 +107,37 @@ class AMP:
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
         self._reset()
-        if self._scales:
+        if self._uses_scale:
             _check_scalable(state)
 
-    @hookimpl(wrapper=True, tryfirst=True)  # Outermost, so that a teacher runs under it too.
-    def run_forward(self, state: State) -> Generator[None, Any, Any]:
+    # Outermost, so that other plugins' wrappers, such as a teacher's, run under autocast too.
+    @hookimpl(wrapper=True, tryfirst=True)
+    def run_forward(self, state: State) -> Generator[None, Output, Output]:
         with torch.autocast(state.device.type, self.dtype):
             output = yield
         if state.training or not isinstance(output, Output):
             return output
-        # NumPy has no bf16, and metrics would round their sums.
-        return output.replace(prediction=tree_map_only(Tensor, _widened, output.prediction))
+        # Return float32: NumPy has no bf16, and metrics would lose precision in their sums.
+        return output.replace(prediction=tree_map_only(Tensor, _as_float32, output.prediction))
 
     @hookimpl
     def run_backward(self, loss: Tensor) -> None:
         self._clean = False
         (loss * _scalar(self.scale, loss.device)).backward()
 
-    @hookimpl(wrapper=True, tryfirst=True)  # As a wrapper it also precedes other tryfirst hooks.
+    # The outermost wrapper, so that every other hook sees unscaled gradients.
+    @hookimpl(wrapper=True, tryfirst=True)
     def on_gradients(self, state: State) -> Generator[None, Any, Any]:
         overflows = _unscale(state, self.scale)
         if state.world.size > 1:  # Under FSDP each process sees only its own shard.
             overflows = state.world.sum(overflows)
         self._clean = not overflows.item()
         if not self._clean:
-            self._back_off(state)
+            self._lower_scale(state)
             raise SkipStep
         return (yield)
 
-    def _back_off(self, state: State) -> None:
+    def _lower_scale(self, state: State) -> None:
         if self.scale <= _LEAST_SCALE and state.settings["check_finite"]:
             raise NonFiniteLossError(
                 f"The gradients are not finite at step {state.step} (epoch {state.epoch}), though "
@@ -146,6 +147,7 @@ class AMP:
             )
         self.scale, self._clean_steps = max(self.scale / 2, _LEAST_SCALE), 0
 
+    # First, so that other hooks read the scale that the next step will use.
     @hookimpl(tryfirst=True)
     def on_step_end(self) -> None:
         self._clean_steps += self._clean
@@ -158,10 +160,10 @@ class AMP:
         return {**record, "loss_scale": self.scale} if "lr" in record else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scale": self.scale, "clean_steps": self._clean_steps} if self._scales else {}
+        return {"scale": self.scale, "clean_steps": self._clean_steps} if self._uses_scale else {}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        if bool(saved) != self._scales:
+        if bool(saved) != self._uses_scale:
             warnings.warn(
                 "This resumed run will not be bit-identical to an unbroken one: AMP's dtype was "
                 f"{'fp16 and is now bf16' if saved else 'bf16 and is now fp16'}.",
@@ -182,7 +184,7 @@ def _check_scalable(state: State) -> None:
                 "Use AMP('bf16')."
             )
     for parameter in state.parameters():
-        if parameter.requires_grad and parameter.dtype in _HALVES:
+        if parameter.requires_grad and parameter.dtype in _HALF_DTYPES:
             raise UsageError(
                 f"AMP('fp16') found {parameter.dtype} parameters to train, whose gradients cannot "
                 "be unscaled. Keep them in float32, as with model.float(): autocast does the rest."
@@ -192,7 +194,7 @@ def _check_scalable(state: State) -> None:
 @torch.no_grad()
 def _unscale(state: State, scale: float) -> Tensor:
     """Divide the gradients by `scale`. The result is above 0 if any of them is not finite."""
-    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for parameter in state.parameters():
         gradient: Any = parameter.grad
         if gradient is not None:
@@ -202,9 +204,9 @@ def _unscale(state: State, scale: float) -> Tensor:
                 gradient = gradient._values()
             if gradient.is_complex():
                 gradient = torch.view_as_real(gradient)
-            alike.setdefault((gradient.device, gradient.dtype), []).append(gradient)
+            groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
     overflows = _scalar(0.0, state.device)
-    for (device, _), gradients in alike.items():
+    for (device, _), gradients in groups.items():
         found = overflows.to(device)
         torch._amp_foreach_non_finite_check_and_unscale_(
             gradients, found, _scalar(1 / scale, device)
@@ -217,5 +219,5 @@ def _scalar(value: float, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=torch.float32, device=device)
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _HALVES else tensor
+def _as_float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _HALF_DTYPES else tensor

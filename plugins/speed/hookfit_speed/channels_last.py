@@ -1,4 +1,4 @@
-"""Convolution weights in the layout that their kernels prefer."""
+"""Storing convolution weights in the channels-last memory format."""
 
 from functools import partial
 
@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from hookfit import State, UsageError, hookimpl
+from hookfit import Hooks, State, UsageError, hookimpl
 
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class ChannelsLast:
-    """Keep 4-D and 5-D parameters channels-last. Convolutions pass that on to their outputs.
+    """Keep 4-D and 5-D parameters channels-last. Convolutions then output that layout too.
 
     The model keeps the layout after `fit`, as does its optimizers' state. `evaluate` and `predict`
     leave it as they found it.
@@ -22,9 +22,11 @@ class ChannelsLast:
     """
 
     def __init__(self) -> None:
-        self._to_undo: dict[object, list[tuple[nn.Parameter, tuple[int, ...]]]] = {}
+        # The changed parameters and their old strides, for each run that is using this plugin.
+        self._to_undo: dict[Hooks, list[tuple[nn.Parameter, tuple[int, ...]]]] = {}
 
-    @hookimpl(tryfirst=True)  # Plugins that wrap or copy the model keep the strides they find.
+    # First, so that plugins that wrap or copy the model get the new layout.
+    @hookimpl(tryfirst=True)
     def transform_model(self, state: State, model: nn.Module) -> None:
         before = []
         for parameter in _convertible(model):
@@ -32,16 +34,17 @@ class ChannelsLast:
             if data.stride() != parameter.stride():
                 before.append((parameter, parameter.stride()))
                 _replace(parameter, data)
-        # Until on_fit_setup, an optimizer that is not known here may hold state in the old layout.
+        # The change is undone at the end, unless on_fit_setup converts the optimizers' state too.
+        # evaluate and predict see no optimizer, and one may hold state in the old layout.
         self._to_undo[state.hooks] = before
         state.add_cleanup(partial(self._undo, state.hooks))
 
-    def _undo(self, run: object) -> None:
+    def _undo(self, run: Hooks) -> None:
         for parameter, strides in self._to_undo.pop(run, ()):
             data = parameter.data
             _replace(parameter, data.new_empty_strided(data.shape, strides).copy_(data))
 
-    @hookimpl(tryfirst=True)
+    @hookimpl
     def on_fit_setup(self, state: State) -> None:
         for optimizer in state.optimizers:
             if isinstance(optimizer, torch.optim.LBFGS) and not all(
@@ -52,7 +55,7 @@ class ChannelsLast:
                     "Leave it out, or use another optimizer."
                 )
         del self._to_undo[state.hooks]
-        # Fused optimizers pair a parameter with its state by position in memory.
+        # Fused optimizers assume that a parameter and its state have the same strides.
         for optimizer in state.optimizers:
             for parameter, values in optimizer.state.items():
                 if isinstance(parameter, Tensor) and parameter.ndim in _LAYOUTS:

@@ -1,4 +1,4 @@
-"""`torch.compile` for the module that batches go through."""
+"""Running the model through `torch.compile`."""
 
 import inspect
 from collections.abc import Generator
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from hookfit import State, UsageError, hookimpl
+from hookfit import Output, State, UsageError, hookimpl
 
-_GRAPH_HOOKS = ("run_forward", "run_backward")
+_CUDA_GRAPH_HOOKS = ("run_forward", "run_backward")
 
 
 class Compile:
@@ -32,9 +32,11 @@ class Compile:
             )
         self.options = options
         if not _may_use_cuda_graphs(options):
-            vars(self).update(dict.fromkeys(_GRAPH_HOOKS))  # Hidden, so that they cost nothing.
+            # Setting these hooks to None unregisters them, so that they cost no time.
+            vars(self).update(dict.fromkeys(_CUDA_GRAPH_HOOKS))
 
-    @hookimpl(trylast=True)  # So that what other plugins wrap around the model is compiled too.
+    # Last, so that what other plugins wrap around the model is compiled too.
+    @hookimpl(trylast=True)
     def transform_model(self, model: nn.Module) -> nn.Module:
         try:
             return torch.compile(model, **self.options)  # type: ignore[return-value]
@@ -43,18 +45,19 @@ class Compile:
                 f"torch.compile refuses the options of Compile, {self.options}: {error}"
             ) from error
 
+    # Outermost, so that compiled calls in other wrappers belong to the same iteration.
     @hookimpl(wrapper=True, tryfirst=True)
-    def run_forward(self) -> Generator[None, Any, Any]:
-        # Left to guess, torch ends an iteration at each compiled call under no_grad, and so would
-        # overwrite the result of the first where a batch makes two.
+    def run_forward(self) -> Generator[None, Output, Output]:
+        # Without this mark, torch starts a new iteration at each compiled call under no_grad. If a
+        # batch makes two such calls, the second would overwrite the output of the first.
         torch.compiler.cudagraph_mark_step_begin()
         return (yield)
 
     @hookimpl(wrapper=True)
-    def run_backward(self, state: State) -> Generator[None, Any, Any]:
+    def run_backward(self, state: State) -> Generator[None, None, None]:
         if not state.accumulating:
             return (yield)
-        # A first gradient is the graph's own buffer, which the next batch's replay overwrites.
+        # A newly set .grad is the CUDA graph's own buffer, which the next batch would overwrite.
         fresh = [parameter for parameter in state.model.parameters() if parameter.grad is None]
         result = yield
         for parameter in fresh:

@@ -18,7 +18,7 @@ from torch.utils.data import (
 )
 
 from hookfit import State, hookimpl
-from hookfit_speed.relay import beneath_relays
+from hookfit_speed.wrapper import change_wrapped_data
 
 
 class FastBatches:
@@ -37,59 +37,61 @@ class FastBatches:
     def __init__(self, resident: bool = False) -> None:
         self.resident = resident
 
-    @hookimpl(trylast=True)  # After plugins that shard or rebuild the loader.
+    # Last, so that plugins that divide or rebuild the loader get a plain DataLoader.
+    @hookimpl(trylast=True)
     def transform_data(self, state: State, data: Iterable[Any]) -> Iterable[Any]:
-        def quicken(loader: Any) -> Any:
+        def speed_up(loader: Any) -> Any:
             if type(loader) is not DataLoader or not is_in_memory(loader):
                 return loader
             return FastLoader(loader, state.device if self.resident else None)
 
-        return beneath_relays(data, quicken)
+        return change_wrapped_data(data, speed_up)
 
 
 class FastLoader(DataLoader[Any]):
-    """A view of a DataLoader, with all its attributes, that iterates faster."""
+    """Shares all attributes with a DataLoader, and yields the same batches faster."""
 
     __slots__ = ("_copies", "_device")
 
     def __init__(self, loader: DataLoader[Any], device: torch.device | None) -> None:
         self.__dict__ = vars(loader)
         self._device = device
+        # By id(tensor): the tensor, its version when it was copied, and the copy on the device.
         self._copies: dict[int, tuple[Tensor, int, Tensor]] = {}
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # Read for every pass: a hook may have changed the tensors or a subset's indices.
-        found = _read(self)
+        # Look again in every epoch: a hook may have changed the tensors or a subset's indices.
+        found = _loader_tensors(self)
         if found is None:
             return super().__iter__()
         columns, rows = found
-        columns = self._resident(columns)
+        columns = self._on_device(columns)
         batch_sampler: Any = self.batch_sampler
-        picks = None if _has_plain_order(self) else iter(batch_sampler)
-        _draw_seed(self.generator)  # A DataLoader seeds its workers, even if it has none.
-        if picks is not None:
-            batches = self._cut_picks(columns, rows, picks)
+        index_lists = None if _has_plain_order(self) else iter(batch_sampler)
+        _draw_seed(self.generator)  # A DataLoader draws a seed for workers, even if it has none.
+        if index_lists is not None:
+            batches = self._batches_from_sampler(columns, rows, index_lists)
         else:
-            # Workers are sent their indices at once. Without them, the first batch draws the order.
+            # A DataLoader shuffles in iter() if it has workers, and otherwise in the first next().
             order = _order(batch_sampler.sampler) if self.num_workers else None
-            batches = self._cut_order(columns, rows, order)
+            batches = self._batches_in_order(columns, rows, order)
         if self.pin_memory and torch.cuda.is_available():
             return ([t.pin_memory() if t.is_cpu else t for t in batch] for batch in batches)
         return batches
 
-    def _resident(self, columns: list[Tensor]) -> list[Tensor]:
+    def _on_device(self, columns: list[Tensor]) -> list[Tensor]:
         if self._device is None:
             return columns
         known, self._copies = self._copies, {}
         for column in columns:
-            edits = 0 if column.is_inference() else column._version
+            version = 0 if column.is_inference() else column._version
             entry = known.get(id(column))
-            if entry is None or entry[1] != edits:
-                entry = column, edits, column.to(self._device)
+            if entry is None or entry[1] != version:
+                entry = column, version, column.to(self._device)
             self._copies[id(column)] = entry
         return [self._copies[id(column)][2] for column in columns]
 
-    def _cut_order(
+    def _batches_in_order(
         self, columns: list[Tensor], rows: Tensor | None, order: Tensor | None
     ) -> Iterator[list[Tensor]]:
         batch_sampler: Any = self.batch_sampler
@@ -101,14 +103,14 @@ class FastLoader(DataLoader[Any]):
             index = order[start : start + size]
             yield [column.index_select(0, index) for column in columns]
 
-    def _cut_picks(
-        self, columns: list[Tensor], rows: Tensor | None, picks: Iterator[Any]
+    def _batches_from_sampler(
+        self, columns: list[Tensor], rows: Tensor | None, index_lists: Iterator[Any]
     ) -> Iterator[list[Tensor]]:
         device = columns[0].device
-        for pick in picks:
-            index = _as_index(pick, len(self.dataset))  # type: ignore[arg-type]
+        for indices in index_lists:
+            index = _as_index(indices, len(self.dataset))  # type: ignore[arg-type]
             if index is None:
-                yield default_collate([self.dataset[each] for each in pick])
+                yield default_collate([self.dataset[each] for each in indices])
             else:
                 index = (index if rows is None else rows.index_select(0, index)).to(device)
                 yield [column.index_select(0, index) for column in columns]
@@ -116,34 +118,38 @@ class FastLoader(DataLoader[Any]):
 
 def is_in_memory(loader: DataLoader[Any]) -> bool:
     """Whether a loader's batches are nothing but rows of tensors."""
-    return _read(loader) is not None
+    return _loader_tensors(loader) is not None
 
 
-def _read(loader: DataLoader[Any]) -> tuple[list[Tensor], Tensor | None] | None:
-    """A loader's tensors and the rows it uses (None for all), if indexing them is equivalent."""
+def _loader_tensors(loader: DataLoader[Any]) -> tuple[list[Tensor], Tensor | None] | None:
+    """A loader's tensors and the rows it uses (None for all), if its batches are just rows."""
     if loader.batch_sampler is None or loader.collate_fn is not default_collate:
         return None
-    # Workers run ahead of the loop, which changes when any other sampler makes its draws.
+    # With workers, the sampler is read ahead of training. Without that, a sampler that draws random
+    # numbers during the epoch would draw them at other times. Workers may also keep state.
     if loader.num_workers and (
         loader.persistent_workers or loader.worker_init_fn or not _has_plain_order(loader)
     ):
         return None
-    return _read_dataset(loader.dataset)
+    return _dataset_tensors(loader.dataset)
 
 
-def _read_dataset(dataset: Any) -> tuple[list[Tensor], Tensor | None] | None:
+def _dataset_tensors(dataset: Any) -> tuple[list[Tensor], Tensor | None] | None:
     if type(dataset) is TensorDataset:
         columns = list(dataset.tensors)
-        usable = all(map(_is_plain, columns)) and len({(len(c), c.device) for c in columns}) == 1
+        usable = (
+            all(map(_is_plain_tensor, columns)) and len({(len(c), c.device) for c in columns}) == 1
+        )
         return (columns, None) if usable else None
-    if type(dataset) is not Subset or (inner := _read_dataset(dataset.dataset)) is None:
+    if type(dataset) is not Subset or (inner := _dataset_tensors(dataset.dataset)) is None:
         return None
     columns, rows = inner
     index = _as_index(dataset.indices, len(columns[0] if rows is None else rows))
     return None if index is None else (columns, index if rows is None else rows[index])
 
 
-def _is_plain(column: Any) -> bool:
+def _is_plain_tensor(column: object) -> bool:
+    """Whether `index_select` on `column` gives just what stacking its rows gives."""
     if type(column) is not Tensor or column.layout != torch.strided:
         return False
     if column.is_nested or column.is_quantized or column.requires_grad or not len(column):
@@ -176,7 +182,7 @@ def _as_index(indices: Any, total: int) -> Tensor | None:
 
 
 def _has_plain_order(loader: DataLoader[Any]) -> bool:
-    """Whether a pass is every row once, in turn or shuffled by a generator that nothing shares."""
+    """Whether an epoch is every row once, in order or with `shuffle=True` and no `generator=`."""
     if type(loader.batch_sampler) is not BatchSampler:
         return False
     sampler = loader.batch_sampler.sampler

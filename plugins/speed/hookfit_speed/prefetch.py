@@ -1,4 +1,4 @@
-"""Copying the next batch to the GPU while the current one is at work."""
+"""Copying the next batch to the GPU while the GPU computes on the current one."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -20,8 +20,9 @@ from torch.utils.data import (
 
 from hookfit import State, hookimpl, to_device
 from hookfit_speed.fast_batches import FastLoader, is_in_memory
-from hookfit_speed.relay import Relay, beneath_relays
+from hookfit_speed.wrapper import DataWrapper, change_wrapped_data
 
+# These samplers draw no random numbers after their first index.
 _DRAW_AT_THE_START = (
     DistributedSampler,
     SequentialSampler,
@@ -36,35 +37,36 @@ _END = object()
 class Prefetch:
     """Pin each batch and copy it to the GPU on a side stream, a step before it is needed.
 
-    Data that a read ahead could change, such as a dataset that draws random numbers in this
-    process, is only pinned. On any device but CUDA the plugin does nothing.
+    Some data is only pinned, because reading it early could change the run: for example, a dataset
+    that draws random numbers in this process. On any device but CUDA the plugin does nothing.
 
     Example:
         fit(model, DataLoader(images, 256, num_workers=8), device="cuda", plugins=[Prefetch()])
     """
 
-    @hookimpl(trylast=True)  # After plugins that shard or rebuild the loader.
+    # Last, so that plugins that divide or rebuild the loader get a plain DataLoader.
+    @hookimpl(trylast=True)
     def transform_data(self, state: State, data: Iterable[Any]) -> Iterable[Any] | None:
         if state.device.type != "cuda":
             return None
-        return beneath_relays(data, partial(prefetched, device=state.device))
+        return change_wrapped_data(data, partial(prefetched, device=state.device))
 
 
-def prefetched(data: Iterable[Any], device: torch.device) -> Relay:
+def prefetched(data: Iterable[Any], device: torch.device) -> DataWrapper:
     pin = _pinned if device.type == "cuda" else lambda batch: batch
     if not _may_read_ahead(data):
-        return Relay(data, partial(map, pin))
-    # One for all passes: the allocator keeps a pool for each stream.
+        return DataWrapper(data, partial(map, pin))
+    # One stream serves all epochs, because the allocator keeps a memory pool for each stream.
     stream = torch.get_device_module(device).Stream(device)
-    return Relay(data, lambda batches: _ahead(map(pin, batches), device, stream))
+    return DataWrapper(data, lambda batches: _read_ahead(map(pin, batches), device, stream))
 
 
-def _ahead(batches: Iterator[Any], device: torch.device, side: Any) -> Iterator[Any]:
+def _read_ahead(batches: Iterator[Any], device: torch.device, side: Any) -> Iterator[Any]:
     streams = torch.get_device_module(device)
 
     def start_copy() -> Any:
         batch = next(batches, _END)
-        # The memory of earlier batches is reused here, so the work on them must be done.
+        # The copy may reuse the memory of earlier batches, so it waits for the work on them.
         side.wait_stream(streams.current_stream(device))
         with streams.stream(side):
             return to_device(batch, device)
@@ -82,7 +84,7 @@ def _ahead(batches: Iterator[Any], device: torch.device, side: Any) -> Iterator[
 
 
 def _may_read_ahead(data: Any) -> bool:
-    """Whether taking a batch early is sure to move no random draw and no saved position."""
+    """Whether reading a batch early cannot reorder random draws or change a saved position."""
     if type(data) in (list, tuple):
         return True
     if type(data) not in (DataLoader, FastLoader) or not (data.num_workers or is_in_memory(data)):
@@ -93,7 +95,7 @@ def _may_read_ahead(data: Any) -> bool:
     if type(sampler) is BatchSampler:
         sampler = sampler.sampler
     if type(sampler) is RandomSampler:
-        return sampler.generator is None  # One that is given is drawn from as the pass ends.
+        return sampler.generator is None  # It draws from a given generator as the epoch ends.
     return type(sampler) in _DRAW_AT_THE_START
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from hookfit import State, hookimpl
-from hookfit_speed.relay import Relay
+from hookfit import Hooks, State, hookimpl
+from hookfit_speed.wrapper import DataWrapper
 
 _STAGES = ("data", "forward", "backward", "optimizer", "validation")
 _PLUGIN = "plugin "
 _END = object()
 
-Wrapper = Generator[None, Any, Any]
+HookWrapper = Generator[None, Any, Any]
 
 
 class Profile:
@@ -33,49 +33,53 @@ class Profile:
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
-        self._hooks: object = None  # Tells the profiled run from an evaluate() inside it.
+        # Identifies the profiled run. An evaluate() call inside it has other Hooks.
+        self._hooks: Hooks | None = None
         self._clock = _Clock(torch.device("cpu"))
 
-    # The earliest hook with a state. Later, a wait for other processes would count as a plugin's.
-    @hookimpl(tryfirst=True)
+    # Set up here, before the engine adds its waits for other processes to on_gradients hooks.
+    # Set up any later, the profile would count those waits as the plugins' time.
+    @hookimpl
     def transform_model(self, state: State) -> None:
         if state.training:
             self._hooks, self._clock = state.hooks, _Clock(state.device)
             own = [name for name, plugin in state.hooks.plugins.items() if plugin is self]
-            state.hooks.intercept(partial(_intercept, self._clock, own))
+            state.hooks.intercept(partial(_timed_hook, self._clock, own))
             state.add_cleanup(partial(setattr, self, "_hooks", None))
 
+    # Last, so that the time in other plugins' data wrappers counts as data.
     @hookimpl(trylast=True)
     def transform_data(self, state: State, data: Iterable[Any]) -> Iterable[Any] | None:
         return _TimedData(data, self._clock) if state.training else None
 
+    # First, so that other plugins' on_fit_start hooks are timed.
     @hookimpl(tryfirst=True)
     def on_fit_start(self, state: State) -> None:
         self._clock.restart()
-        # A cleanup follows every on_fit_end, so a last save is counted.
+        # Cleanups run after all on_fit_end hooks, so the report includes a final save.
         state.add_cleanup(partial(self._report, state))
 
-    @hookimpl(wrapper=True, trylast=True)
-    def run_forward(self, state: State) -> Wrapper:
+    @hookimpl(wrapper=True)
+    def run_forward(self, state: State) -> HookWrapper:
         return (yield from self._stage(state, "forward" if state.training else "validation"))
 
-    @hookimpl(wrapper=True, trylast=True)
-    def run_backward(self, state: State) -> Wrapper:
+    @hookimpl(wrapper=True)
+    def run_backward(self, state: State) -> HookWrapper:
         return (yield from self._stage(state, "backward"))
 
-    @hookimpl(wrapper=True, trylast=True)
-    def run_optimizer(self, state: State) -> Wrapper:
+    @hookimpl(wrapper=True)
+    def run_optimizer(self, state: State) -> HookWrapper:
         return (yield from self._stage(state, "optimizer"))
 
-    @hookimpl(wrapper=True, trylast=True)
-    def run_validation(self, state: State) -> Wrapper:
+    @hookimpl(wrapper=True)
+    def run_validation(self, state: State) -> HookWrapper:
         return (yield from self._stage(state, "validation"))
 
     @hookimpl
     def on_step_end(self) -> None:
         self._clock.steps += 1
 
-    def _stage(self, state: State, name: str) -> Wrapper:
+    def _stage(self, state: State, name: str) -> HookWrapper:
         if state.hooks is not self._hooks:
             return (yield)
         outer = self._clock.switch(name)
@@ -96,7 +100,7 @@ class Profile:
 
 
 class _Clock:
-    """Charges every moment to the one part that is running."""
+    """Adds up the time of each part. Exactly one part is running at any moment."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device if device.type not in ("cpu", "meta") else None
@@ -109,7 +113,7 @@ class _Clock:
         self._since = perf_counter()
 
     def switch(self, part: str) -> str:
-        """Start on `part`. Returns the one to come back to."""
+        """Start timing `part`, and return the part that was running."""
         if self._device is not None:
             torch.accelerator.synchronize(self._device)
         now, before = perf_counter(), self._part
@@ -125,7 +129,7 @@ class _Clock:
             self.switch(outer)
 
 
-class _TimedData(Relay):
+class _TimedData(DataWrapper):
     def __init__(self, data: Iterable[Any], clock: _Clock) -> None:
         super().__init__(
             data, lambda batches: _until_end(partial(clock.call, "data", next, batches, _END))
@@ -142,12 +146,13 @@ def _until_end(take: Callable[[], Any]) -> Iterator[Any]:
         yield batch
 
 
-def _intercept(
+def _timed_hook(
     clock: _Clock, own: list[str], plugin: str, hook: str, function: Callable[..., Any]
 ) -> Callable[..., Any]:
+    """Wrap a hook so that its time counts for its plugin. `own` has the profiler's names."""
     part = _PLUGIN + plugin
 
-    def wrap(*values: Any) -> Wrapper:
+    def wrap(*values: Any) -> HookWrapper:
         body = function(*values)
         try:
             clock.call(part, next, body)
@@ -164,7 +169,7 @@ def _intercept(
         return function
     if inspect.isgeneratorfunction(function):
         return wrap
-    # A plugin that replaces a stage does that stage's work.
+    # If a plugin replaces the backward pass or the optimizer step, the time counts for that stage.
     replaces = hook in ("run_backward", "run_optimizer")
     return function if replaces else partial(clock.call, part, function)
 

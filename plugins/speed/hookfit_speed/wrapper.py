@@ -1,20 +1,20 @@
-"""Data that hands on the batches of other data."""
+"""Wrapping a loader without hiding it from the engine or from other plugins here."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 
-class Relay:
+class DataWrapper:
     """Passes each iterator of `data` through `change`, and keeps its length and saved state."""
 
     def __init__(
         self, data: Iterable[Any], change: Callable[[Iterator[Any]], Iterator[Any]]
     ) -> None:
-        self.dataset = data  # The engine follows this name to set_epoch and persistent workers.
+        self.dataset = data  # The engine follows this attribute to find set_epoch and workers.
         self._change = change
 
     def __iter__(self) -> Iterator[Any]:
-        # Not a generator: a loader draws its seed here, and not with its first batch.
+        # Not a generator: a loader must draw its seed now, and not with its first batch.
         return self._change(iter(self.dataset))
 
     def __len__(self) -> int:
@@ -26,9 +26,11 @@ class Relay:
         raise AttributeError(name)
 
 
-def beneath_relays(data: Iterable[Any], change: Callable[[Any], Iterable[Any]]) -> Iterable[Any]:
-    """Apply `change` to the data inside any relays, so that the order of plugins is free."""
-    if not isinstance(data, Relay):
+def change_wrapped_data(
+    data: Iterable[Any], change: Callable[[Any], Iterable[Any]]
+) -> Iterable[Any]:
+    """Apply `change` to the data inside any DataWrappers, so plugin order does not matter."""
+    if not isinstance(data, DataWrapper):
         return change(data)
-    data.dataset = beneath_relays(data.dataset, change)
+    data.dataset = change_wrapped_data(data.dataset, change)
     return data
