@@ -13,7 +13,7 @@ _DEPTH = 8
 
 
 def checksum(value: Any, total: int = 0, depth: int = _DEPTH) -> int:
-    """Of the tensors, arrays, numbers and text in `value`. Where they lie does not count."""
+    """A CRC of the tensors, arrays, numbers and text in `value`, whatever their device."""
     if isinstance(value, Tensor):
         if value.layout != torch.strided or value.is_meta or value.is_nested or not value.numel():
             return total
@@ -21,7 +21,7 @@ def checksum(value: Any, total: int = 0, depth: int = _DEPTH) -> int:
         return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()), total)
     if isinstance(value, (str, bytes, int, float, range)):
         return zlib.crc32(repr(value).encode(), total)
-    if getattr(value, "dtype", None) == "O":  # Its bytes are addresses.
+    if getattr(value, "dtype", None) == "O":  # The bytes of an object array are addresses.
         value = value.tolist()
     elif hasattr(value, "tobytes"):
         return zlib.crc32(value.tobytes(), total)

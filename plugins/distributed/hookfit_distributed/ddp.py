@@ -1,12 +1,12 @@
 """A whole copy of the model in each process."""
 
 from collections.abc import Generator
-from typing import Any
 
 from torch import nn
 
-from hookfit import State, UsageError, hookimpl
-from hookfit_distributed.parallel import Parallel, Session, Shard, positive
+from hookfit import Output, State, UsageError, hookimpl
+from hookfit.toolkit import check_number
+from hookfit_distributed.parallel import Parallel, Session, Shard
 from hookfit_distributed.replicas import is_sharded
 
 
@@ -16,8 +16,9 @@ class DDP(Parallel):
     Without `torchrun` or a process group, it does nothing.
 
     Args:
-        shard: Whether to deal the batches out. False where each process already reads only its
-            share, None to find out, or a mapping from "train", "val" or "predict" to those.
+        shard: Whether to divide the batches among the processes. Pass False if each process
+            already reads only its share, or None to let the plugin find out. A mapping from
+            "train", "val" or "predict" to these values sets it for each split.
         timeout_s: How long a process waits for the others.
         bucket_mb: How many MiB of gradients are sent at a time. The default is torch's.
 
@@ -30,9 +31,10 @@ class DDP(Parallel):
         self, *, shard: Shard = None, timeout_s: float = 1800, bucket_mb: float | None = None
     ) -> None:
         super().__init__(shard, timeout_s)
-        self.bucket_mb = None if bucket_mb is None else positive("bucket_mb", bucket_mb)
+        if bucket_mb is not None:
+            self.bucket_mb = check_number("bucket_mb", bucket_mb, above=0, below=1e9)
 
-    def _prepare(self, state: State, model: nn.Module, session: Session) -> None:
+    def _prepare_model(self, state: State, model: nn.Module, session: Session) -> None:
         if any(map(is_sharded, model.parameters())):
             raise UsageError(
                 "DDP got a model that is sharded. Go on with 'fsdp', or copy it into a plain model "
@@ -40,9 +42,11 @@ class DDP(Parallel):
             )
         session.replicas.add(model, "the model")
 
+    # Outermost, because another wrapper may call the model before it yields.
     @hookimpl(wrapper=True, tryfirst=True)
-    def run_forward(self, state: State) -> Generator[None, Any, Any]:
+    def run_forward(self, state: State) -> Generator[None, Output, Output]:
+        """Do what `no_sync()` does, for modules that the caller wrapped in torch's DDP."""
         if (session := self._session(state)) and session.gradients:
-            for wrapper in session.gradients.wrappers:  # The caller's own, as in their no_sync().
+            for wrapper in session.gradients.wrappers:
                 wrapper.require_backward_grad_sync = not state.accumulating
         return (yield)

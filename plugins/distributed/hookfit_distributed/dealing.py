@@ -1,15 +1,17 @@
-"""One order of batches, dealt out to the processes in turn."""
+"""Dealing batches out: each goes to the next process in turn, from one shared order."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from torch.utils import data as torch_data
 
 from hookfit import UsageError, World
+from hookfit.toolkit import find_generators
 from hookfit_distributed import randomness
 from hookfit_distributed.checksum import checksum
 
+# These samplers take nothing from the global generators after their first index.
 _DRAW_AT_THE_START = (
     torch_data.SequentialSampler,
     torch_data.RandomSampler,
@@ -19,17 +21,17 @@ _DRAW_AT_THE_START = (
 
 
 class Dealt:
-    """Item `rank`, `rank + size` and so on of what rank 0 would get from `source`.
+    """Yields items `rank`, `rank + size` and so on of what rank 0 would get from `source`.
 
-    Every process goes through all of `source`, with rank 0's random numbers. Rank 0's own
-    generators move as they would in a lone process, so the order is a lone process's too.
+    Every process iterates over all of `source`, using rank 0's random numbers. Rank 0's generators
+    advance as they would in a single process, so the order is the same as in a single process.
 
     Args:
         source: A sampler or a stream of batches.
         name: What to call the data in an error.
-        if_different: Called when the processes first turn out to get different items. In such a
-            pass each keeps all of its own. Without it, that is an error.
-        dataset: What a sampler points into. Its generators stay each process's own.
+        if_different: Called the first time that the processes get different items. Each process
+            then keeps all of its items. If this is None, different items are an error.
+        dataset: The dataset that a sampler indexes. Its generators are not set to rank 0's.
     """
 
     def __init__(
@@ -38,48 +40,50 @@ class Dealt:
         world: World,
         name: str,
         if_different: Callable[[], None] | None = None,
-        dataset: Any = None,
+        dataset: object = None,
     ) -> None:
-        self.sampler = source  # The name under which the engine looks for set_epoch.
+        self.sampler = source  # The engine follows this attribute to find set_epoch.
         self._world, self._name, self._if_different = world, name, if_different
-        self._private = randomness.private_generators(source, without=dataset)
+        self._source_generators = find_generators(source, skip=[dataset])
         self._told = False
         inner = source.sampler if type(source) is torch_data.BatchSampler else source
         self._draws_later = type(inner) not in _DRAW_AT_THE_START
 
     def __iter__(self) -> Iterator[Any]:
-        # A loader draws its workers' seed between this and the first item.
+        # Not a generator: a DataLoader draws its workers' seed between iter() and next().
         return self._deal(self._as_rank_zero(lambda: iter(self.sampler))[0])
 
     def _deal(self, items: Iterator[Any]) -> Iterator[Any]:
         rank, size = self._world.rank, self._world.size
-        hand, shared = self._as_rank_zero(lambda: list(islice(items, size)))
-        if len(set(self._world.gather((len(hand), checksum(hand))))) > 1:
-            self._part()
-            yield from hand
+        group, shared = self._as_rank_zero(lambda: list(islice(items, size)))
+        if len(set(self._world.gather((len(group), checksum(group))))) > 1:
+            self._on_different()
+            yield from group
             yield from items
             return
-        generators, untouched = randomness.global_generators(), checksum(shared)
-        while len(hand) == size:
-            yield hand[rank]
+        generators, at_start = randomness.global_generators(), checksum(shared)
+        while len(group) == size:
+            yield group[rank]
             if self._draws_later:
                 own = randomness.read(generators)
                 randomness.write(generators, shared)
                 try:
-                    hand = list(islice(items, size))
+                    group = list(islice(items, size))
                     shared = randomness.read(generators)
                 finally:
                     randomness.write(generators, own)
-                if len(hand) < size and rank == 0 and checksum(own) == untouched:
-                    randomness.write(generators, shared)  # Only the data has drawn in this pass.
+                if len(group) < size and rank == 0 and checksum(own) == at_start:
+                    # Nothing but the data drew random numbers in this epoch. Keep its draws, as a
+                    # single process would, or the next epoch would repeat this one's order.
+                    randomness.write(generators, shared)
             else:
-                hand = list(islice(items, size))
-        yield from hand[rank : rank + 1]
+                group = list(islice(items, size))
+        yield from group[rank : rank + 1]
 
     def _as_rank_zero(self, work: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
-        """The result of `work`, and the states in which it left the global generators."""
+        """Call `work` with rank 0's random numbers. Also return the global generators' states."""
         generators = randomness.global_generators()
-        every = generators | self._private
+        every = generators | self._source_generators
         own = randomness.read(generators)
         first = self._world.gather(None if self._world.rank else randomness.read(every))[0]
         randomness.write(every, first)
@@ -89,7 +93,7 @@ class Dealt:
             if self._world.rank:
                 randomness.write(generators, own)
 
-    def _part(self) -> None:
+    def _on_different(self) -> None:
         if self._if_different is None:
             raise UsageError(
                 f"{self._name} gives each process different batches, so they cannot be dealt out. "
@@ -110,7 +114,7 @@ class SizedDealt(Dealt):
 class DealtList:
     """This process's batches of a list, which may change between passes."""
 
-    def __init__(self, batches: Any, world: World) -> None:
+    def __init__(self, batches: Sequence[Any], world: World) -> None:
         self._batches, self._rank, self._size = batches, world.rank, world.size
 
     def __iter__(self) -> Iterator[Any]:
@@ -123,7 +127,7 @@ class DealtList:
 class Unpadded:
     """A DistributedSampler without the repeats that it adds to even out the processes."""
 
-    def __init__(self, sampler: Any) -> None:
+    def __init__(self, sampler: torch_data.DistributedSampler[Any]) -> None:
         self.sampler = sampler
 
     def __iter__(self) -> Iterator[int]:
@@ -131,5 +135,5 @@ class Unpadded:
 
     def __len__(self) -> int:
         sampler = self.sampler
-        real = range(sampler.rank, len(sampler.dataset), sampler.num_replicas)
+        real = range(sampler.rank, len(sampler.dataset), sampler.num_replicas)  # type: ignore[arg-type]
         return min(len(sampler), len(real))

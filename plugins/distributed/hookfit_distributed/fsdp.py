@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from hookfit import State, UsageError, hookimpl
+from hookfit import Output, State, UsageError, hookimpl
+from hookfit.toolkit import uncompiled
+from hookfit_distributed import gloo_threads
 from hookfit_distributed.blocks import find_blocks
 from hookfit_distributed.parallel import Parallel, Session, Shard
 from hookfit_distributed.replicas import is_sharded
@@ -25,7 +27,7 @@ class FSDP(Parallel):
 
     Args:
         blocks: The submodules that are gathered one at a time: a class, a tuple of classes, or a
-            function of a module. The default is the large members of the model's lists of layers.
+            function of a module. By default, the large layers in the model's lists of layers.
         shard: As for `DDP`.
         timeout_s: As for `DDP`.
         **options: Passed to `fully_shard`, such as `mp_policy` and `reshard_after_forward`.
@@ -40,7 +42,7 @@ class FSDP(Parallel):
     ) -> None:
         super().__init__(shard, timeout_s)
         self.blocks, self.options = blocks, options
-        self._chosen = _predicate(blocks)
+        self._chosen = _block_filter(blocks)
         if options:
             known = list(inspect.signature(_torch_fsdp().fully_shard).parameters)[1:]
             if unknown := sorted(options.keys() - set(known)):
@@ -49,15 +51,17 @@ class FSDP(Parallel):
                     f"those of fully_shard: {', '.join(known)}."
                 )
 
-    def _prepare(self, state: State, model: nn.Module, session: Session) -> None:
+    def _prepare_model(self, state: State, model: nn.Module, session: Session) -> None:
         fsdp = _torch_fsdp()
-        root: Any = _root(model)
+        root = _root(model)
         if not isinstance(root, fsdp.FSDPModule):
             self._shard(state, root, session)
         else:
             session.replicas.add(model, "the model")
         session.members.keep_open()
+        gloo_threads.pause_at_exit()
         if not hasattr(root, "_hookfit_call"):
+            # Calling this method runs FSDP's hooks for the root, without the model's forward.
             root._hookfit_call = lambda work: work()
             fsdp.register_fsdp_forward_method(root, "_hookfit_call")
         state.add_cleanup(root.reshard)
@@ -83,53 +87,29 @@ class FSDP(Parallel):
             options["mesh"] = meshes[0] if meshes else init_device_mesh(state.device.type, (size,))
         for block in blocks:
             if not isinstance(block, fsdp.FSDPModule):
-                block.register_forward_hook(_without_view)
+                block.register_forward_hook(_clone_if_view)
                 fsdp.fully_shard(block, **options)
-        # What is in no block stays gathered from the forward pass to the backward pass.
+        # Parameters outside the blocks stay gathered between the forward and backward passes.
         fsdp.fully_shard(model, **options | {"reshard_after_forward": False})
 
-    @hookimpl(specname="on_fit_setup", tryfirst=True)
-    def check_optimizers(self, state: State) -> None:
-        for optimizer in state.optimizers if self._session(state) else ():
-            if isinstance(optimizer, torch.optim.LBFGS):
-                raise UsageError(
-                    "LBFGS joins all parameters into one vector, which FSDP never holds. Use 'ddp'."
-                )
-            for group in optimizer.param_groups:
-                if len({is_sharded(p) for p in group["params"] if p.requires_grad}) > 1:
-                    modules = f" (of {', '.join(state.modules)})" if state.modules else ""
-                    raise UsageError(
-                        f"FSDP cannot train parameters outside the model{modules} in one group "
-                        "with the model's, which are sharded. Use 'ddp', or give them a group of "
-                        "their own. A plugin's modules join the first: lambda model: "
-                        "AdamW([{'params': []}, {'params': model.parameters()}])"
-                    )
+    def _prepare_training(self, state: State) -> None:
+        _check_optimizers(state)
+        _allow_thawing(_root(state.model))
 
-    @hookimpl(specname="on_fit_setup", tryfirst=True)
-    def allow_thawing(self, state: State) -> None:
-        """torch settles a block's gradient dtype at the first call, by what is trainable then."""
-        if self._session(state):
-            root = _root(state.model)
-            trained = {p.dtype for p in root.parameters() if p.requires_grad}
-            frozen = [p for p in root.parameters() if not p.requires_grad and {p.dtype} == trained]
-            try:
-                for parameter in frozen:
-                    parameter.requires_grad_(True)
-                with torch.no_grad():
-                    root._hookfit_call(lambda: None)
-                root.reshard()
-            finally:
-                for parameter in frozen:
-                    parameter.requires_grad_(False)
+    def _after_step(self, state: State) -> None:
+        # A hook that calls the model leaves the root's parameters gathered. The optimizer updates
+        # only the shards, so the gathered copy is now out of date.
+        _root(state.model).reshard()
 
-    # Outermost, so that what other plugins add to the loss sees whole parameters too.
+    # Outermost, so that the parameters are gathered for other plugins' additions to the loss too.
     @hookimpl(wrapper=True, tryfirst=True)
-    def run_forward(self, state: State) -> Generator[None, Any, Any]:
+    def run_forward(self, state: State) -> Generator[None, Output, Output]:
         if not self._session(state):
             return (yield)
-        root: Any = _root(state.model)
+        root = _root(state.model)
         root.set_requires_gradient_sync(not state.accumulating)
-        # FSDP acts around the root's forward method, which forward= need not call.
+        # FSDP's hooks run around the root's forward method, which forward= need not call. The
+        # first call below gathers the parameters. The second attaches the backward hooks.
         root._hookfit_call(lambda: None)
         output = yield
         if state.training:
@@ -138,24 +118,55 @@ class FSDP(Parallel):
             root.reshard()
         return output
 
-    # A hook that calls the model leaves the root gathered, and an update would not reach that copy.
-    @hookimpl(specname="on_step_end", tryfirst=True)
-    def reshard(self, state: State) -> None:
-        if self._session(state):
-            _root(state.model).reshard()
+
+def _check_optimizers(state: State) -> None:
+    for optimizer in state.optimizers:
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise UsageError(
+                "LBFGS joins all parameters into one vector, which FSDP never holds. Use 'ddp'."
+            )
+        for group in optimizer.param_groups:
+            if len({is_sharded(p) for p in group["params"] if p.requires_grad}) > 1:
+                modules = f" (of {', '.join(state.modules)})" if state.modules else ""
+                raise UsageError(
+                    f"FSDP cannot train parameters outside the model{modules} in one group "
+                    "with the model's, which are sharded. Use 'ddp', or give them a group of "
+                    "their own. A plugin's modules join the first: lambda model: "
+                    "AdamW([{'params': []}, {'params': model.parameters()}])"
+                )
+
+
+def _allow_thawing(root: Any) -> None:
+    """Make FSDP's first call while the frozen parameters require gradients.
+
+    At that call torch fixes each block's gradient dtype from its trainable parameters. A block
+    that had none could not be trained later.
+    """
+    trained = {p.dtype for p in root.parameters() if p.requires_grad}
+    frozen = [p for p in root.parameters() if not p.requires_grad and {p.dtype} == trained]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        with torch.no_grad():
+            root._hookfit_call(lambda: None)
+        root.reshard()
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
 
 
 def _torch_fsdp() -> Any:
-    import torch.distributed.fsdp  # Slow to import, and DDP has no use for it.
+    import torch.distributed.fsdp  # Imported late: it is slow, and DDP does not need it.
 
     return torch.distributed.fsdp
 
 
 def _root(model: nn.Module) -> Any:
-    return getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
+    """The module that is sharded. `fully_shard` gives it methods that `nn.Module` lacks."""
+    return uncompiled(model)
 
 
-def _predicate(blocks: Any) -> Callable[[nn.Module], bool] | None:
+def _block_filter(blocks: Any) -> Callable[[nn.Module], bool] | None:
     classes = blocks if isinstance(blocks, (tuple, list, set)) else [blocks]
     if classes and all(isinstance(each, type) for each in classes):
         return lambda module: isinstance(module, tuple(classes))
@@ -186,7 +197,8 @@ def _check_shardable(model: nn.Module) -> None:
         raise UsageError(f"FSDP cannot shard the parameter {name!r}: {problem}, or use 'ddp'.")
 
 
-def _without_view(module: nn.Module, inputs: Any, output: Any) -> Any:
-    # An in-place edit of a view drops the hook by which FSDP gathers the block for backward.
-    is_view = isinstance(output, Tensor) and output.requires_grad and output._base is not None
-    return output.clone() if is_view else None
+def _clone_if_view(module: nn.Module, inputs: object, output: object) -> Tensor | None:
+    # Editing a view in place removes the hook with which FSDP gathers the block for backward.
+    if isinstance(output, Tensor) and output.requires_grad and output._base is not None:
+        return output.clone()
+    return None

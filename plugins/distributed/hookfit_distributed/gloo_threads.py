@@ -1,33 +1,49 @@
-"""Giving gloo's threads time to finish before a fork or an exit.
+"""Waiting until gloo's threads have left the interpreter.
 
-They enter the interpreter to release an exchange's tensors just after it has returned. A loader's
-worker that is forked at that moment can inherit a held lock and hang, as it does on Python 3.10,
-and an interpreter that is shutting down aborts the process.
+A gloo thread can still hold a collective's tensors after `wait()` has returned, and it takes the
+GIL to release them. A DataLoader worker that is forked at that moment can inherit a held lock and
+hang, as it does on Python 3.10. If the interpreter is shutting down, the process aborts.
 """
 
 import atexit
-import os
+import functools
+import sys
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-_SETTLE_S = 0.02
-_settled_at = 0.0
+from torch import Tensor
 
-
-def note_exchange() -> None:
-    global _settled_at
-    _settled_at = time.monotonic() + _SETTLE_S
-
-
-def _before_fork() -> None:
-    if (left := _settled_at - time.monotonic()) > 0:
-        time.sleep(left)
+# Something else may keep a reference, such as a tool that records collectives.
+_LONGEST_WAIT_S = 0.5
+_EXIT_PAUSE_S = 0.1
 
 
-@atexit.register
-def _before_exit() -> None:
-    if _settled_at:  # The last exchange may have been one of torch's own, as in get_weights.
-        time.sleep(5 * _SETTLE_S)
+@contextmanager
+def until_released(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """After a collective in the block, wait until gloo has released `tensors`.
+
+    While C++ code holds a tensor, torch keeps one more reference to its Python object. The thread
+    drops that reference while it holds the GIL, so the count shows when the thread is done.
+    """
+
+    def references() -> int:
+        return sum(sys.getrefcount(each) for each in tensors if each.is_cpu)
+
+    before = references()
+    yield
+    deadline = time.monotonic() + _LONGEST_WAIT_S
+    while references() > before and time.monotonic() < deadline:
+        time.sleep(0)  # Lets the thread take the GIL.
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+@functools.cache
+def pause_at_exit() -> None:
+    """Pause before the process exits, for a script that has a sharded model.
+
+    There is no condition to wait for here. FSDP and DTensor run collectives on tensors that they
+    do not expose, also after the run, as in `get_weights`. `destroy_process_group` does not help:
+    gloo joins its threads only when the last reference to the group goes, and the model's
+    DeviceMesh keeps one.
+    """
+    atexit.register(time.sleep, _EXIT_PAUSE_S)

@@ -3,9 +3,11 @@
 import atexit
 import functools
 import os
+import pickle
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -14,13 +16,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hookfit import UsageError, World
-from hookfit_distributed import settling, star
+from hookfit_distributed import gloo_threads, star
 
 _TORCHRUN = "torchrun --standalone --nproc-per-node N script.py"
 _NEEDED = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 _POLL_S = 0.005
-_FEW = 256
+_MOST_SOCKET_VALUES = 256
 
 
 class _Opened:
@@ -29,12 +31,12 @@ class _Opened:
     def __init__(self) -> None:
         self.group = dist.group.WORLD
         self.users = 0
-        self.kept = False  # A sharded model lives on it.
+        self.kept = False  # A sharded model needs the group after the run too.
         self.failed = False
 
 
 _opened: _Opened | None = None
-_after_failure: list[star.Star] = []
+_after_failure: list[star.Star] = []  # The sockets of failed runs. See Membership.leave.
 
 
 class Membership:
@@ -51,14 +53,14 @@ class Membership:
         if self._opened:
             self._opened.users += 1
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        # The engine's small CPU tensors must not wait for an accelerator's queue.
-        self._beside = "gloo" not in dist.get_backend_config()
-        self._host: Any = (
-            dist.new_group(backend="gloo", timeout=timeout) if self._beside else dist.group.WORLD
-        )
+        # The engine's small CPU tensors go over gloo, so that they never wait for an accelerator.
+        self._made_host_group = "gloo" not in dist.get_backend_config()
+        self._host: Any = dist.group.WORLD
+        if self._made_host_group:
+            self._host = dist.new_group(backend="gloo", timeout=timeout)
         self._star = star.connect(self.rank, self.gather, timeout.total_seconds())
 
-    def world(self, close: Any) -> World:
+    def world(self, close: Callable[[], None]) -> World:
         return World(self.rank, self.size, self.sum, self.gather, _local_device(), close)
 
     @property
@@ -66,7 +68,7 @@ class Membership:
         """The group for tensors on the CPU."""
         if self._host is None:
             raise UsageError(
-                "This run has ended, and its processes have parted. Use state.world.sum and "
+                "This run has ended, and has left its process group. Use state.world.sum and "
                 "state.world.gather in a hook, or call init_process_group and use torch's own."
             )
         return self._host
@@ -75,29 +77,39 @@ class Membership:
         return self.host if device.type == "cpu" else dist.group.WORLD
 
     def sum(self, tensor: Tensor) -> Tensor:
-        few = tensor.ndim == 1 and 0 < len(tensor) <= _FEW
+        few = tensor.ndim == 1 and 0 < len(tensor) <= _MOST_SOCKET_VALUES
         if self._star and few and tensor.is_cpu and tensor.dtype is torch.float64:
             return tensor.new_tensor(self._star.sum(tensor.tolist()))
         total = tensor.detach().clone(memory_format=torch.contiguous_format)
-        self.group_for(total.device).allreduce([total]).wait()
-        settling.note_exchange()
+        with gloo_threads.until_released([total]):
+            self.group_for(total.device).allreduce([total]).wait()
         return total
 
     def gather(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.host)
-        settling.note_exchange()
-        return values
+        # Not all_gather_object, which hides the tensors that until_released must watch.
+        mine = pickle.dumps(value)
+        lengths = self._gather_bytes(len(mine).to_bytes(8, "big"))
+        longest = max(int.from_bytes(each, "big") for each in lengths)
+        # Pickle ignores the padding.
+        return [pickle.loads(each) for each in self._gather_bytes(mine.ljust(longest))]
+
+    def _gather_bytes(self, mine: bytes) -> list[bytearray]:
+        """Every process's bytes, which must have the same length."""
+        buffers = [bytearray(mine) for _ in range(self.size + 1)]
+        tensors = [torch.frombuffer(each, dtype=torch.uint8) for each in buffers]
+        with gloo_threads.until_released(tensors):
+            self.host.allgather([tensors[1:]], tensors[:1]).wait()
+        return buffers[1:]
 
     def keep_open(self) -> None:
         if self._opened:
             self._opened.kept = True
 
     def leave(self, failed: bool) -> None:
-        # After an error the connections stay until the process ends or the next run starts.
-        # Were they closed now, another process would fail first, and the launcher would end
-        # this one before it has shown the real error.
-        if self._beside and not failed:
+        # After an error, the connections stay open until the process ends or the next run starts.
+        # Closing them now would make another process fail first, and the launcher would then
+        # kill this one before it has printed the real error.
+        if self._made_host_group and not failed:
             dist.destroy_process_group(self._host)
         if self._star and failed:
             _after_failure.append(self._star)
@@ -114,7 +126,7 @@ class Membership:
 
 
 def is_one_of_several() -> bool:
-    """Whether a launcher, or the caller's own process group, has more than this process."""
+    """Whether a launcher, or a process group that the caller opened, has several processes."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size() > 1
     size = os.environ.get("WORLD_SIZE")
@@ -143,7 +155,7 @@ def is_one_of_several() -> bool:
 
 
 def _accelerator() -> tuple[str, str] | None:
-    """The accelerator's type and its backend, if it has one of its own."""
+    """The accelerator's type and its distributed backend. None if there is only gloo."""
     device = torch.accelerator.current_accelerator(True)
     backend = device and dist.Backend.default_device_backend_map.get(device.type)
     if device and backend and backend != "gloo" and dist.is_backend_available(backend):
@@ -156,7 +168,7 @@ def _local_device() -> torch.device | None:
         return None
     if "LOCAL_RANK" not in os.environ:
         return torch.device(found[0], torch.accelerator.current_device_index())
-    # A scheduler may show each process only its own device.
+    # The modulo is for job schedulers that let each process see only its own device.
     return torch.device(found[0], int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
 
 
@@ -173,7 +185,8 @@ def _open(timeout: timedelta) -> None:
         timeout=timeout,
     )
     if "_distributed_excepthook" in getattr(excepthook, "__name__", ""):
-        sys.excepthook = excepthook  # Each group would add "[rank0]:" to every line once more.
+        # Each new group wraps the hook again, and so adds another "[rank0]:" to every line.
+        sys.excepthook = excepthook
     _opened = _Opened()
 
 
@@ -200,8 +213,8 @@ def _store() -> tuple[Any, int, int]:
 def _fresh_prefix(store: Any, rank: int, size: int, timeout: timedelta) -> str:
     """A name that all ranks agree on and that no earlier group has used.
 
-    The store outlives groups and restarts, and holds the addresses of dead processes. A count
-    would not do, as torchrun's agents count restarts separately.
+    The store outlives groups and restarts, so it holds the addresses of dead processes under the
+    old names. The restart count cannot serve as a name: each of torchrun's agents has its own.
     """
     mine = uuid.uuid4().hex
     if rank:

@@ -1,7 +1,6 @@
-"""What DDP and FSDP have in common: the processes, the data, and whatever is replicated."""
+"""The base of DDP and FSDP: it joins the processes, divides the data and syncs the replicas."""
 
 import contextlib
-import numbers
 from collections.abc import Generator, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import State, UsageError, World, hookimpl
+from hookfit.toolkit import check_number
 from hookfit_distributed import randomness
 from hookfit_distributed.checksum import checksum
 from hookfit_distributed.gradients import Gradients
@@ -22,25 +22,27 @@ _SPLITS = ("train", "val", "predict")
 
 
 class Session:
-    """One call of `fit`, `evaluate` or `predict` among several processes."""
+    """What the plugin keeps during one call of `fit`, `evaluate` or `predict`."""
 
     def __init__(self, timeout: timedelta) -> None:
         self.members = Membership(timeout)
         self.replicas = Replicas(self.members)
         self.gradients: Gradients | None = None
-        self.alike: dict[str, Any] = {}  # The generators that all processes had in one state.
         self.succeeded = False
+        # The global generators that had the same state in every process before the run.
+        self._equal_before: dict[str, Any] = {}
 
-    def part_generators(self, device: torch.device) -> None:
+    def reseed_by_rank(self, device: torch.device) -> None:
+        """Give each process its own random numbers, so that dropout masks differ."""
         generators = randomness.global_generators(device)
         mine = {name: checksum(each) for name, each in randomness.read(generators).items()}
-        marks = self.members.gather(mine)
-        self.alike = {
+        checksums = self.members.gather(mine)
+        self._equal_before = {
             name: each
             for name, each in generators.items()
-            if all(other.get(name) == mine[name] for other in marks)
+            if all(other.get(name) == mine[name] for other in checksums)
         }
-        if rank := self.members.rank:  # Rank 0 keeps the stream of a lone process.
+        if rank := self.members.rank:  # Rank 0 draws what a single process would.
             randomness.reseed(int(torch.randint(2**62, (), device="cpu")), rank)
 
     def close(self) -> None:
@@ -48,16 +50,16 @@ class Session:
         if self.gradients is not None:
             self.gradients.close()
             if self.succeeded:
-                # The script goes on with generators as alike as it had them, and only once rank 0
-                # has written its files. A process that a signal has ended will not answer.
+                # Make those generators equal again. The gather also waits until rank 0 has
+                # written its files. It fails if a signal has already ended another process.
                 with contextlib.suppress(RuntimeError):
-                    states = self.members.gather(randomness.read(self.alike))[0]
-                    randomness.write(self.alike, states)
+                    states = self.members.gather(randomness.read(self._equal_before))[0]
+                    randomness.write(self._equal_before, states)
         self.members.leave(failed=not self.succeeded)
 
 
 class Parallel:
-    """The hooks that both plugins have. In a lone process they do nothing."""
+    """The hooks that both plugins have. In a single process they do nothing."""
 
     bucket_mb: float | None = None
 
@@ -68,15 +70,22 @@ class Parallel:
                 f"shard={shard!r} is not allowed. Pass True, False, None to find out, or a mapping "
                 f"from any of {_SPLITS} to those, as in {{'train': False}}."
             )
-        self.shard, self.timeout_s = dict(by_split), positive("timeout_s", timeout_s)
-        # By world, as a hook may call evaluate() with the plugins of the fit around it.
+        self.shard = dict(by_split)
+        self.timeout_s = check_number("timeout_s", timeout_s, above=0, below=1e9)
+        # Keyed by id(world): during a fit, a hook may call evaluate() with this same plugin.
         self._sessions: dict[int, Session] = {}
 
     def _session(self, state: State) -> Session | None:
         return self._sessions.get(id(state.world))
 
-    def _prepare(self, state: State, model: nn.Module, session: Session) -> None:
+    def _prepare_model(self, state: State, model: nn.Module, session: Session) -> None:
         raise NotImplementedError
+
+    def _prepare_training(self, state: State) -> None:
+        """A subclass's part of `on_fit_setup`."""
+
+    def _after_step(self, state: State) -> None:
+        """A subclass's part of `on_step_end`."""
 
     @hookimpl
     def get_world(self) -> World:
@@ -88,7 +97,7 @@ class Parallel:
         self._sessions[key] = session
         return world
 
-    # First, so that other plugins copy equal weights, and a model is sharded before it is moved.
+    # First, so that other plugins see rank 0's weights, and a model is sharded before it is moved.
     @hookimpl(tryfirst=True)
     def transform_model(self, state: State) -> None:
         if session := self._session(state):
@@ -101,47 +110,55 @@ class Parallel:
                 )
             first = next(state.model.parameters(), None)
             if first is not None and not first.is_cpu and first.device != state.device:
-                state.model.to(state.device)  # After .cuda(), every process has it on device 0.
-            self._prepare(state, state.model, session)
+                state.model.to(state.device)  # model.cuda() puts every copy on device 0.
+            self._prepare_model(state, state.model, session)
 
+    # First, so that it gets the DataLoader itself, and not another plugin's wrapper.
     @hookimpl(tryfirst=True)
     def transform_data(self, state: State, data: Iterable[Any]) -> Iterable[Any] | None:
         return share_of(state, data, self.shard.get(state.split)) if self._session(state) else None
 
+    # First, so that other plugins see rank 0's values in every module and parameter.
     @hookimpl(tryfirst=True)
     def on_fit_setup(self, state: State) -> None:
         if session := self._session(state):
+            self._prepare_training(state)
             modules = nn.ModuleList(state.modules.values())
             session.replicas.add(modules, "a plugin's module")
             owned = {id(p) for root in (state.model, modules) for p in root.parameters()}
-            loose = {
+            outside_modules = {
                 f"parameter {index}": p
                 for index, p in enumerate(state.parameters())
                 if id(p) not in owned and not is_sharded(p)
             }
-            session.replicas.add_tensors(loose, "the optimizer")
+            session.replicas.add_tensors(outside_modules, "the optimizer")
             session.gradients = Gradients(state, session.members, self.bucket_mb)
-            session.part_generators(state.device)
+            session.reseed_by_rank(state.device)
 
+    # Outermost, so that a backward pass made by another wrapper is averaged too.
     @hookimpl(wrapper=True, tryfirst=True)
-    def run_backward(self, state: State, loss: Tensor) -> Generator[None, Any, Any]:
+    def run_backward(self, state: State, loss: Tensor) -> Generator[None, None, None]:
         session = self._session(state)
         if session is None or session.gradients is None:
             return (yield)
-        session.replicas.copy_new()
+        session.replicas.copy_materialized()
         session.gradients.before_backward(loss, last=not state.accumulating)
         result = yield
         if not state.accumulating:
             session.gradients.after_last_backward()
         return result
 
+    # First, so that plugins such as EMA read rank 0's buffers and up-to-date parameters.
     @hookimpl(tryfirst=True)
     def on_step_end(self, state: State) -> None:
         if session := self._session(state):
+            self._after_step(state)
             session.replicas.copy_buffers()
 
+    # Outermost, so that an error in another wrapper counts as a failure.
     @hookimpl(wrapper=True, tryfirst=True)
-    def run_validation(self, state: State) -> Generator[None, Any, Any]:
+    def run_validation(self, state: State) -> Generator[None, None, None]:
+        """Note that `evaluate` or `predict` succeeded. They do not call `on_fit_end`."""
         result = yield
         if (session := self._session(state)) and not state.optimizers:
             session.succeeded = True
@@ -151,9 +168,3 @@ class Parallel:
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
         if session := self._session(state):
             session.succeeded = error is None
-
-
-def positive(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < 1e9:
-        raise UsageError(f"{name}={value!r} is not allowed. Pass a number above 0.")
-    return float(value)

@@ -1,17 +1,15 @@
-"""Random numbers: alike in all processes for the data's order, and different for all else."""
+"""Reading, setting and seeding the random number generators of torch, Python and NumPy."""
 
 import hashlib
 import random
 import sys
 from collections.abc import Callable, Mapping
-from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
 
-_DEPTH = 5
-_WIDTH = 64  # A longer list is data, not a pipeline.
+# The method that reads a generator's state, and the one that sets it.
+_ACCESSORS = {"get_state": "set_state", "getstate": "setstate", "get_rng_state": "set_rng_state"}
 
 
 def global_generators(device: torch.device | None = None) -> dict[str, Any]:
@@ -23,62 +21,43 @@ def global_generators(device: torch.device | None = None) -> dict[str, Any]:
     return found
 
 
-def private_generators(root: Any, without: Any = None) -> dict[str, Any]:
-    """The generators that `root` holds, by attribute path, apart from those inside `without`."""
-    kinds: tuple[type, ...] = (torch.Generator, random.Random)
-    if numpy := sys.modules.get("numpy.random"):
-        kinds += (numpy.Generator, numpy.RandomState)
-    found, seen = {}, {id(without)}
-    pending = [("", root)]
-    for path, value in pending:
-        if id(value) in seen or isinstance(value, (Tensor, type, ModuleType, FunctionType)):
-            continue
-        seen.add(id(value))
-        if isinstance(value, kinds):
-            if not isinstance(value, random.SystemRandom):
-                found[path] = getattr(value, "bit_generator", value)
-        elif path.count(".") < _DEPTH:
-            children: Any = getattr(value, "__dict__", {}).items()
-            if isinstance(value, (list, tuple, dict)) and len(value) <= _WIDTH:
-                children = value.items() if isinstance(value, dict) else enumerate(value)
-            pending += [(f"{path}.{key}", child) for key, child in children if key != "_iterator"]
-    return found
-
-
-_ACCESSORS = {"get_state": "set_state", "getstate": "setstate", "get_rng_state": "set_rng_state"}
-
-
-def _getter(generator: Any) -> str | None:
+def _getter(generator: object) -> str | None:
+    """None for a NumPy `Generator`, whose state is an attribute of its `bit_generator`."""
     return next((name for name in _ACCESSORS if hasattr(generator, name)), None)
 
 
 def read(generators: Mapping[str, Any]) -> dict[str, Any]:
+    """The state of each generator."""
     return {
-        name: getattr(each, getter)() if (getter := _getter(each)) else each.state
+        name: getattr(each, getter)() if (getter := _getter(each)) else each.bit_generator.state
         for name, each in generators.items()
     }
 
 
 def write(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    """Set each generator that has an entry in `states`."""
     for name in generators.keys() & states.keys():
         if getter := _getter(generators[name]):
             getattr(generators[name], _ACCESSORS[getter])(states[name])
         else:
-            generators[name].state = states[name]
+            generators[name].bit_generator.state = states[name]
 
 
 def reseed(seed: int, rank: int) -> None:
-    """Give this process's global generators a stream that follows from `seed` and its rank."""
+    """Seed this process's global generators from `seed` and its rank."""
     mixed = int.from_bytes(hashlib.sha256(f"{seed}/{rank}".encode()).digest()[:8], "big")
     torch.manual_seed(mixed)
-    # Python and NumPy share an algorithm with torch, so one seed would give them like draws.
+    # All three use the Mersenne Twister, so the same seed would give them related numbers.
     random.seed(mixed + 1)
     if numpy := sys.modules.get("numpy.random"):
         numpy.seed(mixed >> 32)
 
 
-class WorkerStart:
-    """A `worker_init_fn`. Workers are seeded from the loader's generator, which ranks share."""
+class SeedWorker:
+    """A `worker_init_fn` that mixes the rank into a worker's seed, and then calls the user's own.
+
+    Without it, the workers of all processes would get the same seeds from the loader.
+    """
 
     def __init__(self, rank: int, then: Callable[[int], None] | None) -> None:
         self.rank, self.then = rank, then

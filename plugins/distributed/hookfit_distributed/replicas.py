@@ -1,20 +1,22 @@
 """Keeping every process's copy of a tensor equal to rank 0's."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
 from hookfit import UsageError
+from hookfit_distributed import gloo_threads
 from hookfit_distributed.group import Membership
 
 _BUCKET_BYTES = 64 * 2**20
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor. Importing that class would be slow."""
     return hasattr(tensor, "placements")
 
 
@@ -25,12 +27,12 @@ class Replicas:
         self._members = members
         self._buffers: list[tuple[nn.Module, str]] = []
         self._lazy: list[Tensor] = []
-        self._handles: list[Any] = []
+        self._handles: list[RemovableHandle] = []
 
     def add(self, root: nn.Module, what: str) -> None:
-        """Copy rank 0's values now. Lazy tensors follow as they get their shapes."""
+        """Copy rank 0's values into `root`. A lazy tensor is copied once it has a shape."""
         ignored = getattr(root, "_ddp_params_and_buffers_to_ignore", ())
-        # What is not saved is a cache, and may follow each process's own input in shape.
+        # Non-persistent buffers are left out: they are caches, whose shape may differ by process.
         tensors = {
             name: value
             for name, value in root.state_dict(keep_vars=True).items()
@@ -42,15 +44,16 @@ class Replicas:
             buffers = dict(module.named_buffers(recurse=False))
             self._buffers += [(module, name) for name in buffers if id(buffers[name]) in known]
             if any(map(is_lazy, (*module.parameters(recurse=False), *buffers.values()))):
-                # After the module's own hook, which makes them, and before they are used.
-                self._handles.append(module.register_forward_pre_hook(self.copy_new))
+                # This runs after the lazy module's own hook has initialized its tensors.
+                self._handles.append(module.register_forward_pre_hook(self.copy_materialized))
 
     def add_tensors(self, tensors: Mapping[str, Tensor], what: str) -> None:
-        outline = {
+        """Like `add`. `what` names their owner, for the error if the shapes differ."""
+        shapes = {
             name: "lazy" if is_lazy(each) else f"{each.dtype} {tuple(each.shape)}"
             for name, each in tensors.items()
         }
-        first, *others = self._members.gather(outline)
+        first, *others = self._members.gather(shapes)
         for rank, other in enumerate(others, 1):
             for name in first | other:
                 if first.get(name) != other.get(name):
@@ -63,7 +66,7 @@ class Replicas:
         self._lazy += filter(is_lazy, distinct)
         self._broadcast(distinct)
 
-    def copy_new(self, *_: Any) -> None:
+    def copy_materialized(self, *_: object) -> None:
         """Copy the lazy tensors that have been given shapes since the last call."""
         if self._lazy:
             self._broadcast(self._lazy)
@@ -77,11 +80,12 @@ class Replicas:
         by_device: dict[torch.device, list[Tensor]] = {}
         for each in tensors:
             if each is not None and not is_lazy(each) and each.layout == torch.strided:
-                # Through .data, so that a graph which has saved the tensor stays usable.
+                # Autograd does not see writes to .data, so a pending backward pass still works.
                 by_device.setdefault(each.device, []).append(each.data)
         for device, held in by_device.items():
             group = self._members.group_for(device)
-            dist._broadcast_coalesced(group, held, _BUCKET_BYTES, 0)  # type: ignore[attr-defined]
+            with gloo_threads.until_released(held):
+                dist._broadcast_coalesced(group, held, _BUCKET_BYTES, 0)  # type: ignore[attr-defined]
 
     def close(self) -> None:
         while self._handles:

@@ -17,25 +17,27 @@ from torch.utils.data import (
 )
 
 from hookfit import State, UsageError
+from hookfit.toolkit import data_parts
 from hookfit_distributed.checksum import checksum
 from hookfit_distributed.dealing import Dealt, DealtList, SizedDealt, Unpadded
-from hookfit_distributed.randomness import WorkerStart
+from hookfit_distributed.randomness import SeedWorker
 
 _LOOKED_AT = 16
 _SIZE_NAMES = ("num_replicas", "world_size")
 
 
 def share_of(state: State, data: Any, shard: bool | None) -> Any:
-    """This process's batches. `shard` is the caller's word, or None to find out."""
+    """This process's batches. `shard` is the plugin's argument for this split."""
     world = state.world
     name = "val=" if state.split == "val" and "epochs" in state.settings else "data="
     name += f"{{{state.val_set!r}: ...}}" if state.val_set else ""
 
     if _has_distributed_sampler(data, world.size):
         if state.split != "predict":
-            return _resampled(data, Unpadded(_sampler(data)), world.rank)
-        data = _resampled(data, SequentialSampler(data.dataset), rank=0)  # Its order interleaves.
-    elif shard is False or (shard is None and _knows_its_rank(data, world.size)):
+            return _with_sampler(data, Unpadded(_sampler(data)), world.rank)
+        # Predictions must come back in the dataset's order, so whole batches are dealt out instead.
+        data = _with_sampler(data, SequentialSampler(data.dataset), rank=0)
+    elif shard is False or (shard is None and _has_rank_attributes(data, world.size)):
         return data
 
     def tell() -> None:
@@ -53,18 +55,18 @@ def share_of(state: State, data: Any, shard: bool | None) -> Any:
     if isinstance(data, (list, tuple)):
         return DealtList(data, world)
     sized = _length(data) is not None
-    # A length that has gone into the run's totals cannot be taken back.
+    # The run's totals use the dealt length, so sized data cannot switch to keeping every batch.
     if_different = None if sized or shard else tell
     deal = SizedDealt if sized else Dealt
     if not _is_indexed(data):
         return deal(data, world, name, if_different)
     part = "sampler" if data.batch_sampler is None else "batch_sampler"
     dealt = deal(getattr(data, part), world, name, if_different, data.dataset)
-    return _changed(data, world.rank, **{part: dealt})
+    return _copy_loader(data, world.rank, **{part: dealt})
 
 
 def _is_indexed(data: Any) -> bool:
-    """Whether `data` loads just what its sampler names."""
+    """Whether `data` is a loader that loads exactly the indices that its sampler yields."""
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         return False
     iterate = type(data).__iter__
@@ -85,15 +87,9 @@ def _has_distributed_sampler(data: Any, size: int) -> bool:
     )
 
 
-def _knows_its_rank(data: Any, size: int) -> bool:
-    parts = [data]
-    for part in parts:
-        own = getattr(part, "__dict__", {})
-        if "rank" in own and any(own.get(name) == size for name in _SIZE_NAMES):
-            return True
-        inner = (own.get(name) for name in ("batch_sampler", "sampler", "dataset", "loader"))
-        parts += [each for each in inner if not any(each is seen for seen in (None, *parts))]
-    return False
+def _has_rank_attributes(data: Any, size: int) -> bool:
+    attributes = (getattr(part, "__dict__", {}) for part in data_parts(data, also=["loader"]))
+    return any("rank" in own and size in map(own.get, _SIZE_NAMES) for own in attributes)
 
 
 def _outline(data: Any) -> int:
@@ -125,19 +121,23 @@ def _length(data: Any) -> int | None:
         return None
 
 
-def _resampled(loader: Any, sampler: Any, rank: int) -> Any:
+def _with_sampler(loader: Any, sampler: Any, rank: int) -> Any:
     batches = loader.batch_sampler
     if batches is not None:
         batches = BatchSampler(sampler, batches.batch_size, batches.drop_last)
-    return _changed(loader, rank, sampler=sampler, batch_sampler=batches)
+    return _copy_loader(loader, rank, sampler=sampler, batch_sampler=batches)
 
 
-def _changed(loader: Any, rank: int, **parts: Any) -> Any:
-    """A copy, since a loader's parts cannot be assigned and a subclass may take any arguments."""
+def _copy_loader(loader: Any, rank: int, **parts: Any) -> Any:
+    """A copy of `loader` with other parts.
+
+    A DataLoader refuses a new sampler once it is built, and a subclass's constructor may take any
+    arguments. So the copy's attributes are set directly.
+    """
     new = copy.copy(loader)
     if type(loader).__iter__ is not DataLoader.__iter__:
-        new.__class__ = DataLoader  # torchdata's saved position says nothing of a dealt order.
+        new.__class__ = DataLoader  # torchdata's loader cannot save its place in a dealt order.
     if rank and loader.num_workers:
-        parts["worker_init_fn"] = WorkerStart(rank, loader.worker_init_fn)
+        parts["worker_init_fn"] = SeedWorker(rank, loader.worker_init_fn)
     vars(new).update(parts, _iterator=None)
     return new

@@ -1,7 +1,7 @@
 """Adding a few numbers over the processes of one machine.
 
-The engine does that two or more times a step. gloo hands each message from thread to thread,
-which costs far more than a Unix socket that the caller's own thread reads.
+The engine does this two or more times a step. gloo passes each message between threads, which
+takes about four times as long as a Unix socket that the calling thread reads itself.
 """
 
 import os
@@ -16,7 +16,7 @@ _COUNT = struct.Struct("q")
 
 
 class Star:
-    """Connections from rank 0 to each other rank, in order; or from another rank to rank 0."""
+    """Sockets with rank 0 at the centre. Rank 0 has a link to each other rank, in rank order."""
 
     def __init__(self, rank: int, links: list[socket.socket]) -> None:
         self._rank, self._links = rank, links
@@ -51,7 +51,7 @@ class Star:
 
 
 def connect(rank: int, gather: Callable[[Any], list[Any]], timeout_s: float) -> Star | None:
-    """None, in all processes, unless all can reach a socket in a private folder of rank 0's."""
+    """Connect every process to a socket of rank 0's. If any cannot reach it, all get None."""
     with ExitStack() as setup:
         own = path = None
         with suppress(OSError, AttributeError):  # No folder to write in, or no Unix sockets.
@@ -74,7 +74,7 @@ def connect(rank: int, gather: Callable[[Any], list[Any]], timeout_s: float) -> 
         links = [own.dup()] if rank else [own.accept()[0] for _ in others]
         for link in links:
             link.settimeout(timeout_s)
-        if rank == 0:  # In the order of ranks, so that sums round alike in every run.
+        if rank == 0:  # Sorted by rank, so that sums round the same way in every run.
             links.sort(key=lambda link: _COUNT.unpack(_read(link, _COUNT.size)))
         return Star(rank, links)
 

@@ -221,3 +221,15 @@ def test_on_two_gpus(kind):
     assert state.device == torch.device("cuda", rank())
     expected = hand_loop(make_model(), steps_of(batches, 2))
     assert_close(model if kind == "fsdp" else model.cpu(), expected)
+
+
+@on_ranks(2)
+def test_no_gloo_thread_holds_a_tensor_once_its_sum_has_returned():
+    """A thread that did would enter the interpreter later, perhaps during a fork or the exit."""
+    state = init(make_model(), plugins=["ddp"])
+    for _ in range(300):
+        total = state.world.sum(torch.ones(3))
+        assert total._use_count() == 1
+    sizes = [0, 70_000]
+    assert state.world.gather(b" " * sizes[rank()]) == [b" " * size for size in sizes]
+    finish(state)
