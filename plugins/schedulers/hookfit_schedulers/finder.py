@@ -154,7 +154,8 @@ class _Sweep:
     def on_fit_start(self, state: State) -> None:
         for module in state.modules.values():
             self._undo.save_module(module)
-        param_groups = [group for each in state.optimizers for group in each.param_groups]
+        optimizers = groups.chosen("find_lr", None, state)
+        param_groups = [group for each in optimizers for group in each.param_groups]
         first = float(param_groups[0]["lr"])
         self._ratios = [
             (group, float(group["lr"]) / first if first else 1.0) for group in param_groups

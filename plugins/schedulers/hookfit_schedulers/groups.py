@@ -25,18 +25,30 @@ def check_choice(owner: str, choice: object) -> None:
 
 
 def chosen(owner: str, choice: int | None, state: State) -> Sequence[Optimizer]:
-    if choice is None:
-        return state.optimizers
-    if choice >= len(state.optimizers):
+    """The optimizers that `optimizer=choice` stands for. Each must have a rate to set."""
+    if choice is not None and choice >= len(state.optimizers):
         raise UsageError(
             f"{owner} has optimizer={choice}, but the run's last optimizer is number "
             f"{len(state.optimizers) - 1}. They count from 0."
         )
-    return [state.optimizers[choice]]
+    optimizers = state.optimizers if choice is None else [state.optimizers[choice]]
+    for optimizer in optimizers:
+        if any(group.get("lr") is None for group in optimizer.param_groups):
+            raise UsageError(
+                f"{owner} cannot set the learning rate of this {type(optimizer).__name__}: it has "
+                f"lr=None and works out its own rate. Leave {owner} out, or build the optimizer "
+                "with a number for lr= (Adafactor then needs relative_step=False)."
+            )
+    return optimizers
 
 
 def rates(optimizer: Optimizer) -> list[float]:
     return [float(group["lr"]) for group in optimizer.param_groups]
+
+
+def set_rates(optimizer: Optimizer, values: Sequence[float]) -> None:
+    for group, value in zip(optimizer.param_groups, values, strict=False):
+        put(group, "lr", value)
 
 
 def put(group: dict[str, Any], key: str, value: Any) -> None:

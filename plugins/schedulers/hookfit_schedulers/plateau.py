@@ -3,7 +3,7 @@
 import inspect
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -65,14 +65,16 @@ class Plateau:
             groups.rewind(optimizer, state)
         self._loaded = False
 
-    @hookimpl
-    def on_fit_start(self, state: State) -> None:
+    # A wrapper runs before every plain hook, so it cannot undo a rate that one of them sets.
+    @hookimpl(wrapper=True)
+    def on_fit_start(self, state: State) -> Generator[None, None, None]:
         # The saved learning rate may have been decayed by a scheduler that this run no longer uses.
         if state.resumed and not self._loaded:
             others = [each for each in state.hooks.plugins.values() if each is not self]
             if not any(hasattr(each, "schedulers") for each in others):
                 for scheduler in self.schedulers:
                     groups.rewind(scheduler.optimizer, state)
+        return (yield)
 
     # Last, so that other hooks still find the record's own rate in the optimizer.
     @hookimpl(trylast=True)

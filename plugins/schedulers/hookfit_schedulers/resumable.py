@@ -1,16 +1,17 @@
 """One optimizer's scheduler, with saving and resuming that need no pickle."""
 
+import math
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from hookfit import UsageError
-from hookfit_schedulers.groups import Settings, put, read_settings, write_settings
+from hookfit_schedulers import stepping
+from hookfit_schedulers.groups import Settings, put, rates, read_settings, set_rates, write_settings
 
 _SCALARS = (type(None), bool, int, float, str)
 _MAPPINGS = (dict, OrderedDict, Counter)
@@ -30,45 +31,131 @@ class ResumableScheduler:
         factory: Callable[..., Any],
         options: Mapping[str, Any],
         start: Settings,
+        interval: str,
     ) -> None:
-        self.optimizer, self.start = optimizer, start
+        self.optimizer, self.start, self._interval = optimizer, start, interval
+        self._done = 0
+        # By the index of a group whose rate was set at a resume: the factor for the scheduler's
+        # rates from then on, and the highest rate allowed.
+        self._scaling: dict[int, tuple[float, float]] = {}
         self._settings_before = read_settings(optimizer)
         write_settings(optimizer, start)
         try:
             self.scheduler = factory(optimizer, **options)
-            _check_scheduler(self.scheduler, optimizer)
+            stepping.check_scheduler(self.scheduler, optimizer, interval)
         except BaseException:
             write_settings(optimizer, self._settings_before)
             raise
+        self.takes_count = stepping.takes_count(self.scheduler)
         built = {"the scheduler": type(self.scheduler).__name__, **options}
         built |= {key: value for key, value in self._scheduler_state().items() if key not in built}
         self.outline = {key: repr(_outline(value)) for key, value in built.items()}
+        self.note_rates()
 
     def state_dict(self) -> dict[str, Any]:
         state = self._scheduler_state()
         storable = bool(state) and _is_plain(state)
-        return {"start": self.start, "outline": self.outline, "state": state if storable else None}
+        saved: dict[str, Any] = {
+            "start": self.start,
+            "outline": self.outline,
+            "state": state if storable else None,
+        }
+        if self._scaling:
+            saved["scaling"] = [[index, *each] for index, each in self._scaling.items()]
+        return saved
 
     def resume(self, saved: Mapping[str, Any], count: int) -> str | None:
         """Continue from `saved`, after `count` steps. Returns how the schedule differs, or None."""
-        for key, now in self.outline.items():
-            if (then := saved["outline"].get(key, now)) != now:
-                self.advance(count)
-                self._restore_unscheduled()
-                return f"{key} was {then:.60} and is now {now:.60}"
-        if saved["state"] is None:
-            self.advance(count)
+        changes = [
+            f"{key} was {then:.60} and is now {now:.60}"
+            for key, now in self.outline.items()
+            if (then := saved["outline"].get(key, now)) != now
+        ]
+        if changes or saved["state"] is None:
+            self.step_quietly(count)
         else:
             self.scheduler.load_state_dict(saved["state"])
-        write_settings(self.optimizer, self._settings_before)
-        return None
+            self._done = count
+        self._scaling = {index: (factor, top) for index, factor, top in saved.get("scaling", ())}
+        if not changes:
+            write_settings(self.optimizer, self._settings_before)
+            return None
+        self._restore_unscheduled()
+        for index in self._scaling:
+            self._scale(index)
+        return changes[0]
 
-    def advance(self, count: int) -> None:
+    def step(self) -> None:
+        overwritten = self.overwritten_groups() if self._scaling else ()
+        self._step(self.scheduler)
+        self._done += 1
+        for index, (factor, top) in self._scaling.items():
+            if index in overwritten:
+                self._scale(index)
+            else:  # The scheduler went on from the scaled rate, as it would in a hand-written loop.
+                rate = float(self.optimizer.param_groups[index]["lr"])
+                self._scaling[index] = factor, max(top, rate)
+
+    def step_quietly(self, count: int) -> None:
         """Step `count` times, without torch's warning that `optimizer.step()` must come first."""
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        with _without_order_warning():
             for _ in range(count):
-                self.scheduler.step()
+                self.step()
+
+    def note_rates(self) -> None:
+        """Remember the rates and the scheduler's state, for `rates_set_by_hand`."""
+        self._noted = rates(self.optimizer), repr(_outline(self._scheduler_state()))
+
+    def rates_set_by_hand(self) -> dict[int, tuple[float, float]]:
+        """The old and new rate of each group whose rate was changed since `note_rates`.
+
+        It is empty if the scheduler was changed too, as by setting its `base_lrs`. The caller has
+        then taken care of the curve.
+        """
+        noted_rates, noted_state = self._noted
+        if noted_state != repr(_outline(self._scheduler_state())):
+            return {}
+        pairs = enumerate(zip(noted_rates, rates(self.optimizer), strict=False))
+        return {index: (old, new) for index, (old, new) in pairs if new != old}
+
+    def keep_rates_set_by_hand(self) -> None:
+        """Scale the rest of the curve, so that it goes on from the new rates."""
+        for index, (old, new) in self.rates_set_by_hand().items():
+            factor, _ = self._scaling.get(index, (1.0, math.inf))
+            self._scaling[index] = factor * new / old if old and factor else math.inf, new
+
+    def overwritten_groups(self) -> list[int]:
+        """The groups whose next rate does not depend on their current one.
+
+        `LambdaLR` always overwrites the rate, `StepLR` never does, and `SequentialLR` does at its
+        milestones. So this steps copies of the scheduler from two different rates, and compares.
+        """
+        settings, current = read_settings(self.optimizer), rates(self.optimizer)
+        results = []
+        for start in (current, [2 * rate + 1 for rate in current]):
+            set_rates(self.optimizer, start)
+            try:
+                with _without_order_warning():
+                    self._step(stepping.copy_for_trial(self.scheduler, self.optimizer))
+                results.append(rates(self.optimizer))
+            finally:
+                write_settings(self.optimizer, settings)
+        return [
+            index for index, (one, other) in enumerate(zip(*results, strict=True)) if one == other
+        ]
+
+    def _step(self, scheduler: Any) -> None:
+        if self.takes_count:
+            stepping.step_by_count(scheduler, self._interval, self._done + 1)
+        else:
+            scheduler.step()
+
+    def _scale(self, index: int) -> None:
+        group, (factor, top) = self.optimizer.param_groups[index], self._scaling[index]
+        if rate := float(group["lr"]):
+            # A rising curve lowers the factor, so that it peaks at `top` and then keeps its shape.
+            self._scaling[index] = min(factor, top / rate), top
+            put(group, "lr", min(rate * factor, top))
 
     def _restore_unscheduled(self) -> None:
         """Restore the settings that no scheduler sets. Some optimizers keep state in them."""
@@ -82,20 +169,11 @@ class ResumableScheduler:
         return dict(getattr(self.scheduler, "state_dict", dict)())
 
 
-def _check_scheduler(scheduler: Any, optimizer: Optimizer) -> None:
-    kind = type(scheduler).__name__
-    if isinstance(scheduler, ReduceLROnPlateau):
-        raise UsageError(f"Schedule cannot step {kind}, which needs a score. Use Plateau(monitor).")
-    if not callable(getattr(scheduler, "step", None)):
-        raise UsageError(
-            f"Schedule's factory returned a {kind}, which has no step(). Return a scheduler. For "
-            "a function of the step, use Schedule(LambdaLR, lr_lambda=function)."
-        )
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise UsageError(
-            f"Schedule's factory returned a {kind} for another optimizer than the one it was "
-            "given. Build it on the factory's first argument."
-        )
+@contextmanager
+def _without_order_warning() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        yield
 
 
 def _is_plain(value: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Literal
 
 from torch.optim import Optimizer, lr_scheduler
@@ -11,6 +11,7 @@ from hookfit import ResumeWarning, State, UsageError, hookimpl
 from hookfit_schedulers import groups
 from hookfit_schedulers.plateau import Plateau
 from hookfit_schedulers.resumable import ResumableScheduler
+from hookfit_schedulers.watch import Watch
 
 # These compute the rate from the step count alone. torch's other schedulers scale the current rate.
 _OVERWRITING = (
@@ -63,6 +64,7 @@ class Schedule:
         self._total: int | None = None
         self._count = 0
         self._before = 0  # The steps or epochs done before this schedule was added at a resume.
+        self._watch = Watch(self._name, self.interval)
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
@@ -76,12 +78,31 @@ class Schedule:
                 if optimizer not in keep:
                     groups.rewind(optimizer, state)
 
-    # First, so that other hooks find the scheduled rate in the optimizer.
-    @hookimpl(tryfirst=True)
-    def on_fit_start(self, state: State) -> None:
+    # A wrapper, so that every plain hook finds the scheduled rate and we see what it changes.
+    @hookimpl(wrapper=True)
+    def on_fit_start(self, state: State) -> Generator[None, None, None]:
+        self._start(state)
+        # A schedule that started before this one must not take our change for a hook's.
+        for schedule in _schedules(state):
+            for resumable in schedule._resumables:
+                resumable.note_rates()
+        result = yield
+        for resumable in self._resumables:
+            if state.resumed:
+                resumable.keep_rates_set_by_hand()
+            elif resumable.rates_set_by_hand() and resumable.overwritten_groups():
+                self._watch.warn(
+                    "overwritten",
+                    "will replace the learning rate that an on_fit_start hook set, after one "
+                    f"{self.interval}. In a new run, build the optimizer with that rate instead.",
+                )
+        return result
+
+    def _start(self, state: State) -> None:
         saved, self._saved = self._saved, None
         if saved is not None:
-            self._resume(state, saved)
+            if change := self._resume(state, saved):
+                self._watch.warn("resumed", change, ResumeWarning)
         else:
             if state.resumed:
                 # The saved rate may have been decayed by a scheduler that this run no longer uses.
@@ -92,24 +113,50 @@ class Schedule:
 
     @hookimpl
     def on_epoch_start(self, state: State) -> None:
-        if (
-            self._total_for(state) != self._total
-        ):  # train_epoch was given other data, or called again.
-            self._resume(state, self.state_dict())
+        # The total changes if this epoch has another length, or if train_epoch extends the run.
+        if self._total_for(state) != self._total:
+            change = self._resume(state, self.state_dict())
+            if change and self._count:
+                advice = (
+                    "It is fitted again, without a warning, whenever the run's length changes. "
+                    "For one smooth curve, give it the run's real total_steps=."
+                )
+                self._watch.warn("refitted", f"{change} {advice}", ResumeWarning)
 
     # Last, so that other hooks still find the rate that this step used.
     @hookimpl(trylast=True)
-    def on_step_end(self, skipped: bool) -> None:
-        if not skipped and self.interval == "step" and self._count_one():
-            for scheduler in self.schedulers:
-                scheduler.step()
+    def on_step_end(self, state: State, skipped: bool) -> None:
+        if skipped:
+            self._check_skips(state)
+            return
+        self._watch.check_rate(state)
+        if self.interval == "step" and self._count_one():
+            for resumable in self._resumables:
+                resumable.step()
 
     # Last, so that other hooks still find the rate that this epoch used.
     @hookimpl(trylast=True)
     def on_epoch_end(self) -> None:
         if self.interval == "epoch" and self._count_one():
             for resumable in self._resumables:
-                resumable.advance(1)
+                resumable.step_quietly(1)
+
+    @hookimpl
+    def on_fit_end(self, state: State, error: BaseException | None) -> None:
+        finished = error is None and state.stop_reason in ("epochs", "steps")
+        if finished and self._total and self.interval == "step":
+            cause = "its epochs had fewer steps than the data's length said"
+            self._watch.check_end(self._count, self._total, cause)
+
+    def _check_skips(self, state: State) -> None:
+        if self.interval != "step" or state.total_steps is None:
+            return
+        # T_max is what torch's cosine calls its total.
+        total = self._total or self.kwargs.get("total_steps") or self.kwargs.get("T_max")
+        # A curve that is longer than the run is being spread over several runs.
+        if total and total <= state.total_steps - self._before:
+            reached = self._count + state.total_steps - state.step
+            self._watch.check_end(reached, total, "a skipped step does not move a schedule")
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -129,7 +176,10 @@ class Schedule:
     def _count_one(self) -> bool:
         """Count one more step or epoch. Returns False once that is past the schedule's total."""
         self._count += 1
-        return self._total is None or self._count <= self._total
+        if self._total is None or self._count <= self._total:
+            return True
+        self._watch.ran_out(self._total)
+        return False
 
     def _total_for(self, state: State) -> int | None:
         """What to give the factory as `total_steps`."""
@@ -148,29 +198,32 @@ class Schedule:
         self._total = self._total_for(state)
         options = self.kwargs | ({} if self._total is None else {"total_steps": self._total})
         self._resumables = [
-            ResumableScheduler(optimizer, self.factory, options, start)
+            ResumableScheduler(optimizer, self.factory, options, start, self.interval)
             for optimizer, start in zip(self._optimizers, starts, strict=True)
         ]
         self.schedulers = [resumable.scheduler for resumable in self._resumables]
 
-    def _resume(self, state: State, saved: Mapping[str, Any]) -> None:
+    def _resume(self, state: State, saved: Mapping[str, Any]) -> str | None:
+        """Build the schedulers and continue from `saved`. Returns what has changed, or None."""
         self._count, self._before = saved["count"], saved["before"]
         then = groups.rates(self._optimizers[0])[0]
         self._build(state, [each["start"] for each in saved["tracks"]])
         count = min(self._count, self._total or self._count)
         pairs = zip(self._resumables, saved["tracks"], strict=True)
         changes = [resumable.resume(each, count) for resumable, each in pairs]
-        if change := next(filter(None, changes), None):
-            warnings.warn(
-                f"{self._name} has changed: {change}. The run goes on from {self.interval} "
-                f"{self._count + 1} of the new curve, at a learning rate of "
-                f"{groups.rates(self._optimizers[0])[0]:.3g} in place of {then:.3g}.",
-                ResumeWarning,
-                stacklevel=2,
-            )
+        if not (change := next(filter(None, changes), None)):
+            return None
+        return (
+            f"has changed: {change}. The run goes on from {self.interval} {self._count + 1} of "
+            f"the new curve, at a learning rate of {groups.rates(self._optimizers[0])[0]:.3g} in "
+            f"place of {then:.3g}."
+        )
 
     def _check_other_schedules(self, state: State) -> None:
-        if not any(isinstance(each, _OVERWRITING) for each in self.schedulers):
+        if not any(
+            each.takes_count or isinstance(each.scheduler, _OVERWRITING)
+            for each in self._resumables
+        ):
             return
         for name, other in state.hooks.plugins.items():
             if other is not self and isinstance(other, (Schedule, Plateau)):
@@ -183,12 +236,14 @@ class Schedule:
                     )
 
 
+def _schedules(state: State) -> list[Schedule]:
+    return [each for each in state.hooks.plugins.values() if isinstance(each, Schedule)]
+
+
 def _already_scheduled(state: State) -> list[Optimizer]:
     """The optimizers for which a Schedule has built a scheduler, or is about to resume one."""
-    schedules = [each for each in state.hooks.plugins.values() if isinstance(each, Schedule)]
-    return [
-        one for each in schedules if each._resumables or each._saved for one in each._optimizers
-    ]
+    started = [each for each in _schedules(state) if each._resumables or each._saved]
+    return [optimizer for each in started for optimizer in each._optimizers]
 
 
 def _needs_total(factory: Any, kwargs: Mapping[str, Any]) -> bool:
@@ -210,4 +265,8 @@ def _needs_total(factory: Any, kwargs: Mapping[str, Any]) -> bool:
             f"takes {', '.join(signature.parameters) or 'nothing'}. The optimizer goes first; "
             "pass the others to Schedule by name."
         ) from None
+    for name, value in kwargs.items():
+        default = getattr(signature.parameters.get(name), "default", None)
+        if isinstance(default, bool) and isinstance(value, str):
+            raise UsageError(f"{name}={value!r} is text, which counts as true. Pass True or False.")
     return needed

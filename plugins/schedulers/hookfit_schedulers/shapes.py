@@ -9,9 +9,9 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
-from hookfit import UsageError
+from hookfit import State, UsageError
 from hookfit.toolkit import check_number
-from hookfit_schedulers.groups import rates
+from hookfit_schedulers.groups import Settings, rates
 from hookfit_schedulers.schedule import Schedule
 
 
@@ -50,6 +50,18 @@ class WarmupCosine(Schedule):
                 "total_steps", total_steps, whole=True, at_least=1, owner="WarmupCosine"
             )
         super().__init__(_warmup_cosine, optimizer=optimizer, **options)
+
+    def _build(self, state: State, starts: Sequence[Settings]) -> None:
+        super()._build(state, starts)
+        warmup, total = self.kwargs["warmup"], self._total or self.kwargs["total_steps"]
+        # A run of one or two steps only tries the program out, and no warm-up fits into it.
+        if 2 < total < warmup:
+            self._watch.warn(
+                "warm-up",
+                f"has a warm-up of {warmup:.0f} steps, but the whole curve has only {total}. The "
+                f"learning rate reaches only {total / warmup:.0%} of the optimizer's, and never "
+                "decays. Pass a smaller warmup=, or a share of the run such as 0.05.",
+            )
 
 
 class OneCycle(Schedule):
