@@ -1,123 +1,195 @@
-"""The averaged copy of a model's tensors."""
+"""The moving averages of a model's tensors."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from hookfit import get_weights
+from hookfit_recipes.buffers import (
+    VALUES_NEEDED,
+    is_declared_running_statistic,
+    may_be_running_statistic,
+)
+from hookfit_recipes.live import LiveTensors, Place, local, overwrite, whole
+
+
+@dataclass(eq=False)
+class Average:
+    """The average of one tensor. Tied names share one, and a sharded tensor's is sharded too.
+
+    Attributes:
+        copied: Whether the tensor cannot be averaged, so that `value` is its latest value.
+        observed: For a buffer that may or may not be a running statistic, its value after each
+            step so far. None once that is decided.
+    """
+
+    value: Tensor
+    copied: bool = False
+    observed: list[Tensor] | None = None
+
+    def fits(self, live: Tensor) -> bool:
+        return self.value.shape == live.shape and self.value.device == live.device
 
 
 class Averages:
-    """Averages by plain name. Tied names share one, and a sharded tensor's is sharded too.
-
-    Attributes:
-        followed: Names that are copied, because they cannot be averaged: counters, and buffers
-            such as attention masks, whose infinities would turn into NaN.
-    """
+    """The averages by name. They follow a model that gains, loses or renames tensors."""
 
     def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.followed: list[str] = []
-        self._averaged: list[tuple[Tensor, Callable[[], Tensor]]] = []
-        self._copied: list[tuple[Tensor, Callable[[], Tensor]]] = []
-        self._lazy: list[Tensor] = []
-        self._plain_names: dict[str, str] = {}
-
-    @torch.no_grad()
-    def attach(self, model: nn.Module) -> None:
-        """Pair each of the model's tensors with its average, starting those that have none."""
+        self._by_name: dict[str, Average] = {}
         self.detach()
-        self._lazy = [each for each in (*model.parameters(), *model.buffers()) if is_lazy(each)]
-        named = self.live(model)
-        # A module may put a new tensor in a buffer's place, so those are looked up each time.
-        readers: dict[Tensor, Callable[[], Tensor]] = {
-            buffer: partial(getattr, module, name)
-            for module in model.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-        }
-        made: dict[Tensor, Tensor] = {}
-        earlier, self.tensors = self.tensors, {}
-        for name, live in named.items():
-            if live not in made:
-                smooth = live.is_floating_point() or live.is_complex()
-                dtype = torch.promote_types(live.dtype, torch.float32) if smooth else live.dtype
-                made[live] = average = live.detach().to(dtype, copy=True)
-                if name in earlier:
-                    _overwrite(average, earlier[name])
-                elif not smooth or (live in readers and not _local(live).isfinite().all()):
-                    self.followed = [*self.followed, name]
-                pairs = self._copied if name in self.followed else self._averaged
-                pairs.append((_local(average), readers.get(live) or partial(_local, live)))
-            self.tensors[name] = made[live]
 
     def detach(self) -> None:
-        """Let go of the model."""
-        self._averaged, self._copied, self._lazy = [], [], []
+        """Drop every reference to the model."""
+        self._live: LiveTensors | None = None
+        self._by_place: dict[Place, Average] = {}
+        self._undecided: list[tuple[Place, Average]] = []
+        self._has_all = False
+
+    def follow(self, model: nn.Module, *, start_new: bool = False) -> None:
+        """Pair the averages with the model's tensors as they are now.
+
+        Only an update passes `start_new`. If a save or a validation started an average, it would
+        change the results.
+        """
+        attached = self._live is not None
+        if self._live is None:
+            self._live = LiveTensors(model)
+            known = {
+                place: self._by_name[name]
+                for name, place in self._live.places.items()
+                if name in self._by_name
+            }
+        else:
+            self._live.refresh()
+            known = self._by_place
+        places = self._live.places
+        self._by_place = {}
+        for place in dict.fromkeys(places.values()):
+            live, average = place.read(), known.get(place)
+            if average is not None and average.value.shape == live.shape:
+                self._by_place[place] = (
+                    average if attached and average.fits(live) else _moved_to(live, average)
+                )
+            elif start_new:
+                self._by_place[place] = _start(place)
+        self._by_name = {
+            name: self._by_place[place] for name, place in places.items() if place in self._by_place
+        }
+        self._has_all = len(self._by_name) == len(places)
+        self._undecided = [pair for pair in self._by_place.items() if pair[1].observed is not None]
+
+    def observe(self) -> None:
+        """Decide about new buffers, by what this step's forward passes did to them."""
+        for place, average in self._undecided:
+            live = getattr(place.owner, place.attribute, None)
+            if not average.observed or live is None or not average.fits(live):
+                continue
+            if not may_be_running_statistic(average.observed, local(live)):
+                average.copied, average.observed = True, None
+            elif len(average.observed) + 1 == VALUES_NEEDED:
+                average.observed = None
 
     @torch.no_grad()
     def update(self, model: nn.Module, decay: float) -> None:
-        averages, current = [], []
-        for average, read in self._averaged:
-            live = _local(read())
-            if live.dtype == average.dtype:
-                averages.append(average)
-                current.append(live)
+        pairs = self._current_pairs()
+        if pairs is None:
+            self.follow(model)
+            pairs = [(average, place.read()) for place, average in self._by_place.items()]
+        averages, values = [], []
+        for average, live in pairs:
+            target, value = local(average.value), local(live)
+            if average.copied:
+                target.copy_(value)
+            elif value.dtype == target.dtype:
+                averages.append(target)
+                values.append(value)
             else:  # One at a time, so that no second fp32 copy of the model exists.
-                average.lerp_(live.to(average.dtype), 1 - decay)
+                target.lerp_(value.to(target.dtype), 1 - decay)
         if averages:
-            torch._foreach_lerp_(averages, current, 1 - decay)
-        for average, read in self._copied:
-            average.copy_(_local(read()))
-        if not self.tensors or not all(map(is_lazy, self._lazy)):
-            self.attach(model)
+            torch._foreach_lerp_(averages, values, 1 - decay)
+        if not self._has_all:
+            self.follow(model, start_new=True)
+        if self._undecided:
+            self._undecided = [pair for pair in self._undecided if pair[1].observed is not None]
+            for place, average in self._undecided:
+                average.observed = [*(average.observed or ()), local(place.read()).clone()]
 
-    def whole(self) -> dict[str, Tensor]:
-        """The averages, with sharded ones gathered on the CPU."""
-        gathered: dict[Tensor, Tensor] = {}
-        for each in dict.fromkeys(self.tensors.values()):
-            gathered[each] = each.full_tensor().cpu() if hasattr(each, "full_tensor") else each
-        return {name: gathered[each] for name, each in self.tensors.items()}
+    def _current_pairs(self) -> list[tuple[Average, Tensor]] | None:
+        """Each average with the model's tensor, or None if the model has changed."""
+        if self._live is None or not self._live.are_current():
+            return None
+        pairs = [(average, place.read()) for place, average in self._by_place.items()]
+        return pairs if all(average.fits(live) for average, live in pairs) else None
 
-    def live(self, model: nn.Module) -> dict[str, Tensor]:
-        """The parameters and saved buffers themselves, by the names that `get_weights` gives."""
-        saved = {
-            k: each for k, each in model.state_dict(keep_vars=True).items() if not is_lazy(each)
+    def _catch_up(self) -> None:
+        """Follow the model if it has changed since the last update."""
+        if self._live is not None and self._current_pairs() is None:
+            self.follow(self._live.model)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        self._catch_up()
+        return {name: average.value for name, average in self._by_name.items()}
+
+    def gathered(self) -> dict[str, Tensor]:
+        """`tensors`, with sharded ones gathered on the CPU."""
+        tensors = self.tensors
+        wholes = {each: whole(each) for each in dict.fromkeys(tensors.values())}
+        return {name: wholes[each] for name, each in tensors.items()}
+
+    def gather(self) -> None:
+        """Replace shards by whole tensors, while the process group still exists."""
+        for name, value in self.gathered().items():
+            self._by_name[name].value = value
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors, named = self.tensors, self._by_name.items()
+        return {
+            "averages": tensors,
+            "copied": [name for name, each in named if each.copied],
+            "observed": {name: each.observed for name, each in named if each.observed is not None},
         }
-        if saved.keys() != self._plain_names.keys():  # Seldom, since it gathers a sharded model.
-            self._plain_names = dict(zip(saved, get_weights(model), strict=True))
-        own = {id(each) for each in (*model.parameters(), *model.buffers()) if not each.is_sparse}
-        return {self._plain_names[key]: each for key, each in saved.items() if id(each) in own}
 
-    @contextmanager
-    def swapped_into(self, model: nn.Module) -> Iterator[None]:
-        """Give the model the averages for a while."""
-        names = {live: name for name, live in self.live(model).items() if name in self.tensors}
-        kept = {name: live.detach().clone() for live, name in names.items()}
-        try:
-            for live, name in names.items():
-                _overwrite(live, self.tensors[name])
-            yield
-        finally:
-            # Looked up again: that also makes FSDP drop the averages that it has gathered.
-            for name, live in self.live(model).items():
-                if name in kept:
-                    _overwrite(live, kept[name])
+    def load_state_dict(self, saved: Mapping[str, Any], model: nn.Module | None) -> None:
+        self.detach()
+        observed = saved.get("observed")
+        if observed is None:  # Saved before buffers were observed, so observe them from here on.
+            places = LiveTensors(model).places.items() if model is not None else ()
+            observed = {name: [] for name, place in places if _must_be_observed(place)}
+        self._by_name = {}
+        for name, value in saved["averages"].items():
+            copied = name in saved["copied"]
+            self._by_name[name] = Average(value, copied, None if copied else observed.get(name))
+        if model is not None:
+            self.follow(model)
 
 
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "placements") else tensor  # type: ignore[no-any-return]
+def _can_interpolate(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
-@torch.no_grad()
-def _overwrite(target: Any, value: Tensor) -> None:
-    if hasattr(target, "placements") and not hasattr(value, "placements"):
-        from torch.distributed.tensor import distribute_tensor  # Slow to import, and rarely needed.
+def _must_be_observed(place: Place) -> bool:
+    if not isinstance(place.owner, nn.Module):  # A parameter.
+        return False
+    return not is_declared_running_statistic(place.owner, place.attribute)
 
-        mesh, placements = target.device_mesh, target.placements
-        value = distribute_tensor(value.to(target.device), mesh, placements, src_data_rank=None)
-    _local(target).copy_(_local(value))
+
+def _copy_of(live: Tensor) -> Tensor:
+    dtype = torch.promote_types(live.dtype, torch.float32) if _can_interpolate(live) else live.dtype
+    return live.detach().to(dtype, copy=True)
+
+
+def _start(place: Place) -> Average:
+    live = place.read()
+    if not _can_interpolate(live):
+        return Average(_copy_of(live), copied=True)
+    return Average(_copy_of(live), observed=[] if _must_be_observed(place) else None)
+
+
+def _moved_to(live: Tensor, average: Average) -> Average:
+    """A copy of `average` with the device, memory layout and sharding of `live`."""
+    value = _copy_of(live)
+    overwrite(value, average.value)
+    return Average(value, average.copied, average.observed)

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from hookfit import (
+    HookfitWarning,
     Monitor,
     Record,
     ResumeWarning,
@@ -16,7 +18,8 @@ from hookfit import (
     hookimpl,
     set_weights,
 )
-from hookfit.toolkit import check_number
+from hookfit.toolkit import check_number, plain_name
+from hookfit_recipes.flags import check_flag
 
 
 class EarlyStop:
@@ -51,7 +54,7 @@ class EarlyStop:
             "patience", patience, whole=True, at_least=1, owner="EarlyStop"
         )
         self.min_delta = check_number("min_delta", min_delta, at_least=0, owner="EarlyStop")
-        self.restore_best = restore_best
+        self.restore_best = check_flag("restore_best", restore_best, owner="EarlyStop")
         self._reset()
 
     def _reset(self) -> None:
@@ -59,16 +62,24 @@ class EarlyStop:
         self.best_step: int | None = None
         self._bad_validations = 0
         self._best_weights: dict[str, Any] | None = None
+        self._lazy_names: set[str] = set()
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
         self.monitor.check(state)
         self._reset()
+        if self.restore_best:
+            tensors = state.model.state_dict(keep_vars=True).items()
+            self._lazy_names = {plain_name(name) for name, each in tensors if is_lazy(each)}
 
     @hookimpl
     def on_record(self, state: State, record: Record) -> None:
         if (value := self.monitor.read(state, record)) is None:
             return
+        if change := self._model_change(state.model):
+            _warn(f"EarlyStop starts afresh at step {state.step}: {change}.")
+            self.best = self.best_step = self._best_weights = None
+            self._bad_validations = 0
         if self.monitor.improves(value, self.best, self.min_delta):
             self.best, self.best_step, self._bad_validations = value, state.step, 0
             if self.restore_best:
@@ -87,11 +98,39 @@ class EarlyStop:
 
     @hookimpl
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
-        weights = self._best_weights
-        if error is None and weights is not None:
+        weights, model = self._best_weights, state.model
+        if error is not None or weights is None:
+            return
+        if change := self._model_change(model):
+            _warn(f"EarlyStop leaves the model with its last weights: {change}.")
+        else:
             # Restore in a cleanup, which runs after every on_fit_end hook. The last checkpoint
             # is saved in such a hook, and must hold the weights of the last step.
-            state.add_cleanup(lambda: _restore(state.model, weights))
+            state.add_cleanup(lambda: _restore(model, weights))
+
+    def _model_change(self, model: nn.Module) -> str | None:
+        """Why the best weights no longer fit a model that was pruned or has grown, or None."""
+        if (best := self._best_weights) is None:
+            return None
+        now = get_weights(model)
+        # Buffers are left out, because a module may resize its own as it loads them.
+        parameters = {plain_name(name) for name, _ in model.named_parameters()}
+        changes = [
+            *(f"has lost {name!r}" for name in best if name not in now),
+            *(
+                f"has gained {name!r}"
+                for name in now
+                if name not in best and name not in self._lazy_names
+            ),
+            *(
+                f"has another shape for {name!r}"
+                for name, value in now.items()
+                if name in parameters and name in best and value.shape != best[name].shape
+            ),
+        ]
+        if not changes:
+            return None
+        return f"the model {changes[0]}, so the best weights, of step {self.best_step}, do not fit"
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -115,6 +154,10 @@ class EarlyStop:
             return
         message = f"EarlyStop starts afresh: in the saved run it {cause}."
         warnings.warn(message, ResumeWarning, stacklevel=2)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, HookfitWarning, stacklevel=3)
 
 
 def _restore(model: nn.Module, weights: Mapping[str, Any]) -> None:

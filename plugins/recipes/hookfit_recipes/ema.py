@@ -1,7 +1,8 @@
 """An exponential moving average of the weights."""
 
 import weakref
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,12 +11,16 @@ from torch import Tensor, nn
 from hookfit import State, UsageError, get_weights, hookimpl, set_weights
 from hookfit.toolkit import check_number
 from hookfit_recipes.averages import Averages
+from hookfit_recipes.flags import check_flag
+from hookfit_recipes.live import LiveTensors, overwrite, whole
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class EMA:
-    """Keep a moving average of the model's parameters and buffers, and validate with it.
+    """Keep a moving average of the model's weights, and validate with it.
+
+    Parameters and running statistics are averaged. Other buffers, such as masks, are copied.
 
     Training goes on with the model's own weights, and ends with them. `evaluate` and `predict`
     use the averages only for the trained model, and only until its weights are changed.
@@ -32,7 +37,7 @@ class EMA:
 
     def __init__(self, decay: float = 0.999, *, warmup: bool = False) -> None:
         self.decay = check_number("decay", decay, at_least=0, below=1, owner="EMA")
-        self.warmup = warmup
+        self.warmup = check_flag("warmup", warmup, owner="EMA")
         self._reset(None)
 
     def _reset(self, model: nn.Module | None) -> None:
@@ -44,24 +49,26 @@ class EMA:
     @property
     def weights(self) -> dict[str, Tensor]:
         """The averages under the model's own names, in fp32 or wider. They are not copies."""
-        if not self._averages.tensors:
+        if not (weights := self._averages.gathered()):
             raise UsageError("EMA has no averages yet. Pass this instance to fit in plugins=.")
-        return self._averages.whole()
+        return weights
 
     def copy_to(self, model: nn.Module) -> None:
         """Give the averages to `model`, which is the trained one or is built like it."""
-        tensors = self._averages.live(model)
-        extra = {name: value for name, value in get_weights(model).items() if name not in tensors}
-        set_weights(model, extra | self.weights)
+        # The model keeps its extra state. The trained one also keeps layers that it has just got.
+        needed = () if self._trained() is model else LiveTensors(model).places
+        kept = {name: value for name, value in get_weights(model).items() if name not in needed}
+        set_weights(model, kept | self.weights)
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
         self._reset(state.model)
 
-    @hookimpl
-    def on_fit_start(self, state: State) -> None:
-        if self._updates:
-            self._averages.attach(state.model)
+    # First, so that what other hooks do to a buffer is not taken for the forward pass's work.
+    @hookimpl(specname="on_step_end", tryfirst=True)
+    def _observe_buffers(self, skipped: bool) -> None:
+        if not skipped:
+            self._averages.observe()
 
     # Last, so that the average includes what other hooks do to the weights, such as clamping.
     @hookimpl(trylast=True)
@@ -77,39 +84,60 @@ class EMA:
     def run_validation(self, state: State) -> Generator[None, None, None]:
         if not self._applies_to(state.model):
             return (yield)
-        with self._averages.swapped_into(state.model):
+        with _swapped(state.model, self._averages.tensors):
             return (yield)
 
     @hookimpl
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
-        self._averages.detach()
-        # Gathering needs every process, and after an error the others may have exited.
-        if error is None or state.world.size == 1:
-            self._averages.tensors = self._averages.whole()
-            self._final_checksums = _checksums(state.model)
+        try:
+            # Gathering needs every process, and after an error the others may have exited.
+            if error is None or state.world.size == 1:
+                self._averages.gather()
+                self._final_checksums = _checksums(state.model)
+        finally:
+            self._averages.detach()
 
     def state_dict(self) -> dict[str, Any]:
-        averages = self._averages
-        return {"updates": self._updates, "averages": averages.tensors, "copied": averages.followed}
+        return {"updates": self._updates, **self._averages.state_dict()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._updates = saved["updates"]
-        self._averages.tensors = dict(saved["averages"])
-        self._averages.followed = list(saved["copied"])
+        self._averages.load_state_dict(saved, self._trained())
+
+    def _trained(self) -> nn.Module | None:
+        return None if self._model is None else self._model()
 
     def _applies_to(self, model: nn.Module) -> bool:
-        if not self._updates or self._model is None or self._model() is not model:
+        if not self._updates or self._trained() is not model:
             return False
         # If the caller has loaded other weights since training ended, score those instead.
         return self._final_checksums is None or self._final_checksums == _checksums(model)
 
 
+@contextmanager
+def _swapped(model: nn.Module, averages: Mapping[str, Tensor]) -> Iterator[None]:
+    """Give the model the averages, and afterwards its own weights again, bit for bit."""
+    live = LiveTensors(model)
+    names = {place: name for name, place in live.places.items() if name in averages}
+    own = {name: place.read().detach().clone() for place, name in names.items()}
+
+    def write(values: Mapping[str, Tensor]) -> None:
+        live.refresh()
+        for name in own:
+            overwrite(live.places[name].read(), values[name])
+
+    try:
+        write(averages)
+        yield
+    finally:
+        write(own)
+
+
 def _checksums(model: nn.Module) -> dict[str, int]:
     """Sum each weight's bits as integers, which gives the same on any device and layout."""
-    return {
-        name: int(
-            value.reshape(-1).view(_INTEGER_OF_SIZE.get(value.element_size(), torch.int64)).sum()
-        )
-        for name, value in get_weights(model).items()
-        if isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse
-    }
+    sums = {}
+    for name, place in LiveTensors(model).places.items():
+        if (value := whole(place.read().detach())).is_floating_point():
+            integers = _INTEGER_OF_SIZE.get(value.element_size(), torch.int64)
+            sums[name] = int(value.reshape(-1).view(integers).sum())
+    return sums
