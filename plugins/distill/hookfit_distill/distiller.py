@@ -103,13 +103,10 @@ class Distiller:
             rows = classes_last(prediction, dim)
             weights = PositionWeights(rows, output.target, self._task, mask, summed, shifted)
             hard = hard if hard is None else weights.zero_if_all_padding(hard)
-        elif (
-            student_features
-        ):  # The prediction is not a tensor, so every sample gets the same weight.
-            dim, weights = (
-                None,
-                PositionWeights(student_features[0].flatten(1), None, self._task, summed=summed),
-            )
+        elif student_features:
+            # The prediction is not a tensor, so every sample gets the same weight.
+            dim, samples = None, student_features[0].flatten(1)
+            weights = PositionWeights(samples, None, self._task, summed=summed)
 
         parts = {} if hard is None else {"hard_loss": hard}
         if settings.loss is None:

@@ -49,13 +49,9 @@ class Teachers:
 
         student = set(state.model.modules())
         self._shared = [module for module in root.modules() if module in student]
-        own = [module for module in root.modules() if module not in student]
-        state.add_cleanup(_remember_modes(own))
+        state.add_cleanup(_remember_modes(list(root.modules())))
         self._to_eval_mode()()
-        for model in models:
-            first = next(chain(model.parameters(), model.buffers()), None)
-            if first is not None and first.device != state.device:  # Else it may span devices.
-                model.to(state.device)
+        _move(models, state)
         self.cache = Cache(cache_bytes, teacher_digest(root, layers)) if cache_bytes else None
 
     def answer(self, state: State, batch: Any) -> tuple[list[Any], list[Tensor]]:
@@ -114,12 +110,30 @@ def prediction_of(result: Any) -> Any:
     )
 
 
+def _move(teachers: Sequence[nn.Module], state: State) -> None:
+    """Move each teacher to the run's device, unless it starts there and so may span devices.
+
+    Tensors that it shares with the student do not count, because those have been moved already.
+    """
+    shared = {id(each) for each in chain(state.model.parameters(), state.model.buffers())}
+    elsewhere = []
+    for teacher in teachers:
+        tensors = chain(teacher.parameters(), teacher.buffers())
+        first = next((each for each in tensors if id(each) not in shared), None)
+        if first is not None and first.device != state.device:
+            elsewhere.append(teacher)
+    for teacher in elsewhere:  # Only now, because teachers may share layers with each other.
+        teacher.to(state.device)
+
+
 def _remember_modes(modules: list[nn.Module]) -> Callable[[], None]:
     modes = [(module, module.training) for module in modules]
 
     def restore() -> None:
+        # Call train(), since an adapter may have merged in eval(). Parents come before children.
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.train(training)
 
     return restore
 

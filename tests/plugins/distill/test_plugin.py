@@ -259,3 +259,20 @@ def test_targets_tell_that_a_loss_of_ones_own_takes_no_logits(target):
     train(target, divergence="mse")
     train(target, class_dim=1)
     train([0.1, 0.1, 0.8])
+
+
+def test_a_teacher_that_merges_an_adapter_in_eval_mode_gets_it_back():
+    class Merging(nn.Linear):
+        merged = False
+
+        def train(self, mode=True):
+            if mode == self.merged:
+                self.bias.data += -1 if mode else 1
+                self.merged = not mode
+            return super().train(mode)
+
+    teacher = nn.Sequential(Merging(6, 3))
+    before = copy.deepcopy(teacher)
+    run(make_model(), DATA, plugins=[Distill(teacher)])
+    assert not teacher[0].merged
+    assert_same_weights(teacher, before, atol=1e-6)
