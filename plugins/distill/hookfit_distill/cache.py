@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookfit import ResumeWarning, State
+from hookfit import ResumeWarning, State, to_device
 from hookfit_distill import samples
 from hookfit_distill.samples import DIGEST_BYTES, uncacheable
 
@@ -33,7 +33,7 @@ class _Table:
     rows: dict[bytes, bytes] = field(default_factory=dict)
 
     def unpack(self, rows: list[bytes], device: torch.device) -> list[Tensor]:
-        data, start, parts = samples.from_bytes(rows).to(device), 0, []
+        data, start, parts = to_device(samples.from_bytes(rows), device), 0, []
         for name, shape in self.layout:
             dtype = getattr(torch, name)
             end = start + prod(shape) * dtype.itemsize
