@@ -6,6 +6,7 @@ After an addition, write the file anew with `python tests/test_api.py`, and read
 import dataclasses
 import importlib
 import inspect
+import typing
 from pathlib import Path
 
 import hookfit
@@ -52,7 +53,7 @@ def describe():
         module = importlib.import_module(package)
         for name in sorted(module.__all__):
             value, name = getattr(module, name), f"{package}.{name}"
-            if inspect.isclass(value):
+            if inspect.isclass(value) and value is not typing.Any:
                 yield from describe_class(name, value)
             else:
                 yield name + (signature(value) if inspect.isfunction(value) else "")

@@ -4,22 +4,18 @@ The names below are the public API. So are those of `hookfit.toolkit`. Every oth
 private.
 """
 
-from hookfit.engine.epoch import train_epoch
-from hookfit.engine.lifecycle import finish
+from hookfit.engine.entry import finish, fit, init, train_epoch, train_step
+from hookfit.engine.inference import evaluate, predict
 from hookfit.engine.snapshot import snapshot
-from hookfit.engine.start import init
-from hookfit.engine.step import train_step
-from hookfit.entry.fit import fit
-from hookfit.entry.inference import evaluate, predict
 from hookfit.hooks import hookspecs
 from hookfit.hooks.catalogue import InstalledPlugin, installed_plugins, plugin
 from hookfit.hooks.dispatch import Hooks
 from hookfit.hooks.hookspecs import hookimpl, hookspec
-from hookfit.parts.accuracy import accuracy
-from hookfit.parts.monitor import Monitor
-from hookfit.parts.rng import preserve_rng
-from hookfit.parts.trees import to_device
-from hookfit.parts.weights import get_weights, set_weights
+from hookfit.report.accuracy import accuracy
+from hookfit.report.monitor import Monitor
+from hookfit.tensors.rng import preserve_rng
+from hookfit.tensors.trees import to_device
+from hookfit.tensors.weights import get_weights, set_weights
 from hookfit.values.errors import (
     HookfitError,
     HookfitWarning,
@@ -33,12 +29,16 @@ from hookfit.values.errors import (
 )
 from hookfit.values.output import Output
 from hookfit.values.record import Record
+from hookfit.values.snapshot import Snapshot
 from hookfit.values.state import State
+from hookfit.values.types import Batch, Data, PluginLike
 from hookfit.values.world import World
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
+    "Data",
     "HookfitError",
     "HookfitWarning",
     "Hooks",
@@ -47,11 +47,13 @@ __all__ = [
     "NonFiniteLossError",
     "Output",
     "PluginError",
+    "PluginLike",
     "Record",
     "ResumeError",
     "ResumeWarning",
     "SkipEpoch",
     "SkipStep",
+    "Snapshot",
     "State",
     "UsageError",
     "World",

@@ -1,1 +1,1 @@
-"""The loop, its start and end, validation and snapshots."""
+"""Entry points, set-up, the loop and snapshots. Read `loop.py` and `run.py` first."""

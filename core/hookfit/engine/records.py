@@ -1,67 +1,41 @@
-"""Making records and handing them to hooks."""
+"""Making a record and handing it to the hooks."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Literal
 
+from hookfit.engine.display import epoch_title
 from hookfit.engine.run import Run
-from hookfit.parts import rng
-from hookfit.parts.means import Means
-from hookfit.parts.metrics import scalar
+from hookfit.report.metrics import scalar
+from hookfit.tensors import rng
 from hookfit.values.errors import PluginError
 from hookfit.values.record import Record
-from hookfit.values.state import State, evolve
+from hookfit.values.state import State
+
+Kind = Literal["step", "val", "epoch"]
 
 _ALWAYS = ("kind", "epoch", "step", "samples", "elapsed_s")
 
 
-def training_values(state: State, means: Means) -> dict[str, float]:
-    run: Run = state._run
-    seconds = run.elapsed_s - run.validating_s - means.seconds
-    return {
-        "lr": float(run.lr),
-        "samples_per_s": (state.samples - means.samples) / max(seconds, 1e-9),
-        **{f"train/{name}": value for name, value in means.read(run.world).items()},
-    }
-
-
-def emit(state: State, kind: str, values: Mapping[str, float]) -> State:
-    run: Run = state._run
-    call = run.call
-    place = kind, state.epoch, state.step, state.samples, run.elapsed_s
-    record = Record(zip(_ALWAYS, place, strict=True), **values)
-    if call.transform_record:
+def emit_record(run: Run, state: State, kind: Kind, values: Mapping[str, float]) -> State:
+    """Call `transform_record` and `on_record`. All but `step` records join the history."""
+    counters = kind, state.epoch, state.step, state.samples, run.meter.elapsed_s
+    record = Record(zip(_ALWAYS, counters, strict=True), **values)
+    if "transform_record" in run.dispatch.implemented:
         with rng.forked(state.device):
-            record = _checked(call.transform_record(state, record))
+            record = _checked(run.call.transform_record(state, record))
     if kind != "step":
-        run.state = state = evolve(state, history=(*state.history, record))
+        state = run.life.advance(state, history=(*state.history, record))
     run.progress.expect_summary()
-    if call.on_record:
+    if "on_record" in run.dispatch.implemented:
         with rng.forked(state.device):
-            call.on_record(state, record)
+            run.call.on_record(state, record)
     if kind != "step":
-        title = (
-            epoch_title(state) if kind == "epoch" else f"{epoch_title(state)}  step {state.step}"
-        )
-        run.progress.summarise(title, record)
+        step = f"  step {state.step}" if kind == "val" else ""
+        run.progress.summarise(epoch_title(state) + step, record)
     return state
 
 
-def say_why_stopped(state: State) -> None:
-    """A line for a run that did not end with an epoch's own."""
-    run: Run = state._run
-    if state.in_epoch:
-        values = training_values(state, run.this_epoch) | {"elapsed_s": run.elapsed_s}
-        run.progress.expect_summary()
-        run.progress.summarise(f"{epoch_title(state)}  stopped at step {state.step}", values)
-    if run.progress.enabled and state.stop_reason not in (None, "epochs", "steps"):
-        run.progress.write(f"Stopped: {state.stop_reason}")
-
-
-def epoch_title(state: State) -> str:
-    return f"Epoch {state.epoch}" + (f"/{state.total_epochs}" if state.total_epochs else "")
-
-
-def _checked(record: Any) -> Record:
+def _checked(record: object) -> Record:
     if not isinstance(record, Mapping) or not all(key in record for key in _ALWAYS):
         raise PluginError(
             f"A transform_record hook returned {record!r:.80}, without all of {_ALWAYS}. "

@@ -1,32 +1,24 @@
 """Continuing from a snapshot, and saying where that cannot be exact."""
 
-import hashlib
 import warnings
-from collections.abc import Mapping
-from time import perf_counter
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 
+from hookfit.compute.optimizers import hyperparameters
 from hookfit.engine.run import Run
-from hookfit.engine.snapshot import (
-    VERSION,
-    copied,
-    describe_setup,
-    loose_parameters,
-    snapshot,
-    stateful_parts,
-)
-from hookfit.parts import rng
-from hookfit.parts.feed import unverified_position
-from hookfit.parts.optimizers import hyperparameters, load_optimizer
-from hookfit.parts.weights import set_weights
+from hookfit.engine.snapshot import describe_setup, loose_parameters, snapshot, stateful_parts
+from hookfit.tensors import rng
+from hookfit.tensors.trees import copy_to_cpu
+from hookfit.tensors.weights import set_weights
 from hookfit.values.errors import PluginError, ResumeError, ResumeWarning, warn_inexact
 from hookfit.values.record import Record
-from hookfit.values.state import State, evolve
+from hookfit.values.snapshot import VERSION, SavedSetup, Snapshot, migrate
+from hookfit.values.state import State
+from hookfit.values.types import StateDict, Stateful
 
+# Loading copies these into the live tensors, so the run keeps no reference to them.
 _ONLY_READ = ("model", "modules", "parameters")
-_KEPT = ("progress", "setup", "history", "switches", "optimizers", "plugins", "processes")
 _COMPARED = {
     "batch_size": "the batch size",
     "batches_per_epoch": "the number of batches an epoch",
@@ -37,8 +29,8 @@ _COMPARED = {
 }
 
 
-def snapshot_to_resume(given: Any) -> dict[str, Any] | None:
-    """A checked snapshot that shares nothing with what the run will go on to change."""
+def snapshot_to_resume(given: object) -> Snapshot | None:
+    """A checked snapshot in today's layout, copied so that the run cannot change the original."""
     if given is None:
         return None
     tree = snapshot(given, copy=False) if isinstance(given, State) else given
@@ -52,77 +44,60 @@ def snapshot_to_resume(given: Any) -> dict[str, Any] | None:
             f"The snapshot has version {tree['version']}, and this hookfit reads up to {VERSION}. "
             "Upgrade hookfit."
         )
-    if missing := [key for key in (*_ONLY_READ, *_KEPT) if key not in tree]:
+    saved = migrate({k: each if k in _ONLY_READ else copy_to_cpu(each) for k, each in tree.items()})
+    if missing := [key for key in Snapshot.__annotations__ if key not in saved]:
         raise ResumeError(f"The snapshot lacks {missing}. Pass all that snapshot(state) returned.")
-    saved = {key: value if key in _ONLY_READ else copied(value) for key, value in tree.items()}
-    if saved["version"] == 1:
-        # The id is derived from the snapshot, so that every resume from it gets the same one.
-        saved["run_id"] = hashlib.sha256(repr(saved["progress"]).encode()).hexdigest()[:32]
     return saved
 
 
-def find_snapshot(state: State) -> dict[str, Any] | None:
-    ask = state._run.call.get_snapshot
-    answers = ask(state) if ask else []
+def find_snapshot(run: Run, state: State) -> Snapshot | None:
+    answers = run.call.get_snapshot(state)
     if len(answers) > 1:
         raise PluginError("Several plugins answered get_snapshot. Let only one of them resume.")
     return snapshot_to_resume(answers[0]) if answers else None
 
 
-def load(state: State, saved: Mapping[str, Any]) -> State:
-    run: Run = state._run
+def load(run: Run, state: State, saved: Snapshot) -> State:
+    """Give each part of the run its share of the snapshot."""
     _check_optimizers(state, saved)
     _load_weights(state, saved)
-    for optimizer, values in zip(state.optimizers, saved["optimizers"], strict=True):
-        load_optimizer(optimizer, values)
-    run.switches.loaded = saved["switches"]
+    run.updater.load_state_dict(saved["optimizers"])
+    run.switches.load(saved["switches"])
 
-    processes, world = saved["processes"], run.world
-    mine = processes[world.rank % len(processes)]
-    shared, own = stateful_parts(state)
-    setup = describe_setup(state)
-    harmless = {*setup["reports_only"], *saved["setup"]["reports_only"]}
-    _load_by_name(shared, saved["plugins"], harmless)
-    _load_by_name(own, mine["objects"], harmless)
-    _compare_setup(state, saved["setup"], setup)
+    setup = describe_setup(run, state)
+    reports_only = {*setup["reports_only"], *saved["setup"]["reports_only"]}
+    shared, per_process = stateful_parts(run)
+    mine = saved["processes"][state.world.rank % len(saved["processes"])]
+    _load_by_name(shared, saved["plugins"], reports_only)
+    _load_by_name(per_process, mine["objects"], reports_only)
+    _warn_of_other_setup(saved["setup"], setup)
+    _warn_of_overruled_settings(state, saved["setup"], setup)
+    run.updater.first_hyperparameters = saved["setup"]["hyperparameters"]
 
-    progress = saved["progress"]
-    run.position, run.cut, run.lr = progress["position"], progress["cut"], progress["lr"]
-    run.began, run.validating_s = perf_counter() - progress["elapsed_s"], progress["validating_s"]
-    run.updated, run.unreplayed = progress["step"], mine["data"]
-    for name, means in (("recent", run.recent), ("this_epoch", run.this_epoch)):
-        inherited = [process[name] for process in processes[world.rank :: world.size]]
-        means.load_state_dicts(mine[name], inherited)
-    if len(processes) != world.size and mine["data"] is not None:
-        run.position = _same_share(run, saved)
-        run.unreplayed = unverified_position(processes[0]["data"], run.position)
+    run.cursor.load(saved)
+    run.meter.load(saved)
     restore_rng(state, saved)
-    run.state = evolve(
+    progress = saved["progress"]
+    return run.life.advance(
         state,
-        **{key: progress[key] for key in ("epoch", "step", "samples", "batch_index", "in_epoch")},
+        run_id=saved["run_id"],
+        epoch=progress["epoch"],
+        step=progress["step"],
+        samples=progress["samples"],
+        batch_index=progress["batch_index"],
+        in_epoch=progress["in_epoch"],
         history=tuple(map(Record, saved["history"])),
         resumed=True,
-        run_id=saved["run_id"],
     )
-    return run.state
 
 
-def _same_share(run: Run, saved: Mapping[str, Any]) -> int:
-    """The saved place in the epoch for another number of processes, in whole rounds of batches."""
-    position = saved["progress"]["position"]
-    if run.batches_per_epoch and position == saved["setup"]["batches_per_epoch"]:
-        return run.batches_per_epoch
-    taken: int = sum(process["data"]["taken"] for process in saved["processes"])
-    return max(taken // run.world.size, int(position > 0))
-
-
-def restore_rng(state: State, saved: Mapping[str, Any]) -> None:
-    if state.world.rank < len(saved["processes"]):  # A process that is new keeps its own.
+def restore_rng(state: State, saved: Snapshot) -> None:
+    if state.world.rank < len(saved["processes"]):  # An added process keeps its generators.
         rng.restore(saved["processes"][state.world.rank]["rng"], state.device)
 
 
-def _check_optimizers(state: State, saved: Mapping[str, Any]) -> None:
-    def outline(name: str, groups: Any) -> str:
+def _check_optimizers(state: State, saved: Snapshot) -> None:
+    def outline(name: str, groups: Sequence[StateDict]) -> str:
         return f"{name} with groups of {[len(group['params']) for group in groups]} parameters"
 
     names, states = saved["setup"]["optimizers"], saved["optimizers"]
@@ -135,7 +110,7 @@ def _check_optimizers(state: State, saved: Mapping[str, Any]) -> None:
         )
 
 
-def _load_weights(state: State, saved: Mapping[str, Any]) -> None:
+def _load_weights(state: State, saved: Snapshot) -> None:
     loose = loose_parameters(state)
     then = sorted(saved["modules"]), [tuple(value.shape) for value in saved["parameters"]]
     now = sorted(state.modules), [tuple(parameter.shape) for parameter in loose]
@@ -152,23 +127,25 @@ def _load_weights(state: State, saved: Mapping[str, Any]) -> None:
             parameter.copy_(value)
 
 
-def _load_by_name(parts: Mapping[str, Any], saved: Mapping[str, Any], harmless: set[str]) -> None:
-    """`harmless` names the plugins whose state cannot change training."""
+def _load_by_name(
+    parts: Mapping[str, Stateful], saved: Mapping[str, StateDict], reports_only: set[str]
+) -> None:
+    """Load each part's state. Warn of one that is new or gone, unless it only reports."""
 
-    def is_empty(values: Any) -> bool:
+    def is_empty(values: object) -> bool:
         return isinstance(values, Mapping) and not values
 
     for name, part in parts.items():
         if name in saved:
             part.load_state_dict(saved[name])
-        elif name not in harmless and not is_empty(part.state_dict()):
+        elif name not in reports_only and not is_empty(part.state_dict()):
             warn_inexact(f"{name!r} was not in the saved run, so it starts afresh.")
     for name in saved:
-        if name not in parts and name not in harmless and not is_empty(saved[name]):
+        if name not in parts and name not in reports_only and not is_empty(saved[name]):
             warn_inexact(f"the saved run had state for {name!r}, which this run lacks.")
 
 
-def _compare_setup(state: State, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def _warn_of_other_setup(then: Mapping[str, object], now: Mapping[str, object]) -> None:
     changes = [
         f"{label} was {then[key]} and is now {now[key]}"
         for key, label in _COMPARED.items()
@@ -176,12 +153,15 @@ def _compare_setup(state: State, then: Mapping[str, Any], now: Mapping[str, Any]
     ]
     if changes:
         warn_inexact(f"{'; '.join(changes)}. Weights, optimizers and plugin state carry over.")
-    # One that is as the first run began, or as it ended, was not set by the caller since.
-    first, loaded = then["hyperparameters"], hyperparameters(state.optimizers)
+
+
+def _warn_of_overruled_settings(state: State, then: SavedSetup, now: SavedSetup) -> None:
+    """Warn only if the caller's value differs from both the saved run's first and last value."""
+    first, last = then["hyperparameters"], hyperparameters(state.optimizers)
     overruled = [
-        f"{name}={value} gives way to {loaded[name]}"
+        f"{name}={value} gives way to {last[name]}"
         for name, value in now["hyperparameters"].items()
-        if name in loaded and value not in (first.get(name), loaded[name])
+        if name in last and value not in (first.get(name), last[name])
     ]
     if overruled:
         warnings.warn(
@@ -190,4 +170,3 @@ def _compare_setup(state: State, then: Mapping[str, Any], now: Mapping[str, Any]
             ResumeWarning,
             stacklevel=2,
         )
-    state._run.first_hyperparameters = first

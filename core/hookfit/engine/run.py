@@ -1,160 +1,163 @@
-"""The private, mutable side of a run: what a frozen State points to."""
+"""The parts of a run, and who may change each.
 
-from collections.abc import Callable, Iterable
-from time import perf_counter
-from typing import Any
+Hooks and callers get a `State`: frozen counters, and the live model and optimizers. The engine's
+functions also get the `Run`, which hooks never see. Neither is ever assigned to. For the next
+State, the engine calls `Lifecycle.advance`. Each part of the Run changes only through its own
+methods, and saves and loads its own share of a snapshot.
+"""
 
-from torch import Tensor, nn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, TextIO, cast
 
+from torch import nn
+
+from hookfit.compute.objective import Objective
+from hookfit.compute.peers import Peers
+from hookfit.compute.updater import Updater
+from hookfit.data.batching import Batcher
+from hookfit.data.cursor import Cursor
+from hookfit.engine.plan import Plan
+from hookfit.hooks.calls import Calls
 from hookfit.hooks.dispatch import Dispatch
-from hookfit.parts.batches import Objective
-from hookfit.parts.data import Batcher
-from hookfit.parts.feed import Feed
-from hookfit.parts.means import Means
-from hookfit.parts.metrics import Metrics, Term, scalar
-from hookfit.parts.modes import Switches
-from hookfit.parts.progress import Progress
-from hookfit.parts.weights import sample_weights
-from hookfit.parts.windows import Lockstep
-from hookfit.values.errors import UsageError, warn_inexact
-from hookfit.values.state import State
-from hookfit.values.world import World
+from hookfit.report.meter import Meter
+from hookfit.report.metrics import Metrics
+from hookfit.report.progress import Progress
+from hookfit.tensors.modes import Switches
+from hookfit.values.errors import UsageError
+from hookfit.values.snapshot import Snapshot
+from hookfit.values.state import State, evolve
+from hookfit.values.types import Batches, NamedSets, Number, Split
 
 
-class Run:
-    """Set up by `open_run`, and for training by `init`."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Session:
+    """The parts that `fit`, `evaluate` and `predict` all need."""
 
-    state: State  # The latest. It goes when the run ends, so that the model is freed at once.
-    world: World
-    model: nn.Module  # After transform_model.
-    objective: Objective
+    life: "Lifecycle"
+    dispatch: Dispatch  # The plugins, and which hooks they implement.
+    call: Calls  # Calls a hook in every plugin. The engine's own work is inside the run_ hooks.
+    model: nn.Module  # What transform_model returned. `state.model` is the caller's own.
+    objective: Objective  # The forward pass, and how much a batch counts.
     metrics: Metrics
-    batcher: Batcher
-    progress: Progress
-    lockstep: Lockstep
-    moves_model: bool
-    clear_gradients: Callable[[], None]
-    inside_validation: Callable[[State], None]
+    peers: Peers  # One process, or several in lockstep.
+    meter: Meter  # Running means and the clock.
+    progress: Progress  # The bar.
 
-    def __init__(self, dispatch: Dispatch) -> None:
-        self.dispatch, self.call = dispatch, dispatch.call
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Run(Session):
+    """The parts that training adds."""
+
+    plan: Plan  # The limits, and when to log and to validate.
+    updater: Updater  # The optimizers.
+    cursor: Cursor  # The place in the training data.
+    batcher: Batcher  # For data that is given to train_epoch.
+    switches: Switches  # What hooks have frozen or thawed.
+    val: NamedSets  # After transform_data.
+    val_given: tuple[Batches, ...]  # Before transform_data.
+
+
+Phase = Literal[
+    "setup",  # Until every on_fit_setup has returned. evaluate and predict stay in this phase.
+    "between_steps",  # The only phase in which to take a snapshot, or to start a step or epoch.
+    "gradients",  # In a step that has not reached the optimizers, and so could be tried again.
+    "working",  # Anywhere else: reading data, updating, validating, making a record.
+    "ended",
+]
+
+
+class Lifecycle:
+    """A run's phase, its latest State and its cleanups. Every State points to this.
+
+    Attributes:
+        run: None before the run is built and after it has ended.
+        latest: The newest State. `finish` finds it here if an error kept it from being returned.
+        inside_validation: While validating, the work that `run_validation` hooks wrap.
+        final: Gives the snapshot of a run that has ended.
+    """
+
+    latest: State
+
+    def __init__(self, meter: Meter, progress: Progress) -> None:
+        self.meter, self.progress = meter, progress  # For state.log and state.print.
+        self.phase: Phase = "setup"
+        self.run: Run | None = None
         self.cleanups: list[Callable[[], object]] = []
+        self.inside_validation: Callable[[State], None] | None = None
+        self.final: Callable[[], Snapshot] | None = None
 
-        self.epochs: int | None = None
-        self.steps: int | None = None
-        self.accumulate = 1
-        self.val_every_steps: int | None = None
-        self.log_every_steps: int | None = None
-        self.check_finite = True
-        self.val: dict[str | None, Iterable[Any]] = {}
-        self.val_given: list[Iterable[Any]] = []  # Before transform_data.
-        self.steppers: list[Callable[[], object] | None] = []  # None where it needs the closure.
-        self.recomputes = False  # Whether anything may call the closure.
-        self.first_hyperparameters: dict[str, Any] = {}
-        self.switches = Switches()
+    def advance(self, state: State, **changes: object) -> State:
+        """Make the next State."""
+        self.latest = state = evolve(state, changes)
+        return state
 
-        self.own_feed: Feed | None = None
-        self.feed: Feed | None = None  # train_epoch may be given other data.
-        self.unreplayed: dict[str, Any] | None = None
-        self.batches_per_epoch: int | None = None
-        self.position = 0  # Batches of this epoch, counted on the process that has the most.
-        self.cut = False  # Whether a hook raised SkipEpoch in this epoch.
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Leave the phase "between_steps" for a while. After an error, the run does not return."""
+        self.phase = "working"
+        yield
+        self.phase = "between_steps"
 
-        self.began = perf_counter()
-        self.validating_s = 0.0
-        self.lr: Tensor | float = 0.0
-        self.losses: list[Tensor] = []
-        self._recent, self._this_epoch = Means(), Means()
-        # Between torch's calls the caches are cold, and adding terms in bulk is far cheaper.
-        self.unsettled: list[Term] = []
-        self.val_means: Means | None = None
+    def start_step(self, state: State, **changes: object) -> State:
+        self.phase = "gradients"
+        self.latest = state = evolve(state, changes)
+        return state
 
-        self.set_up = self.closing_epoch = False
-        self.busy = True  # Inside a step, a record or a start: no snapshot would be whole.
-        self.updated = 0  # The last step that got as far as the optimizers.
-        self.ended = False
-        self.final: dict[str, Any] | Exception | None = None
-        self.final_sample = ""
+    def commit_step(self) -> None:
+        """From here on the weights may change, so the step can no longer be tried again."""
+        self.phase = "working"
 
-    @property
-    def elapsed_s(self) -> float:
-        return perf_counter() - self.began
+    def undo_step(self, before: State) -> None:
+        """After an error, go back to the State before the step if it was not committed."""
+        if self.phase == "gradients":
+            self.latest, self.phase = before, "between_steps"
 
-    @property
-    def pass_is_over(self) -> bool:
-        return self.cut or self.position == self.batches_per_epoch
+    def allowing_snapshot(self, hook: Callable[[State], object], state: State) -> None:
+        """Call a hook from which plugins may call `snapshot`."""
+        self.phase = "between_steps"
+        hook(state)
+        self.phase = "working"
 
-    @property
-    def recent(self) -> Means:
-        """The training means since the last `step` record."""
-        self.settle()
-        return self._recent
+    def add_cleanup(self, cleanup: Callable[[], object]) -> None:
+        self.cleanups.append(cleanup)
 
-    @property
-    def this_epoch(self) -> Means:
-        self.settle()
-        return self._this_epoch
+    def log(self, split: Split, name: str, value: Number, weight: Number) -> None:
+        self.meter.log(split, name, value, weight)
 
-    def settle(self) -> None:
-        self._recent.add(self.unsettled)
-        self._this_epoch.add(self.unsettled)
-        self.unsettled.clear()
+    def print(self, text: str, file: TextIO | None, summary: bool) -> None:
+        self.progress.print(text, file, summary)
 
-    def restart_means(self, state: State, *, of_epoch: bool) -> None:
-        self.settle()
-        means = Means(state.samples, self.elapsed_s - self.validating_s)
-        if of_epoch:
-            self._this_epoch = means
-        else:
-            self._recent = means
-
-    def warn_if_final_changed(self) -> None:
-        if sample_weights(self.final) != self.final_sample:
-            warn_inexact(
-                "the weights changed after that run ended, as by more training or by restoring "
-                "the best ones. Take snapshot(state) before they change."
-            )
-
-    def log(self, split: str, name: str, value: Any, weight: Any) -> None:
-        self.metrics.check_unused(name, "state.log")
-        what = f"state.log({name!r})"
-        term = (
-            name,
-            scalar(value, f"The value of {what}"),
-            scalar(weight, f"The weight of {what}"),
-            False,
-        )
-        if self.val_means is not None:
-            self.val_means.add([term])
-        elif split == "train" and not self.closing_epoch:
-            self.unsettled.append(term)
-        elif split != "predict":
-            raise UsageError(
-                f"{what} comes outside the steps and batches that a record is made of. "
-                "Add the value from transform_record: return {**record, name: value}."
-            )
+    def release(self) -> None:
+        """Break the reference cycles, so that dropping the last State frees the model at once."""
+        self.run = None
+        vars(self).pop("latest", None)
 
 
-def current_run(state: State, caller: str) -> Run:
-    """The run behind `state`, if `state` is where it stands and it stands between steps."""
+def lifecycle(state: State) -> Lifecycle:
+    return cast(Lifecycle, state._life)
+
+
+def between_steps(state: State, caller: str) -> tuple[Run, State]:
+    """The run and its latest State. It is an error if `state` is stale or a step is under way."""
     if not isinstance(state, State):
         raise UsageError(f"{caller}() got a {type(state).__name__}. Pass the State from init().")
-    run: Run = state._run
-    if run.ended:
+    life = lifecycle(state)
+    if life.phase == "ended":
         raise UsageError(f"{caller}() got a finished run. Go on with init(..., resume=state).")
-    if run.busy:
+    if life.run is None or life.phase != "between_steps":
         raise UsageError(
             f"{caller}() works only between steps, and this run is inside one or failed in one. "
             "From a plugin, call snapshot() in on_save_point. After an error, call finish()."
         )
-    latest = run.state
-    if state is not latest and _place(state) != _place(latest):
+    if state is not life.latest and _counters(state) != _counters(life.latest):
         raise UsageError(
             f"{caller}() got the State of step {state.step}, but the run has moved on. "
             "Keep what each call returns: state = train_step(state, batch)."
         )
-    return run
+    return life.run, life.latest
 
 
-def _place(state: State) -> tuple[int, int, bool]:
+def _counters(state: State) -> tuple[int, int, bool]:
     return state.step, state.epoch, state.in_epoch

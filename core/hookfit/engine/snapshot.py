@@ -1,22 +1,21 @@
-"""A whole run as a tree of tensors and plain values."""
+"""Taking a snapshot. `values/snapshot.py` has its layout, and `resume.py` loads it."""
 
-import copy as copying
-from typing import Any
+from functools import partial
+from typing import NoReturn
 
 from torch import Tensor
 
-from hookfit.engine.run import Run, current_run
-from hookfit.parts import rng
-from hookfit.parts.feed import has_state
-from hookfit.parts.trees import map_children, map_tensors
-from hookfit.parts.weights import live_weights, whole
-from hookfit.values.errors import UsageError
+from hookfit.engine.run import Run, between_steps, lifecycle
+from hookfit.tensors import rng
+from hookfit.tensors.trees import copy_to_cpu, map_tensors
+from hookfit.tensors.weights import is_sharded, live_weights, sample_weights, whole
+from hookfit.values.errors import UsageError, warn_inexact
+from hookfit.values.snapshot import VERSION, SavedProcess, SavedSetup, Snapshot
 from hookfit.values.state import State
+from hookfit.values.types import Stateful, has_state
 
-VERSION = 2
 
-
-def snapshot(state: State, *, copy: bool = True) -> dict[str, Any]:
+def snapshot(state: State, *, copy: bool = True) -> Snapshot:
     """The whole run, for `resume=` or for a `get_snapshot` hook.
 
     It can be taken between steps, in `on_fit_start` and `on_save_point`, and once a run has ended
@@ -31,35 +30,64 @@ def snapshot(state: State, *, copy: bool = True) -> dict[str, Any]:
         saved = snapshot(fit(model, data, epochs=2))
         fit(new_model, data, epochs=5, resume=saved)
     """
-    run: Run = state._run
-    if not run.ended:
-        tree = capture(current_run(state, "snapshot").state)
-    elif isinstance(run.final, Exception):
-        raise run.final
-    elif run.final is None:
+    life = lifecycle(state)
+    if life.phase != "ended":
+        tree = _capture(*between_steps(state, "snapshot"))
+    elif life.final is None:
         raise UsageError(
             "This run ended inside a step, so it has no whole snapshot. "
             "Resume from one that was taken in on_save_point."
         )
     else:
-        run.warn_if_final_changed()
-        tree = run.final
-    tree = map_tensors(tree, whole)
-    return copied(tree) if copy else tree  # type: ignore[no-any-return]
+        tree = life.final()
+    gathered: Snapshot = map_tensors(tree, whole)
+    return copy_to_cpu(gathered) if copy else gathered
 
 
-def capture(state: State) -> dict[str, Any]:
-    run: Run = state._run
-    generators = rng.capture(state.device)  # Before anyone's state_dict can draw from them.
-    shared, own = stateful_parts(state)
-    process = {
+def keep_final(run: Run, state: State) -> None:
+    """Take a snapshot as the run ends, for a later `snapshot(state)` or `resume=state`.
+
+    By then the generators will have moved on, and the plugins may have served another fit.
+    """
+    try:
+        tree = _capture(run, state)
+        run.life.final = partial(_warn_if_weights_changed, tree, _weight_sample(tree))
+    except Exception as failure:
+        if state.world.size > 1:
+            raise
+        run.life.final = partial(_raise, failure)  # Only a caller who asks for it needs to know.
+
+
+def _weight_sample(tree: Snapshot) -> str:
+    return sample_weights([tree["model"], tree["modules"]])
+
+
+def _warn_if_weights_changed(tree: Snapshot, sample: str) -> Snapshot:
+    if _weight_sample(tree) != sample:
+        warn_inexact(
+            "the weights changed after that run ended, as by more training or by restoring "
+            "the best ones. Take snapshot(state) before they change."
+        )
+    return tree
+
+
+def _raise(failure: Exception) -> NoReturn:
+    raise failure
+
+
+def _capture(run: Run, state: State) -> Snapshot:
+    """The snapshot, holding the live tensors."""
+    generators = rng.capture(state.device)  # First, because a state_dict method could draw.
+    shared, per_process = stateful_parts(run)
+    recent, this_epoch = run.meter.saved_means()
+    process: SavedProcess = {
         "rng": generators,
-        "data": run.unreplayed or (run.feed and run.feed.state_dict(state.in_epoch)),
-        "recent": run.recent.state_dict(),
-        "this_epoch": run.this_epoch.state_dict(),
-        "objects": {name: part.state_dict() for name, part in own.items()},
+        "data": run.cursor.state_dict(state.in_epoch),
+        "recent": recent,
+        "this_epoch": this_epoch,
+        "objects": {name: part.state_dict() for name, part in per_process.items()},
     }
-    if run.world.size > 1:
+    if state.world.size > 1:
         process = map_tensors(process, lambda tensor: tensor.detach().cpu())
     return {
         "version": VERSION,
@@ -70,81 +98,52 @@ def capture(state: State) -> dict[str, Any]:
             "samples": state.samples,
             "batch_index": state.batch_index,
             "in_epoch": state.in_epoch,
-            "position": run.position,
-            "cut": run.cut,
-            "lr": float(run.lr),
-            "elapsed_s": run.elapsed_s,
-            "validating_s": run.validating_s,
+            "position": run.cursor.position,
+            "cut": run.cursor.cut_short,
+            "lr": float(run.meter.lr),
+            "elapsed_s": run.meter.elapsed_s,
+            "validating_s": run.meter.validating_s,
         },
-        "setup": describe_setup(state),
+        "setup": describe_setup(run, state),
         "history": [dict(record) for record in state.history],
         "model": live_weights(state.model),
         "modules": {name: live_weights(module) for name, module in state.modules.items()},
         "switches": run.switches.changed(state.model),
         "parameters": [parameter.detach() for parameter in loose_parameters(state)],
-        "optimizers": [optimizer.state_dict() for optimizer in state.optimizers],
+        "optimizers": run.updater.state_dict(),
         "plugins": {name: plugin.state_dict() for name, plugin in shared.items()},
-        "processes": run.world.gather(process),
+        "processes": state.world.gather(process),
     }
 
 
-def describe_setup(state: State) -> dict[str, Any]:
-    """What a resumed run is compared with."""
-    run: Run = state._run
-    batch_size = run.feed and getattr(run.feed.given, "batch_size", None)
-    sharded = any(hasattr(parameter, "placements") for parameter in state.model.parameters())
+def describe_setup(run: Run, state: State) -> SavedSetup:
+    batch_size = run.cursor.feed and getattr(run.cursor.feed.given, "batch_size", None)
+    plugins = run.dispatch.plugins.items()
     return {
         "batch_size": batch_size if isinstance(batch_size, int) else None,
-        "batches_per_epoch": run.batches_per_epoch,
-        "accumulate": run.accumulate,
-        "processes": run.world.size,
-        "sharding": "on" if sharded else "off",
+        "batches_per_epoch": run.cursor.batches_per_epoch,
+        "accumulate": run.plan.accumulate,
+        "processes": state.world.size,
+        "sharding": "on" if any(map(is_sharded, state.model.parameters())) else "off",
         "device": state.device.type,
         "optimizers": [type(optimizer).__name__ for optimizer in state.optimizers],
-        "hyperparameters": run.first_hyperparameters,
-        "reports_only": [
-            name
-            for name, plugin in run.dispatch.plugins.items()
-            if getattr(plugin, "reports_only", False)
-        ],
+        "hyperparameters": run.updater.first_hyperparameters,
+        "reports_only": [name for name, each in plugins if getattr(each, "reports_only", False)],
     }
 
 
-def stateful_parts(state: State) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What has a `state_dict`, by name: the same in all processes, and each process's own."""
-    run: Run = state._run
-    shared: dict[str, Any] = {}
-    own = {"loss=": run.objective.own_loss, "forward=": run.objective.own_forward}
+def stateful_parts(run: Run) -> tuple[dict[str, Stateful], dict[str, Stateful]]:
+    """What has a `state_dict`, by name: the parts that all processes share, and the others."""
+    shared: dict[str, Stateful] = {}
+    per_process = {name: part for name, part in run.objective.given.items() if has_state(part)}
     for name, plugin in run.dispatch.plugins.items():
         if has_state(plugin):
-            (own if getattr(plugin, "per_process", False) else shared)[name] = plugin
-    return shared, {name: part for name, part in own.items() if has_state(part)}
+            (per_process if getattr(plugin, "per_process", False) else shared)[name] = plugin
+    return shared, per_process
 
 
 def loose_parameters(state: State) -> list[Tensor]:
     """Parameters that are trained but belong to neither the model nor a plugin's module."""
-    owned = {
-        id(p) for module in (state.model, *state.modules.values()) for p in module.parameters()
-    }
-    return [p for p in state.parameters() if id(p) not in owned]
-
-
-def copied(tree: Any) -> Any:
-    """A deep copy with its tensors on the CPU. Tied tensors stay tied."""
-    copies: dict[Any, Tensor] = {}
-
-    def visit(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            plain = type(value) is Tensor and not (value.is_sparse or value.is_meta)
-            key = (
-                (value.data_ptr(), value.dtype, value.shape, value.stride()) if plain else id(value)
-            )
-            if key not in copies:
-                copies[key] = value.detach().to("cpu", copy=True)
-            return copies[key]
-        if value is None or isinstance(value, (int, float, str)):
-            return value
-        rebuilt = map_children(value, visit)
-        return copying.deepcopy(value) if rebuilt is value else rebuilt
-
-    return visit(tree)
+    modules = (state.model, *state.modules.values())
+    owned = {id(parameter) for module in modules for parameter in module.parameters()}
+    return [parameter for parameter in state.parameters() if id(parameter) not in owned]

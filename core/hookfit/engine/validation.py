@@ -1,119 +1,106 @@
 """Passes without training: validation, and the work of `evaluate` and `predict`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from time import perf_counter
-from typing import Any
 
 import torch
 
-from hookfit.engine.records import emit
-from hookfit.engine.run import Run
-from hookfit.parts import rng
-from hookfit.parts.batches import checked_output, detached
-from hookfit.parts.data import empty, length
-from hookfit.parts.means import Means, measure
-from hookfit.parts.modes import remember_modes
-from hookfit.parts.sizes import Size
-from hookfit.parts.trees import to_device
-from hookfit.parts.windows import Window
+from hookfit.compute.counting import Size
+from hookfit.compute.objective import checked_output, detached
+from hookfit.compute.window import Window
+from hookfit.data.batching import empty, length
+from hookfit.engine.records import Kind, emit_record
+from hookfit.engine.run import Run, Session
+from hookfit.report.means import measure
+from hookfit.tensors import rng
+from hookfit.tensors.modes import remember_modes
+from hookfit.tensors.trees import to_device
 from hookfit.values.output import Output
 from hookfit.values.state import State, evolve
-
-Sets = Mapping[str | None, Iterable[Any]]
-
-
-def validate(state: State, kind: str, values: Mapping[str, float]) -> State:
-    """Score every validation set, and emit one record of that and of `values`."""
-    run: Run = state._run
-
-    def work(validating: State) -> None:
-        scores = {f"val/{key}": value for key, value in score(validating, run.val, "val").items()}
-        emit(state, kind, {**values, **scores})
-
-    began = perf_counter()
-    shared = [] if run.feed is None else [run.feed.given, run.feed.data]
-    with rng.forked(
-        state.device, rng.data_generators([*shared, *run.val_given, *run.val.values()])
-    ):
-        without_training(evolve(state, split="val"), work)
-    run.validating_s += perf_counter() - began
-    return run.state
+from hookfit.values.types import Batch, NamedSets
 
 
-def without_training(state: State, work: Callable[[State], None]) -> None:
-    """Do `work` inside `run_validation`, in eval mode and without gradients."""
-    run: Run = state._run
-    roots = [run.model, state.model, *state.modules.values(), *run.objective.modules]
+def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) -> State:
+    """Score every validation set, and emit one record with those scores and `values`."""
+
+    def score_and_record(validating: State) -> None:
+        scores = score(run, validating, run.val, "val")
+        emit_record(run, state, kind, {**values, **{f"val/{k}": v for k, v in scores.items()}})
+
+    feed = run.cursor.feed
+    training_data = [] if feed is None else [feed.given, feed.data]
+    generators = rng.data_generators([*training_data, *run.val_given, *run.val.values()])
+    with run.meter.validating(), rng.forked(state.device, generators):
+        without_training(run, replace(state, split="val"), score_and_record)
+    return run.life.latest
+
+
+def without_training(session: Session, state: State, work: Callable[[State], None]) -> None:
+    """Do `work` inside the `run_validation` hooks, in eval mode and without gradients."""
+    roots = [session.model, state.model, *state.modules.values(), *session.objective.modules]
     restore_modes = remember_modes(roots)
-    run.inside_validation = work
+    session.life.inside_validation = work
     try:
         for root in roots:
             root.eval()
-        # Not inference_mode: what a model caches under it cannot be trained with afterwards.
+        # Not inference_mode: tensors that a model caches under it cannot be used in training.
         with torch.no_grad():
-            run.call.run_validation(state)
+            session.call.run_validation(state)
     finally:
-        del run.inside_validation
+        session.life.inside_validation = None
         restore_modes()
 
 
-def transformed(state: State, sets: Sets) -> dict[str | None, Iterable[Any]]:
-    transform = state._run.call.transform_data
-    return {
-        name: transform(evolve(state, val_set=name), data) if transform else data
-        for name, data in sets.items()
-    }
+def transform_sets(session: Session, state: State, sets: NamedSets) -> NamedSets:
+    transform = session.call.transform_data
+    return {name: transform(replace(state, val_set=name), data) for name, data in sets.items()}
 
 
-def score(state: State, sets: Sets, argument: str) -> dict[str, float]:
-    run: Run = state._run
-    scores = {}
+def score(session: Session, state: State, sets: NamedSets, argument: str) -> dict[str, float]:
+    """The loss and metrics of each set. `argument` is the name of the data in error messages."""
+    metrics, scores = session.metrics, {}
     for name, data in sets.items():
-        run.val_means = means = Means()
-        run.metrics.reset(run.world, state.device)
         label = argument if name is None else f"{argument}[{name!r}]"
-        for output, size in outputs(evolve(state, val_set=name), iter(data), length(data), label):
-            means.add(measure(output, size, run.metrics))
-            run.metrics.update(output)
-        run.val_means = None
-        for key, value in (means.read(run.world) | run.metrics.compute()).items():
+        metrics.reset(state.world, state.device)
+        with session.meter.scoring_set() as means:
+            in_set = replace(state, val_set=name)
+            for output, size in outputs(session, in_set, iter(data), length(data), label):
+                means.add(measure(output, size, metrics))
+                metrics.update(output)
+        for key, value in (means.read(state.world) | metrics.compute()).items():
             scores[key if name is None else f"{name}/{key}"] = value
     return scores
 
 
 def outputs(
-    state: State, batches: Iterator[Any], total: int | None, argument: str
+    session: Session, state: State, batches: Iterator[Batch], total: int | None, argument: str
 ) -> Iterator[tuple[Output, Size]]:
-    """Send each batch through the model. `argument` names the data in errors."""
-    run: Run = state._run
-    call, predicting = run.call, state.split == "predict"
+    """Send each batch through the model, and yield its output and size."""
+    call, progress, predicting = session.call, session.progress, state.split == "predict"
     title = "Predicting" if predicting else f"Validating {state.val_set or ''}".strip()
     done = 0
-    spare: list[Any] = []
-    with run.progress.aside(title, total):
+    spare: list[Batch] = []
+    with progress.aside(title, total):
         while True:
-            window = Window(list(islice(batches, 1)), run.objective)
-            if run.world.size > 1:
-                run.lockstep.share(window, spare)
-            if not window.batches:
+            window = Window(list(islice(batches, 1)), session.objective.counter)
+            if not session.peers.share(window, spare).batches:
                 break
             if window.real:
                 spare = window.batches
-            else:
+            else:  # This process has run out, and pads until the others have too.
                 batches = iter(())
-            state = evolve(state, batch_index=done)
-            batch = to_device(window.batches[0], state.device)
-            if call.transform_batch:
-                batch = call.transform_batch(state, batch)
-            output = call.run_forward(state, run.model, batch)
+            state = evolve(state, {"batch_index": done})
+            batch = call.transform_batch(state, to_device(window.batches[0], state.device))
+            output = call.run_forward(state, session.model, batch)
             output = output if predicting else checked_output(output, batch)
             if window.real:
                 yield output, window.sizes[0]
-                if call.on_batch_end:
-                    call.on_batch_end(state, batch, detached(output, window.sizes[0][1]))
+                if "on_batch_end" in session.dispatch.implemented:
+                    call.on_batch_end(state, batch, detached(output, window.sizes[0].weight))
             done += 1
-            if perf_counter() > run.progress.due:
-                run.progress.show(done, run.val_means)
+            if perf_counter() > progress.next_redraw:
+                progress.show(done, session.meter.loss_to_show())
     if not done:
         raise empty(argument)

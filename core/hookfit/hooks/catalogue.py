@@ -28,7 +28,7 @@ def installed_plugins() -> list[InstalledPlugin]:
     return sorted(map(_describe, _entry_points()))
 
 
-def plugin(name: str, /, **options: Any) -> Any:
+def plugin(name: str, /, **options: object) -> Any:
     """Build an installed plugin from its entry-point name, as a config file would.
 
     Example:

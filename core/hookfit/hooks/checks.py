@@ -6,36 +6,40 @@ from dataclasses import dataclass
 from typing import Any
 
 from hookfit.hooks.catalogue import plugin as build_plugin
-from hookfit.parts.arguments import check_state_methods
+from hookfit.hooks.rules import RULES, rule_for
+from hookfit.values.arguments import check_state_methods
 from hookfit.values.errors import PluginError, did_you_mean
+from hookfit.values.types import Plugins
 
-REPLACEABLE = ("run_backward", "run_optimizer")
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Implementation:
+    """One plugin's function for one hook, and the arguments that it asks for."""
+
     plugin: str
     hook: str
-    function: Callable[..., Any]
+    function: Function
     arguments: tuple[str, ...]
     wrapper: bool
-    tier: int  # -1 for tryfirst, 1 for trylast.
+    tier: int  # -1 for tryfirst, 1 for trylast, and otherwise 0.
 
 
-def name_plugins(plugins: Any) -> dict[str, Any]:
-    """The `plugins` argument as objects by name. A second of one name is `Name#2`."""
+def name_plugins(plugins: Plugins) -> dict[str, object]:
+    """The `plugins` argument as objects by name. If two share a name, the second is `Name#2`."""
     if isinstance(plugins, (set, frozenset, Mapping)):
         raise PluginError(f"plugins= is a {type(plugins).__name__}. Pass a list: order matters.")
     if not isinstance(plugins, (list, tuple, Iterator)):
         plugins = () if plugins is None else [plugins]
-    named: dict[str, Any] = {}
-    listed: list[Any] = []
+    named: dict[str, object] = {}
+    listed: list[object] = []
     for given in plugins:
         if inspect.isclass(given):
             raise PluginError(
                 f"Plugin {given.__name__!r} is a class. Pass an instance: {given.__name__}()."
             )
-        plugin = build_plugin(given) if isinstance(given, str) else given
+        plugin: Any = build_plugin(given) if isinstance(given, str) else given
         own_name = inspect.isroutine(plugin) or inspect.ismodule(plugin)
         name = base = plugin.__name__ if own_name else type(plugin).__name__
         if any(given is other or (isinstance(given, str) and given == other) for other in listed):
@@ -50,9 +54,9 @@ def name_plugins(plugins: Any) -> dict[str, Any]:
 
 
 def find_implementations(
-    name: str, plugin: Any, specs: Mapping[str, tuple[str, ...]], core: Mapping[str, Any]
+    name: str, plugin: object, specs: Mapping[str, tuple[str, ...]]
 ) -> list[Implementation]:
-    """Check a plugin against `specs`, the arguments of each hook. `core` has the engine's hooks."""
+    """A plugin's implementations, checked against `specs`, which has each hook's arguments."""
     check_state_methods(f"Plugin {name!r}", plugin, PluginError)
     found, marked = [], False
     for member, function in _functions(plugin):
@@ -74,7 +78,7 @@ def find_implementations(
             )
             raise PluginError(f"Plugin {name!r} has a hook {hook!r}, which does not exist.{advice}")
         where = f"Plugin {name!r}, hook {hook!r}:"
-        _check_form(where, hook, function, options, hook in core)
+        _check_form(where, hook, function, options)
         tier = bool(options.get("trylast")) - bool(options.get("tryfirst"))
         arguments = _arguments(where, function, specs[hook])
         found.append(Implementation(name, hook, function, arguments, options["wrapper"], tier))
@@ -92,7 +96,7 @@ def find_implementations(
 
 
 def check_replacements(implementations: list[Implementation]) -> None:
-    for hook in REPLACEABLE:
+    for hook in (hook for hook, rule in RULES.items() if rule.plain == "replaces"):
         names = [repr(i.plugin) for i in implementations if i.hook == hook and not i.wrapper]
         if len(names) > 1:
             raise PluginError(
@@ -101,21 +105,22 @@ def check_replacements(implementations: list[Implementation]) -> None:
             )
 
 
-def _functions(plugin: Any) -> Iterator[tuple[str, Any]]:
+def _functions(plugin: object) -> Iterator[tuple[str, Function]]:
     if inspect.isroutine(plugin):
         yield plugin.__name__, plugin
         return
     for name in dir(plugin):
-        member = inspect.getattr_static(plugin, name, None)  # Runs no property.
+        member = inspect.getattr_static(plugin, name, None)  # This does not run properties.
         if isinstance(member, (staticmethod, classmethod)):
-            if hasattr(member, "hookfit_impl"):  # @hookimpl stood above @staticmethod.
+            if hasattr(member, "hookfit_impl"):  # @hookimpl is the outer decorator.
                 vars(member.__func__).update(hookfit_impl=member.hookfit_impl)
             yield name, getattr(plugin, name)
         elif callable(member) and not inspect.isclass(member):
             yield name, getattr(plugin, name)
 
 
-def _check_form(where: str, hook: str, function: Any, options: dict[str, Any], core: bool) -> None:
+def _check_form(where: str, hook: str, function: Function, options: Mapping[str, object]) -> None:
+    rule = rule_for(hook)
     wrapper, yields = options["wrapper"], inspect.isgeneratorfunction(function)
     if options.get("hookwrapper"):
         problem = "hookwrapper=True is not supported. Use wrapper=True and `return (yield)`."
@@ -123,20 +128,20 @@ def _check_form(where: str, hook: str, function: Any, options: dict[str, Any], c
         problem = "it is both tryfirst and trylast. Choose one."
     elif inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         problem = "it is async, and nothing would await it. Use a plain def."
-    elif wrapper and hook.startswith(("transform_", "get_") if core else "transform_"):
+    elif wrapper and not rule.wrappable:
         problem = "this kind of hook cannot be wrapped. Drop wrapper=True and return the value."
     elif wrapper and not yields:
         problem = "a wrapper must yield once, where the wrapped work happens: `return (yield)`."
-    elif yields and not wrapper and core:
+    elif yields and not wrapper and hook in RULES:
         problem = "it yields, so its body would never run. Mark it @hookimpl(wrapper=True)."
-    elif core and not wrapper and hook.startswith("run_") and hook not in REPLACEABLE:
+    elif not wrapper and rule.plain == "refused":
         problem = "it can only be wrapped. Use @hookimpl(wrapper=True) and `return (yield)`."
     else:
         return
     raise PluginError(f"{where} {problem}")
 
 
-def _arguments(where: str, function: Any, offered: tuple[str, ...]) -> tuple[str, ...]:
+def _arguments(where: str, function: Function, offered: tuple[str, ...]) -> tuple[str, ...]:
     """Those of the `offered` arguments that `function` asks for."""
     wanted: list[str] = []
     for name, parameter in inspect.signature(function).parameters.items():

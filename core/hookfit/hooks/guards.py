@@ -1,43 +1,73 @@
-"""What stands between the engine and one implementation: its arguments and its mistakes."""
+"""Calling one implementation: picking its arguments, and explaining its mistakes."""
 
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import cast
 
-from hookfit.hooks.checks import Implementation
+from hookfit.hooks.checks import Function, Implementation
+from hookfit.hooks.rules import rule_for
 from hookfit.values.errors import PluginError, SkipStep
+from hookfit.values.state import State
 
-OnSkip = Callable[[Implementation, SkipStep, tuple[Any, ...]], None]
+
+class Skips:
+    """Decides what a hook's `SkipStep` does.
+
+    Attributes:
+        defer: Set when there are several processes. It is given the skip, and the step goes on
+            until all processes can leave it together.
+    """
+
+    def __init__(self) -> None:
+        self.defer: Callable[[SkipStep], None] | None = None
+
+    def handle(self, source: Implementation, skip: SkipStep, values: tuple[object, ...]) -> None:
+        """Raise, or return to carry on as if the implementation were absent."""
+        rule = rule_for(source.hook)
+        if rule.skip == "propagates":
+            raise skip
+        if rule.skip == "refused" or not (isinstance(values[0], State) and values[0].training):
+            raise PluginError(
+                f"Plugin {source.plugin!r} raised {type(skip).__name__} in {source.hook!r}, where "
+                "there is no step to skip. Raise it from transform_batch to on_gradients, and only "
+                "if state.training. To end the run, return a reason from get_stop_reason."
+            ) from skip
+        # The step cannot go on without a hook that replaces the backward pass.
+        if self.defer is None or (rule.plain == "replaces" and not source.wrapper):
+            raise skip
+        self.defer(skip)
 
 
 def guarded(
-    implementation: Implementation, offered: tuple[str, ...], on_skip: OnSkip, gives_result: bool
-) -> Callable[..., Any]:
+    implementation: Implementation, offered: tuple[str, ...], skips: Skips, gives_result: bool
+) -> Function:
     """A function that takes all the `offered` arguments by position and calls the implementation.
 
-    `on_skip` raises a skip again, or returns to carry on as if the implementation were absent.
+    Args:
+        gives_result: Whether a wrapper must pass the hook's result on.
     """
     function = implementation.function
     picks = [(name, offered.index(name)) for name in implementation.arguments]
     where = f"Plugin {implementation.plugin!r}, hook {implementation.hook!r}"
 
-    def call(*values: Any) -> Any:
+    def call(*values: object) -> object:
         arguments = {}
         for name, index in picks:
             arguments[name] = values[index]
         try:
             return function(**arguments)
         except SkipStep as skip:
-            return on_skip(implementation, skip, values)
+            skips.handle(implementation, skip, values)
+            return None
         except Exception as error:
             _note(error, where)
             raise
 
-    def wrap(*values: Any) -> Generator[None, Any, Any]:
-        body = call(*values)
+    def wrap(*values: object) -> Generator[None, object, object]:
+        body = cast(Generator[None, object, object], call(*values))
         try:
             next(body)
         except SkipStep as skip:
-            on_skip(implementation, skip, values)
+            skips.handle(implementation, skip, values)
             return (yield)
         except StopIteration:
             raise PluginError(
@@ -66,12 +96,12 @@ def guarded(
             if error is inner_error:
                 raise
             if isinstance(error, SkipStep):
-                on_skip(implementation, error, values)
+                skips.handle(implementation, error, values)
                 return result
             _note(error, where)
             raise
         finally:
-            inner_error = None  # Its traceback holds this frame.
+            inner_error = None  # Its traceback refers to this frame, which would make a cycle.
         body.close()
         raise PluginError(f"{where}: the wrapper yielded twice. Yield exactly once.")
 
@@ -79,5 +109,5 @@ def guarded(
 
 
 def _note(error: Exception, where: str) -> None:
-    # What add_note does, which Python 3.10 lacks.
+    # Exception.add_note does this, but Python 3.10 does not have it.
     vars(error).setdefault("__notes__", []).append(f"Raised in: {where}")

@@ -8,11 +8,11 @@ The prefix gives the kind:
     on_         is an event
 
 Implementations are called `tryfirst` first, then in the order of `plugins`, then `trylast`. The
-first wrapper is outermost. An implementation names only the arguments that it needs.
+first wrapper is outermost. An implementation names only the arguments that it needs. `rules.py`
+has the table of which hooks may be wrapped or replaced, and which may skip a step.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import pluggy
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from hookfit.values.output import Output
 from hookfit.values.record import Record
 from hookfit.values.state import State
+from hookfit.values.types import Batch, Batches, Tree
 from hookfit.values.world import World
 
 hookspec = pluggy.HookspecMarker("hookfit")
@@ -48,7 +49,7 @@ def get_modules(state: State) -> Mapping[str, nn.Module] | None:
 
 
 @hookspec
-def transform_data(state: State, data: Iterable[Any]) -> Iterable[Any] | None:
+def transform_data(state: State, data: Batches) -> Batches | None:
     """Wrap or replace a re-iterable of batches, once for each set. `state.split` says which."""
 
 
@@ -58,7 +59,7 @@ def on_fit_setup(state: State) -> None:
 
 
 @hookspec
-def get_snapshot(state: State) -> Mapping[str, Any] | None:
+def get_snapshot(state: State) -> Mapping[str, Tree] | None:
     """Give a snapshot to continue from. It is not asked when the caller passed `resume=`."""
 
 
@@ -73,12 +74,12 @@ def on_epoch_start(state: State) -> None:
 
 
 @hookspec
-def transform_batch(state: State, batch: Any) -> Any:
+def transform_batch(state: State, batch: Batch) -> Batch:
     """Change a batch, which is on the device. Check `state.training`: validation calls it too."""
 
 
 @hookspec(firstresult=True)
-def run_forward(state: State, model: nn.Module, batch: Any) -> Output | None:
+def run_forward(state: State, model: nn.Module, batch: Batch) -> Output | None:
     """The forward pass and loss of one batch, in any split. A wrapper must return an Output."""
 
 
@@ -88,7 +89,7 @@ def run_backward(state: State, loss: Tensor) -> None:
 
 
 @hookspec
-def on_batch_end(state: State, batch: Any, output: Output) -> None:
+def on_batch_end(state: State, batch: Batch, output: Output) -> None:
     """A batch is done, in any split. The output is detached."""
 
 
@@ -120,7 +121,7 @@ def run_validation(state: State) -> None:
 
 
 @hookspec
-def transform_record(state: State, record: Record) -> Mapping[str, Any] | None:
+def transform_record(state: State, record: Record) -> Mapping[str, object] | None:
     """Derive values: return a new flat mapping, such as `{**record, "name": value}`."""
 
 
@@ -141,7 +142,7 @@ def get_stop_reason(state: State) -> str | None:
 
 @hookspec
 def on_save_point(state: State) -> None:
-    """`snapshot(state)` is whole now: after each step and epoch, with `state.stop_reason` set."""
+    """A snapshot can be taken: after each step and epoch, once `state.stop_reason` is decided."""
 
 
 @hookspec

@@ -1,7 +1,7 @@
 """Helpers for plugin authors. Like the names in `hookfit` itself, these are public."""
 
-from hookfit.parts.insides import data_parts, find_generators, find_inside
-from hookfit.parts.weights import plain_name, uncompiled
+from hookfit.tensors.insides import data_parts, find_generators, find_inside
+from hookfit.tensors.weights import plain_name, uncompiled
 from hookfit.toolkit.files import replace_file
 from hookfit.toolkit.plugins import check_listed_once
 from hookfit.toolkit.runs import same_run

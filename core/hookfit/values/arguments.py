@@ -9,7 +9,7 @@ from hookfit.values.errors import UsageError
 
 
 @overload
-def check_number(
+def check_number(  # type: ignore[overload-overlap]
     name: str,
     value: object,
     *,
@@ -81,3 +81,10 @@ def check_number(
     wanted += [f"{word} {n:g}" for word, n in bounds.items() if n is not None and n != math.inf]
     found = f"{owner}({name}={value!r})" if owner else f"{name}={value!r}"
     raise UsageError(f"{found} is not allowed. Pass {' '.join(wanted)}.")
+
+
+def check_state_methods(what: str, value: object, error: type[UsageError]) -> None:
+    methods = ("state_dict", "load_state_dict")
+    for has, lacks in (methods, methods[::-1]):
+        if hasattr(value, has) and not hasattr(value, lacks):
+            raise error(f"{what} has {has} but no {lacks}, so it would not be resumed. Add that.")

@@ -1,4 +1,4 @@
-"""Errors, warnings, and the two exceptions that steer a step."""
+"""Errors, warnings, and the two exceptions that skip a step."""
 
 import difflib
 import warnings

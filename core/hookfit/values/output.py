@@ -46,7 +46,7 @@ class Output:
         class_dim: int | None = None,
         weight: Tensor | float | None = None,
     ) -> None:
-        # One is made for every batch, and a frozen dataclass's own __init__ is slower.
+        # This runs for every batch, and is faster than a frozen dataclass's generated __init__.
         fields = self.__dict__
         fields["loss"] = loss
         fields["prediction"] = prediction

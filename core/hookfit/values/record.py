@@ -12,7 +12,7 @@ class Record(dict[str, Any]):
             return {**record, "val/perplexity": math.exp(record["val/loss"])}
     """
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "This mapping is read-only. To change a record, return a new one from "
             "transform_record: return {**record, 'name': value}"
@@ -21,5 +21,5 @@ class Record(dict[str, Any]):
     __setitem__ = __delitem__ = __ior__ = _refuse
     clear = pop = popitem = setdefault = update = _refuse
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Record, (dict(self),)

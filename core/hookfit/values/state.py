@@ -1,9 +1,9 @@
-"""Where a run stands."""
+"""The State: a run as hooks and callers see it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TextIO
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TextIO, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,30 @@ from torch.optim import Optimizer
 
 from hookfit.values.output import Output
 from hookfit.values.record import Record
+from hookfit.values.types import Batch, LossFunction, Number, Split
 from hookfit.values.world import World
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # The default lets a plain `State` mean `State[nn.Module]`.
+    M = typing_extensions.TypeVar("M", bound=nn.Module, covariant=True, default=nn.Module)
+else:
+    M = TypeVar("M", bound=nn.Module, covariant=True)
+
+
+class _Life(Protocol):
+    """What the methods of a State need from the engine."""
+
+    def add_cleanup(self, cleanup: Callable[[], object]) -> None: ...
+
+    def log(self, split: Split, name: str, value: Number, weight: Number) -> None: ...
+
+    def print(self, text: str, file: TextIO | None, summary: bool) -> None: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class State:
+class State(Generic[M]):
     """A frozen view of a run. The engine's functions take one and return the next.
 
     Attributes:
@@ -35,7 +54,7 @@ class State:
         accumulating: Whether more batches follow before this step's update.
         epoch: The current or latest epoch, from 1. It is 0 before the first.
         step: The current or latest optimizer step, from 1. It is 0 before the first.
-        batch_index: The current or latest batch's place in its pass, from 0.
+        batch_index: The current or latest batch's index in its epoch or set, from 0.
         samples: Training samples so far over all processes, the current step's included.
         in_epoch: Whether an epoch has started and not yet ended.
         total_epochs: How many epochs the run will start, or None if that is unknown.
@@ -50,18 +69,18 @@ class State:
         print(state.step, state.history[-1]["train/loss"])
     """
 
-    model: nn.Module
+    model: M
     modules: Mapping[str, nn.Module] = field(default_factory=dict)
     optimizers: tuple[Optimizer, ...] = ()
-    forward: Callable[[nn.Module, Any], Output]
-    loss: Callable[[Any, Any], Tensor] | None
+    forward: Callable[[nn.Module, Batch], Output]
+    loss: LossFunction | None
     device: torch.device
     world: World
     hooks: Any
     settings: Mapping[str, Any]
     run_dir: Path
     run_id: str = ""
-    split: Literal["train", "val", "predict"] = "train"
+    split: Split = "train"
     val_set: str | None = None
     accumulating: bool = False
     epoch: int = 0
@@ -75,7 +94,7 @@ class State:
     history: tuple[Record, ...] = ()
     resumed: bool = False
     stop_reason: str | None = None
-    _run: Any
+    _life: _Life
 
     @property
     def training(self) -> bool:
@@ -83,17 +102,17 @@ class State:
         return self.split == "train"
 
     def parameters(self) -> list[Tensor]:
-        """Every parameter that an optimizer holds, once."""
+        """Every parameter that an optimizer holds, without duplicates."""
         groups = (group for each in self.optimizers for group in each.param_groups)
         return list({id(each): each for group in groups for each in group["params"]}.values())
 
     def add_cleanup(self, cleanup: Callable[[], object]) -> None:
         """Call `cleanup()` when the run ends, however it ends. The last one added runs first."""
-        self._run.cleanups.append(cleanup)
+        self._life.add_cleanup(cleanup)
 
-    def log(self, name: str, value: Tensor | float, weight: Tensor | float = 1) -> None:
+    def log(self, name: str, value: Number, weight: Number = 1) -> None:
         """Report a number. Records hold its weighted mean as `train/<name>` or `val/<name>`."""
-        self._run.log(self.split, name, value, weight)
+        self._life.log(self.split, name, value, weight)
 
     def print(self, text: str, *, file: TextIO | None = None, summary: bool = False) -> None:
         """Print above the progress bar, on rank 0 only.
@@ -101,7 +120,7 @@ class State:
         With `summary=True`, from `on_record`, the text replaces the engine's line for that record.
         """
         if self.world.rank == 0:
-            self._run.progress.print(text, file, summary)
+            self._life.print(text, file, summary)
 
     def __repr__(self) -> str:
         return (
@@ -110,7 +129,7 @@ class State:
         )
 
 
-def evolve(state: State, **changes: Any) -> State:
+def evolve(state: State, changes: dict[str, object]) -> State:
     """`dataclasses.replace`, fast enough to call on every step."""
     new = object.__new__(State)
     object.__setattr__(new, "__dict__", state.__dict__ | changes)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class World:
-    """This process's place among those that train together. `World()` is a lone process.
+    """This process's place among those that train together. `World()` is a single process.
 
     Every process must call `sum` and `gather` equally often and in the same order.
 

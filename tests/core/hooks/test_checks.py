@@ -1,7 +1,8 @@
 import pytest
 
 from hookfit import PluginError, fit, hookimpl, hookspec
-from reference import assert_same_weights, make_batches, make_model
+from hookfit.hooks.rules import RULES
+from reference import HOOKS, assert_same_weights, make_batches, make_model
 
 
 def notify(hook, function, marked=True, **options):
@@ -90,3 +91,7 @@ def test_transform_record_must_return_the_whole_record():
     plugin = notify("transform_record", lambda self: {"only": 1})
     with pytest.raises(PluginError, match="Return the whole record"):
         fit(make_model(), make_batches(4), plugins=[plugin], progress=False)
+
+
+def test_every_hook_has_a_rule():
+    assert list(RULES) == HOOKS

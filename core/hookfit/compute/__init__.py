@@ -1,0 +1,1 @@
+"""The forward pass, batch weights, optimizers, and agreement between processes."""

@@ -1,0 +1,57 @@
+"""What can be known of a loss function, and of a Hugging Face model's own loss."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+
+IGNORED = -100
+
+_CROSS_ENTROPIES = (F.cross_entropy, F.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
+# For binary losses: the prediction above which the answer is yes.
+_THRESHOLDS: dict[object, float] = {
+    F.binary_cross_entropy_with_logits: 0.0,
+    nn.BCEWithLogitsLoss: 0.0,
+    F.binary_cross_entropy: 0.5,
+    nn.BCELoss: 0.5,
+}
+
+
+class LossTraits:
+    """Reads torch's losses, as functions, modules or partials. `None` is the default loss."""
+
+    def __init__(self, loss: object, model: nn.Module) -> None:
+        self.is_default = loss is None
+        function = F.cross_entropy if loss is None else loss
+        self.option: Callable[[str, object], Any] = functools.partial(getattr, loss)
+        if isinstance(loss, functools.partial):
+            function, self.option = loss.func, loss.keywords.get
+
+        def is_a(kind: object) -> bool:
+            return isinstance(function, kind) if isinstance(kind, type) else function is kind
+
+        self.cross_entropy = any(map(is_a, _CROSS_ENTROPIES))
+        self.threshold = next((value for kind, value in _THRESHOLDS.items() if is_a(kind)), None)
+        ignored = self.option("ignore_index", None)
+        self.ignore_index = ignored if isinstance(ignored, int) else IGNORED
+        self.reduction = self.option("reduction", "mean")
+
+        parts = list(model.modules())
+        configs = [getattr(part, "config", None) for part in parts]
+        self.encoder_decoder = any(getattr(each, "is_encoder_decoder", False) for each in configs)
+        # A decoder taken from an encoder-decoder, as BartForCausalLM is, wants its labels shifted.
+        halved = any(hasattr(each, "decoder_layers") for each in configs)
+        self._shifts = not (self.encoder_decoder or halved) and any(map(_generates_text, parts))
+        self.transcribes = any(type(part).__name__.endswith("ForCTC") for part in parts)
+
+    def shifts(self, labels: object) -> bool:
+        """Whether each position is scored against the next one's label."""
+        return self._shifts and getattr(labels, "ndim", 0) > 1
+
+
+def _generates_text(module: nn.Module) -> bool:
+    if type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        return True
+    return bool(getattr(type(module), "can_generate", lambda: False)())

@@ -1,0 +1,187 @@
+"""Building, checking and reloading optimizers."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from hookfit.tensors.weights import sharded_like
+from hookfit.values.errors import HookfitWarning, UsageError
+from hookfit.values.types import OptimizerLike, StateDict
+
+_FACTORY = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3)"
+
+
+def build_optimizers(given: OptimizerLike | None, model: nn.Module) -> tuple[Optimizer, ...]:
+    if given is None:
+        parameters = list(model.parameters())
+        fused = all(map(_can_fuse, parameters))
+        return (torch.optim.Adam(parameters, lr=1e-3, fused=fused or None),)
+    if callable(given) and not isinstance(given, (type, Optimizer)):
+        given = given(model)
+    optimizers = tuple(given) if isinstance(given, (list, tuple)) else (given,)
+    if not optimizers or not all(hasattr(each, "param_groups") for each in optimizers):
+        raise UsageError(
+            f"optimizer= gave {given!r}. Pass an optimizer, a list of them, or a function that "
+            f"builds either: {_FACTORY}"
+        )
+    if len(set(map(id, optimizers))) < len(optimizers):
+        raise UsageError("optimizer= lists one optimizer twice. List each once.")
+    return optimizers
+
+
+def _can_fuse(parameter: Tensor) -> bool:
+    if not parameter.is_floating_point() or parameter.device.type not in ("cpu", "cuda"):
+        return False
+    if is_lazy(parameter):
+        return True
+    # The fused kernels read raw memory, so the parameter must have no gaps.
+    layouts = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return any(parameter.is_contiguous(memory_format=layout) for layout in layouts)
+
+
+def parameters_of(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+def check_default_suffices(modules: Sequence[nn.Module], others: Mapping[str, nn.Module]) -> None:
+    """Refuse the default optimizer if a loss or forward module has parameters of its own."""
+    known = {id(p) for module in modules for p in module.parameters()}
+    for name, owner in others.items():
+        if any(p.requires_grad and id(p) not in known for p in owner.parameters()):
+            raise UsageError(
+                f"{name} has parameters that the default optimizer would not train. Pass an "
+                "optimizer= that holds them, or freeze them with .requires_grad_(False)."
+            )
+
+
+def check_optimizers(
+    optimizers: Sequence[Optimizer],
+    modules: Sequence[nn.Module],
+    others: Iterable[nn.Module],
+    original: Iterable[Tensor],
+) -> None:
+    """Refuse optimizers that would train nothing.
+
+    `modules` starts with the model, `others` may own parameters too, and `original` are the
+    model's parameters before plugins saw it.
+    """
+    known = {id(p) for owner in (*modules, *others) for p in owner.parameters()}
+    held = {id(p): p for p in parameters_of(optimizers)}
+    if any(id(p) in held and id(p) not in known for p in original):
+        raise UsageError(
+            "optimizer= holds parameters that a plugin or the device move has since replaced, so "
+            f"it would not train them. Pass a function, which is called afterwards: {_FACTORY}"
+        )
+    left_out = [
+        n for n, p in modules[0].named_parameters() if p.requires_grad and id(p) not in held
+    ]
+    for optimizer in optimizers if left_out or not known & held.keys() else ():
+        if not any(id(p) in known for p in parameters_of([optimizer])):
+            raise UsageError(
+                f"optimizer= has a {type(optimizer).__name__} with none of this model's "
+                "parameters: it was built for another model or a copy. Build it from "
+                "model.parameters(), or return the other module from a get_modules hook."
+            )
+    if not any(p.requires_grad for p in held.values()):
+        raise UsageError(
+            "optimizer= would train nothing: all its parameters have requires_grad=False. "
+            "Thaw some, as with model.requires_grad_(True)."
+        )
+    if left_out and held.keys() - known:
+        warnings.warn(
+            f"optimizer= lacks {left_out[0]!r} and holds parameters that are not the model's. "
+            "If a layer was replaced after the optimizer was built, build it again.",
+            HookfitWarning,
+            stacklevel=2,
+        )
+
+
+def check_not_left_at_zero(optimizers: Sequence[Optimizer]) -> None:
+    groups = [group for each in optimizers for group in each.param_groups]
+    if "initial_lr" in groups[0] and not any(group.get("lr") for group in groups):
+        raise UsageError(
+            "optimizer= would train nothing: a scheduler left its learning rate at 0, and no hook "
+            "of this run could raise it. Build a new optimizer, or add the schedule as a plugin."
+        )
+
+
+def add_plugin_parameters(
+    optimizers: Sequence[Optimizer], modules: Mapping[str, nn.Module]
+) -> Callable[[], None]:
+    """Put parameters that no optimizer holds in the first group. Return a function to undo it."""
+    held = set(map(id, parameters_of(optimizers)))
+    extra = {
+        n: p for n, p in nn.ModuleList(modules.values()).named_parameters() if id(p) not in held
+    }
+    # Not a new group: a scheduler that already exists would not know of it.
+    optimizer, group = optimizers[0], optimizers[0].param_groups[0]
+    count = len(group["params"])
+    group["params"].extend(extra.values())
+    group.get("param_names", []).extend(extra)
+
+    def make_state(*_: object) -> None:
+        if new := [p for p in extra.values() if p.grad is not None and not optimizer.state.get(p)]:
+            optimizer.state.update(type(optimizer)(new, **optimizer.defaults).state)
+
+    # Adagrad creates its state in __init__ only. Add the new parameters' state before a step, by
+    # when lazy parameters have their shape.
+    late = extra and isinstance(optimizer, torch.optim.Adagrad)
+    handle = optimizer.register_step_pre_hook(make_state) if late else None
+
+    def release() -> None:
+        if handle is not None:
+            handle.remove()
+        first = optimizer.param_groups[0]
+        for parameter in extra.values():
+            optimizer.state.pop(parameter, None)
+        del first["params"][count : count + len(extra)]
+        del first.get("param_names", [])[count : count + len(extra)]
+
+    return release
+
+
+def hyperparameters(optimizers: Iterable[Optimizer]) -> dict[str, float | tuple[float, ...]]:
+    """The numbers in the parameter groups, by names such as `lr` and, for group 1, `lr[1]`."""
+    found: dict[str, float | tuple[float, ...]] = {}
+    groups = [(each, group) for each in optimizers for group in each.param_groups]
+    for index, (optimizer, group) in enumerate(groups):
+        for key in group.keys() & getattr(optimizer, "defaults", group).keys():
+            value = group[key]
+            numbers = value if isinstance(value, tuple) else (value,)
+            if all(_is_number(each) for each in numbers):
+                name = f"{key}[{index}]" if index else key
+                found[name] = tuple(map(float, value)) if value is numbers else float(value)
+    return dict(sorted(found.items()))
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return not value.ndim
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+def move_state_to_parameters(optimizer: Optimizer) -> None:
+    """If the model has moved to another device, move the optimizer's existing state after it."""
+    for parameter, values in optimizer.state.items():
+        if any(
+            isinstance(value, Tensor) and value.ndim and value.device != parameter.device
+            for value in values.values()
+        ):
+            return load_optimizer(optimizer, optimizer.state_dict())
+
+
+def load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
+    """`load_state_dict`, keeping each tensor's dtype and giving it its parameter's layout."""
+    optimizer.load_state_dict(saved)
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    for number, parameter in zip(numbers, parameters_of([optimizer]), strict=True):
+        for key, value in saved["state"].get(number, {}).items():
+            if isinstance(value, Tensor) and key != "step" and value.layout == torch.strided:
+                if not is_lazy(parameter) and value.ndim and value.shape == parameter.shape:
+                    like = torch.empty_like(parameter, dtype=value.dtype)
+                    value = like.copy_(sharded_like(parameter, value))
+                optimizer.state[parameter][key] = value.to(parameter.device)

@@ -1,0 +1,141 @@
+"""Making all processes take the same decisions, so that none waits for one that went elsewhere."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from hookfit.compute.counting import Size
+from hookfit.compute.window import Window
+from hookfit.tensors.trees import to_device
+from hookfit.values.errors import SkipEpoch, SkipStep, UsageError
+from hookfit.values.types import Batch
+from hookfit.values.world import World
+
+T = TypeVar("T")
+
+_PADDING = Size(samples=0, weight=0, scored=0)
+
+
+class Peers(Protocol):
+    """The processes of a run. Every process must make the same calls in the same order."""
+
+    def share(self, window: Window, spare: Sequence[Batch]) -> Window:
+        """Total a window over all processes, and pad it to the longest, from `spare` if need be."""
+
+    def agree_to_skip(self) -> None:
+        """If a hook has raised a skip in any process, raise it in all."""
+
+    def any_failed(self, failed: bool) -> bool:
+        """Whether a check failed in any process. It includes `agree_to_skip`."""
+
+    def check_all_skip(self, skip: SkipStep) -> None:
+        """Raise an error for a skip that the other processes know nothing of."""
+
+    def first_reason(self, reason: str | None) -> str | None:
+        """The stop reason of the lowest rank that has one."""
+
+    def mean(self, value: Tensor) -> Tensor:
+        """The mean of a tensor over the processes."""
+
+
+class Alone:
+    """The `Peers` of a single process."""
+
+    def share(self, window: Window, spare: Sequence[Batch]) -> Window:
+        return window
+
+    def agree_to_skip(self) -> None:
+        pass
+
+    def any_failed(self, failed: bool) -> bool:
+        return failed
+
+    def check_all_skip(self, skip: SkipStep) -> None:
+        pass
+
+    def first_reason(self, reason: str | None) -> str | None:
+        return reason
+
+    def mean(self, value: Tensor) -> Tensor:
+        return value
+
+
+class Lockstep:
+    """The `Peers` of several processes.
+
+    Args:
+        may_skip: Whether any process has a hook that can raise a skip.
+        may_stop: Whether any process has a `get_stop_reason` hook.
+    """
+
+    def __init__(self, world: World, *, may_skip: bool = False, may_stop: bool = False) -> None:
+        self._world, self._may_skip, self._may_stop = world, may_skip, may_stop
+        self._deferred: type[SkipStep] | None = None
+
+    def share(self, window: Window, spare: Sequence[Batch]) -> Window:
+        world = self._world
+        spare = window.batches or spare
+        counts = [float(window.real * (rank == world.rank)) for rank in range(world.size)]
+        totals = self._sum([*counts, not spare, window.samples, float(window.weight)])
+        *counts, without_spare, samples, window.weight = totals
+        window.samples, window.processes = int(samples), world.size
+        window.sizes = [Size(n, float(weight), float(scored)) for n, weight, scored in window.sizes]
+        if without_spare and any(counts):  # A process that never had a batch borrows one.
+            offers = world.gather(to_device(spare[-1:], torch.device("cpu")))
+            spare = spare or next(offer for offer in offers if offer)
+        missing = int(max(counts)) - window.real
+        window.batches = window.batches + list(spare[-1:]) * missing
+        window.sizes += [_PADDING] * missing
+        return window
+
+    def defer(self, skip: SkipStep) -> None:
+        """Remember a hook's skip and carry on, because the others wait in the backward pass."""
+        if self._deferred is not SkipEpoch:
+            self._deferred = SkipEpoch if isinstance(skip, SkipEpoch) else SkipStep
+
+    def agree_to_skip(self) -> None:
+        if self._may_skip:
+            self.any_failed(False)
+
+    def any_failed(self, failed: bool) -> bool:
+        skip, self._deferred = self._deferred, None
+        epochs, steps, failures = self._sum([skip is SkipEpoch, skip is SkipStep, failed])
+        if epochs or steps:
+            raise _AgreedEpochSkip if epochs else _AgreedSkip
+        return failures > 0
+
+    def check_all_skip(self, skip: SkipStep) -> None:
+        if not isinstance(skip, _AgreedSkip):
+            raise UsageError(
+                "With several processes, a skip cannot come from forward= or from a replaced "
+                "stage: the others would wait for this one. Raise it from on_batch_end."
+            ) from skip
+
+    def first_reason(self, reason: str | None) -> str | None:
+        if self._may_stop and self._sum([reason is not None])[0]:
+            reasons: list[str | None] = self._world.gather(reason)
+            return next(each for each in reasons if each is not None)
+        return None
+
+    def mean(self, value: Tensor) -> Tensor:
+        return self._world.sum(value.double()).to(value.dtype) / self._world.size
+
+    def _sum(self, values: list[float]) -> list[float]:
+        return self._world.sum(torch.tensor(values, dtype=torch.float64, device="cpu")).tolist()
+
+
+def gather_in_order(world: World, items: list[T]) -> list[T]:
+    """Join the processes' lists, which have an item for each batch, in the order of the data."""
+    shares = world.gather(items)
+    turns = range(max(map(len, shares)))
+    return [share[turn] for turn in turns for share in shares if turn < len(share)]
+
+
+class _AgreedSkip(SkipStep):
+    """A skip that every process raises at the same point."""
+
+
+class _AgreedEpochSkip(_AgreedSkip, SkipEpoch):
+    pass

@@ -1,0 +1,101 @@
+"""The run's place in its training data."""
+
+from collections.abc import Sequence
+
+from hookfit.data.batching import empty, length
+from hookfit.data.feed import Feed, unverified_position
+from hookfit.report.progress import Progress
+from hookfit.values.snapshot import Snapshot
+from hookfit.values.types import Batch, StateDict
+from hookfit.values.world import World
+
+
+class Cursor:
+    """Which data is in use, and how far the current epoch has come.
+
+    Args:
+        feed: The data that was given to `init`, if any.
+
+    Attributes:
+        default: The feed that was given to `init`.
+        feed: The feed in use. `train_epoch` may be given other data.
+        batches_per_epoch: In the process that has the most. None for data without a length.
+        position: How many of those batches have been trained on.
+        cut_short: Whether a hook has raised `SkipEpoch` in this epoch.
+    """
+
+    def __init__(self, feed: Feed | None, world: World) -> None:
+        self.default, self._world = feed, world
+        self.position, self.cut_short = 0, False
+        self._to_replay: StateDict | None = (
+            None  # A loaded position that the data has yet to reach.
+        )
+        self.use(feed)
+
+    def use(self, feed: Feed | None) -> None:
+        self.feed = feed
+        lengths = self._world.gather(None if feed is None else length(feed.data))
+        self.batches_per_epoch: int | None = None if None in lengths else max(lengths)
+
+    @property
+    def _feed(self) -> Feed:
+        assert self.feed is not None
+        return self.feed
+
+    @property
+    def at_end(self) -> bool:
+        """Whether the epoch is known to have no batch left."""
+        return self.cut_short or self.position == self.batches_per_epoch
+
+    def catch_up(self, epoch: int, in_epoch: bool, progress: Progress) -> None:
+        """After a resume, bring the data to the saved position. Otherwise do nothing."""
+        if self._to_replay is not None:
+            self._feed.replay(self._to_replay, epoch, in_epoch and not self.cut_short, progress)
+            self._to_replay = None
+
+    def rewind(self, epoch: int) -> None:
+        """Go back to the start, and call `set_epoch` on the data."""
+        self.position, self.cut_short = 0, False
+        self._feed.set_epoch(epoch)
+
+    def open(self) -> None:
+        """Make the data's iterator for this epoch."""
+        self._feed.open()
+
+    def take(self, count: int) -> tuple[list[Batch], Sequence[Batch]]:
+        """This process's next `count` batches or fewer, and the latest ones that it has had."""
+        feed = self.feed
+        assert feed is not None
+        return feed.take(count), feed.latest
+
+    def move(self, batches: int, *, cut_short: bool) -> None:
+        self.position += batches
+        self.cut_short = cut_short
+
+    def end_epoch(self) -> None:
+        self._feed.close()
+        if not self.position:
+            raise empty("data", again=self._feed.passes > 1)
+
+    def close(self) -> None:
+        for feed in (self.feed, self.default):
+            if feed is not None:
+                feed.close()
+
+    def state_dict(self, in_epoch: bool) -> StateDict | None:
+        """This process's position in the data."""
+        return self._to_replay or (self.feed.state_dict(in_epoch) if self.feed else None)
+
+    def load(self, saved: Snapshot) -> None:
+        """Take over a saved position. The data is not read until `catch_up`."""
+        self.position, self.cut_short = saved["progress"]["position"], saved["progress"]["cut"]
+        positions = [process["data"] for process in saved["processes"]]
+        self._to_replay = positions[self._world.rank % len(positions)]
+        if len(positions) != self._world.size and positions[0] is not None:
+            # The number of processes has changed. Go on from the same share of the epoch.
+            if self.batches_per_epoch and self.position == saved["setup"]["batches_per_epoch"]:
+                self.position = self.batches_per_epoch
+            else:
+                taken = sum(each["taken"] for each in positions if each is not None)
+                self.position = max(taken // self._world.size, int(self.position > 0))
+            self._to_replay = unverified_position(positions[0], self.position)

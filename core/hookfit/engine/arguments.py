@@ -1,0 +1,88 @@
+"""Checking the arguments of `fit`, `evaluate` and `predict`."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from hookfit.values.arguments import check_number, check_state_methods
+from hookfit.values.errors import UsageError
+from hookfit.values.types import DeviceLike
+from hookfit.values.world import World
+
+
+def optional_count(name: str, value: object, *, at_least: int = 1) -> int | None:
+    if value is None:
+        return None
+    try:
+        return check_number(name, value, whole=True, at_least=at_least)
+    except UsageError as error:
+        raise UsageError(f"{str(error).removesuffix('.')}, or None.") from None
+
+
+def check_callables(model: object, loss: object, forward: object, weight: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"model is {model!r:.60}. Pass an instance of torch.nn.Module.")
+    forms = {"loss": "(prediction, target)", "forward": "(model, batch)", "weight": "(batch)"}
+    for name, value in (("loss", loss), ("forward", forward), ("weight", weight)):
+        if isinstance(value, type):
+            raise UsageError(f"{name}= is a class. Pass an instance: {name}={value.__name__}().")
+        if value is not None and not callable(value):
+            raise UsageError(f"{name}={value!r} cannot be called. Pass a function {forms[name]}.")
+        check_state_methods(f"{name}=", value, UsageError)
+    if loss is not None and forward is not None:
+        raise UsageError(
+            "loss= would be ignored, because forward= computes the loss. "
+            "Call the loss inside forward, and leave loss= out."
+        )
+
+
+def resolve_device(given: DeviceLike | None, model: nn.Module, world: World) -> torch.device:
+    accelerator = None if given is None else torch.accelerator.current_accelerator(True)
+    if given is None:
+        first = next(model.parameters(), next(model.buffers(), None))
+        device = torch.device("cpu") if first is None else first.device
+    elif isinstance(given, str) and given == "auto":
+        device = accelerator or torch.device("cpu")
+    else:
+        try:
+            device = torch.device(given)
+        except (RuntimeError, TypeError) as error:
+            raise UsageError(
+                f"device={given!r} is no torch device. Pass 'cpu', 'cuda', 'cuda:1' or 'auto'."
+            ) from error
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if world.device is not None and world.device.type == device.type:
+        return world.device
+    if given is None:
+        return device
+    count = torch.accelerator.device_count() if accelerator == torch.device(device.type) else 0
+    if (device.index or 0) >= count:
+        raise UsageError(
+            f"device={given!r} is not available: torch {torch.__version__} finds {count} "
+            f"{device.type} devices. Pass device='auto' to use an accelerator where there is one."
+        )
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return torch.device(device.type, index)
+
+
+def resolve_run_dir(given: object, world: World) -> Path:
+    """The folder for plugins. It is checked, but not created."""
+    if given is None:
+        # The suffix keeps apart runs that start in the same second.
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        return Path("runs", world.gather(name)[0])
+    if not isinstance(given, (str, os.PathLike)):
+        raise UsageError(f"run_dir={given!r} is not a path. Pass a string or a pathlib.Path.")
+    path = Path(given).expanduser()
+    nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
+    if world.rank == 0 and not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        cause = "may not be written to" if nearest.is_dir() else "is not a folder"
+        raise UsageError(
+            f"run_dir={str(given)!r} cannot be used: {str(nearest)!r} {cause}. "
+            "Pass a folder that you can write to."
+        )
+    return path

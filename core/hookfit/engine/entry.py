@@ -1,0 +1,182 @@
+"""The public functions that train: `fit`, and the four that it is made of."""
+
+from typing import TYPE_CHECKING, TypeVar, cast
+
+from torch import nn
+
+from hookfit.compute.window import Window
+from hookfit.engine.loop import run_epoch, run_step
+from hookfit.engine.options import Options, takes_options, with_defaults
+from hookfit.engine.run import Run, between_steps, lifecycle
+from hookfit.engine.session import close
+from hookfit.engine.setup import new_feed, set_up
+from hookfit.values.errors import UsageError
+from hookfit.values.state import State
+from hookfit.values.types import Batch, Data
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@takes_options
+def fit(model: M, data: Data, **options: "Unpack[Options]") -> State[M]:
+    """Train `model` in place, to the same weights, bit for bit, as this loop:
+
+        for _ in range(epochs):
+            for x, y in data:
+                optimizer.zero_grad()
+                loss(model(x), y).backward()
+                optimizer.step()
+
+    Args:
+        model: The module to train.
+        data: A DataLoader or any re-iterable of batches. With `batch_size`: a Dataset, or a
+            tuple of tensors or arrays, which is shuffled.
+        loss: `loss(prediction, target)`. The default is cross-entropy.
+        optimizer: An optimizer, a list of them, or `factory(model)` returning either. The
+            default is Adam at 1e-3, fused where torch can.
+        forward: `forward(model, batch)` returning a loss or an `Output`, for batches other than
+            `(x, y)` and Hugging Face mappings.
+        weight: `weight(batch)`: how many items this batch's loss is a mean over. The default is
+            its samples, or for cross-entropy its own denominator.
+        val: Data as above, a mapping of names to data, or a fraction to hold out of a dataset.
+        metrics: Names to `fn(prediction, target)`, a batch mean; or to torchmetrics metrics,
+            which are computed over each whole validation set.
+        epochs: The total, resumed work included. With neither this nor `steps`, one epoch.
+        steps: The total of optimizer steps. Whichever total is reached first ends the run.
+        batch_size: For data that is not in batches yet.
+        accumulate: How many batches make one step.
+        val_every_steps: Also validate inside epochs, this often.
+        log_every_steps: How often to emit a `step` record. None for never.
+        plugins: Objects or modules with `@hookimpl` members, lone `@hookimpl` functions, or the
+            names of installed plugins.
+        run_dir: Where plugins write. The default is a new name under `runs/`.
+        device: None for where the model is, "auto" for an accelerator if there is one, or any
+            torch device.
+        progress: Whether to show a bar and a line for each epoch.
+        check_finite: Whether to raise before an update whose loss is NaN or infinite.
+        resume: A State or a snapshot to continue from.
+
+    Example:
+        state = fit(model, loader, val=val_loader, epochs=10, metrics={"acc": accuracy})
+        print(state.history[-1]["val/acc"])
+    """
+    if data is None:
+        raise UsageError("fit() got data=None. Pass data, or use init() and train_step().")
+    state = cast(State[M], set_up(model, data, with_defaults(options, "fit")))
+    try:
+        while state.stop_reason is None:
+            state = train_epoch(state)
+    except BaseException as error:
+        finish(state, error)
+    return finish(state)
+
+
+@takes_options
+def init(model: M, data: Data | None = None, **options: "Unpack[Options]") -> State[M]:
+    """Check everything and set a run up, for a loop of your own. The arguments are those of `fit`.
+
+    Example:
+        state = init(model, optimizer=optimizer, steps=1000)
+        while state.stop_reason is None:
+            state = train_step(state, next_batch())
+        state = finish(state)
+    """
+    return cast(State[M], set_up(model, data, with_defaults(options, "init")))
+
+
+def train_epoch(state: State[M], data: Data | None = None) -> State[M]:
+    """Train to the end of an epoch, or until the run stops. An epoch left open is continued.
+
+    Args:
+        state: From `init`, or from the call before.
+        data: Data for this epoch, in place of that given to `init`.
+
+    Example:
+        state = init(model, loader, epochs=10)
+        while state.stop_reason is None:
+            state = train_epoch(state)
+        state = finish(state)
+    """
+    run, latest = _go_on(state, "train_epoch")
+    latest = _choose_data(run, latest, data)
+    with run.life.working():
+        return cast("State[M]", run_epoch(run, latest))
+
+
+def train_step(state: State[M], *micro_batches: Batch) -> State[M]:
+    """Make one update from the given batches, as if they were joined into one.
+
+    Records, validation and stop reasons follow as in `fit`. If the step fails before the
+    optimizers are reached, as when memory runs out, `state` can be used again.
+
+    Example:
+        state = init(model, optimizer=optimizer)
+        for batch in loader:
+            state = train_step(state, batch)
+        state = finish(state)
+    """
+    run, latest = _go_on(state, "train_step")
+    window = run.peers.share(Window(list(micro_batches), run.objective.counter), [])
+    if not window.batches:
+        raise UsageError("train_step() got no batch. Call it as train_step(state, batch).")
+    accumulate = run.plan.accumulate
+    if accumulate > 1 and run.cursor.feed is None and not latest.step and len(micro_batches) == 1:
+        raise UsageError(
+            f"accumulate={accumulate} would be ignored: train_step() makes a step of the "
+            "batches that it is given. Pass them together: train_step(state, first, second)."
+        )
+    with run.life.working():
+        return cast("State[M]", run_step(run, latest, window))
+
+
+def finish(state: State[M], error: BaseException | None = None) -> State[M]:
+    """End a run: call `on_fit_end` and every cleanup, and put the model's modes back.
+
+    Args:
+        state: Any State of the run. The latest is returned.
+        error: What ended the run. Plugins are told of it, and then it is raised again.
+
+    Example:
+        try:
+            state = train_epoch(state)
+        except BaseException as error:
+            finish(state, error)
+        state = finish(state)
+    """
+    life = lifecycle(state)
+    latest = state if life.phase == "ended" else cast("State[M]", life.latest)
+    close(life, error)
+    return latest
+
+
+def _go_on(state: State, caller: str) -> tuple[Run, State]:
+    """Refuse a run that has stopped, unless only the default limit of one epoch stopped it."""
+    run, state = between_steps(state, caller)
+    if state.stop_reason is None:
+        return run, state
+    if state.stop_reason != "epochs" or not run.plan.is_open_ended:
+        raise UsageError(
+            f"{caller}() got a run that has stopped: {state.stop_reason}. Loop while "
+            "state.stop_reason is None, or go on with init(..., resume=state) and larger totals."
+        )
+    totals = run.plan.totals(run.cursor, default_epochs=state.epoch + 1)
+    return run, run.life.advance(state, stop_reason=None, **totals)
+
+
+def _choose_data(run: Run, state: State, data: Data | None) -> State:
+    cursor = run.cursor
+    if data is None:
+        feed = cursor.default
+    elif cursor.feed is not None and data is cursor.feed.given:
+        feed = cursor.feed
+    else:
+        feed = new_feed(run, state, run.batcher.batches(data, "data", shuffle=True), borrowed=True)
+    if feed is None:
+        raise UsageError("train_epoch() has no data. Pass it here, or to init(model, data).")
+    if feed is cursor.feed:
+        return state
+    cursor.use(feed)
+    return run.life.advance(state, **run.plan.totals(cursor, state.total_epochs or 1))

@@ -1,0 +1,175 @@
+"""The training loop: an epoch, a step, and the boundary that follows each.
+
+It is this loop, with hooks between the lines:
+
+    for window in data:            # A window is the `accumulate` batches of one step.
+        optimizer.zero_grad()
+        for batch in window:
+            (loss(batch) * share_of_the_window(batch)).backward()
+        optimizer.step()
+
+`run.call.<hook>` calls that hook in every plugin. With no plugin, `run_forward` is the forward
+pass, `run_backward` is `loss.backward()`, and `run_optimizer` is `optimizer.step()`.
+"""
+
+from typing import Literal
+
+from hookfit.compute.objective import checked_output, detached
+from hookfit.compute.window import Window
+from hookfit.engine import display
+from hookfit.engine.backward import Closure, backward, check_finite
+from hookfit.engine.records import emit_record
+from hookfit.engine.run import Run
+from hookfit.engine.validation import validate
+from hookfit.report.means import measure
+from hookfit.report.metrics import Term
+from hookfit.tensors.trees import to_device
+from hookfit.values.errors import SkipEpoch, SkipStep
+from hookfit.values.state import State
+
+Outcome = Literal["updated", "step_skipped", "epoch_skipped"]
+
+
+def run_epoch(run: Run, state: State) -> State:
+    """Train to the end of an epoch, or until there is a stop reason, which leaves it open."""
+    run.cursor.catch_up(state.epoch, state.in_epoch, run.progress)
+    if not state.in_epoch:
+        state = _start_epoch(run, state)
+
+    display.begin_steps(run, state)
+    while state.stop_reason is None and (window := _next_window(run, state)):
+        state, outcome = _update(run, state, window, first_batch_index=run.cursor.position)
+        run.cursor.move(len(window.batches), cut_short=outcome == "epoch_skipped")
+        state = _end_step(run, state, outcome, from_cursor=True)
+        display.show_step(run)
+    run.progress.end()
+
+    if state.stop_reason is None:
+        state = _end_epoch(run, state)
+    display.say_why_stopped(run, state)
+    return state
+
+
+def run_step(run: Run, state: State, window: Window) -> State:
+    """One step on batches that the caller gave to `train_step`. The cursor is not involved."""
+    try:
+        stepped, outcome = _update(run, state, window, first_batch_index=0)
+    except BaseException:
+        run.life.undo_step(state)
+        raise
+    return _end_step(run, stepped, outcome, from_cursor=False)
+
+
+def _start_epoch(run: Run, state: State) -> State:
+    state = run.life.advance(state, epoch=state.epoch + 1, in_epoch=True, batch_index=0)
+    run.meter.start_epoch(state.samples)
+    run.cursor.rewind(state.epoch)
+    run.call.on_epoch_start(state)
+    run.cursor.open()
+    return state
+
+
+def _next_window(run: Run, state: State) -> Window | None:
+    """The batches of the next step, or None if the epoch is over."""
+    if run.cursor.cut_short:
+        return None
+    # Fetch even if no step is left: a loader may draw random numbers as it runs out.
+    batches, spare = run.cursor.take(run.plan.accumulate)
+    window = run.peers.share(Window(batches, run.objective.counter), spare)
+    return window if window.batches and state.step < run.plan.last_step else None
+
+
+def _update(
+    run: Run, state: State, window: Window, first_batch_index: int
+) -> tuple[State, Outcome]:
+    """Compute the window's gradients and step the optimizers, unless a hook raises a skip.
+
+    A skipped step still counts as a step, with its samples. It changes no parameter, its loss
+    and metrics are left out of the means, and the next step clears its gradients.
+    """
+    run.meter.start_step(state.optimizers[0])
+    state = run.life.start_step(
+        state,
+        step=state.step + 1,
+        samples=state.samples + window.samples,
+        batch_index=first_batch_index,
+        accumulating=len(window.batches) > 1,
+    )
+    closure = Closure(run, window) if run.updater.needs_closure else None
+    try:
+        state, measured = _compute_gradients(run, state, window, closure)
+        check_finite(run, state, measured)
+        run.life.commit_step()
+        run.call.run_optimizer(state, closure)
+    except SkipStep as skip:  # SkipEpoch is a kind of SkipStep.
+        run.peers.check_all_skip(skip)
+        run.life.commit_step()
+        state = run.life.advance(run.life.latest, accumulating=False)
+        return state, "epoch_skipped" if isinstance(skip, SkipEpoch) else "step_skipped"
+    run.meter.add(measured)
+    return state, "updated"
+
+
+def _compute_gradients(
+    run: Run, state: State, window: Window, closure: Closure | None
+) -> tuple[State, list[Term]]:
+    """Accumulate the gradients of each batch. Also return the batches' losses and metrics."""
+    run.updater.zero_grad()
+    measured: list[Term] = []
+    for index, batch in enumerate(window.batches):
+        if index:
+            more = index + 1 < len(window.batches)
+            state = run.life.advance(state, batch_index=state.batch_index + 1, accumulating=more)
+        size = window.sizes[index]
+        batch = run.call.transform_batch(state, to_device(batch, state.device))
+        output = checked_output(run.call.run_forward(state, run.model, batch), batch)
+        loss = backward(run, state, output, size.weight, window)
+        if closure:
+            closure.remember(state, batch, loss)
+        if index < window.real:  # The rest is padding, which keeps this process in lockstep.
+            measured += measure(output, size, run.metrics)
+            if "on_batch_end" in run.dispatch.implemented:
+                run.call.on_batch_end(state, batch, detached(output, size.weight))
+        del output, loss  # Free this batch's graph before the next one is built.
+    run.call.on_gradients(state)
+    return state, measured
+
+
+def _end_step(run: Run, state: State, outcome: Outcome, from_cursor: bool) -> State:
+    skipped = outcome != "updated"
+    run.call.on_step_end(state, skipped)
+    if run.plan.logs_at(state.step):
+        state = emit_record(run, state, "step", run.meter.take_recent(state.samples))
+    # After an epoch's last batch, _end_epoch validates. Do not validate twice.
+    if run.val and run.plan.validates_at(state.step) and not (from_cursor and run.cursor.at_end):
+        state = validate(run, state, "val", {})
+    return _boundary(run, state)
+
+
+def _end_epoch(run: Run, state: State) -> State:
+    run.cursor.end_epoch()
+    state = run.life.advance(state, in_epoch=False)
+    with run.meter.closing_epoch(state.samples) as values:
+        if run.val:
+            state = validate(run, state, "epoch", values)  # One record holds both.
+        else:
+            state = emit_record(run, state, "epoch", values)
+        run.call.on_epoch_end(state, run.cursor.cut_short)
+    return _boundary(run, state)
+
+
+def _boundary(run: Run, state: State) -> State:
+    """After every step and every epoch: decide whether to stop, and let plugins save."""
+    if reason := ask_to_stop(run, state) or run.plan.limit_reached(state, run.cursor):
+        state = run.life.advance(state, stop_reason=reason)
+    run.life.allowing_snapshot(run.call.on_save_point, state)
+    return state
+
+
+def ask_to_stop(run: Run, state: State) -> str | None:
+    """The first reason that a plugin gives, in any process."""
+    reason = None
+    for answer in run.call.get_stop_reason(state):
+        if answer and not reason:
+            reason = str(answer)
+    return run.peers.first_reason(reason)

@@ -1,1 +1,0 @@
-"""What the engine is made of. Nothing here knows of hooks."""

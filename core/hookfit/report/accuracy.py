@@ -1,0 +1,71 @@
+"""The one metric that the core brings."""
+
+import torch
+from torch import Tensor
+
+from hookfit.compute.counting import are_probabilities
+from hookfit.compute.losses import IGNORED
+from hookfit.values.errors import UsageError
+
+
+def accuracy(
+    prediction: Tensor,
+    target: Tensor,
+    *,
+    class_dim: int | None = None,
+    ignore_index: int = IGNORED,
+    threshold: float | None = None,
+) -> Tensor:
+    """The share of targets that the prediction gets right.
+
+    As a metric of `fit` or `evaluate`, it takes its options from the loss.
+
+    Args:
+        prediction: Class scores, shaped (N, C), (N, T, C) or (N, C, ...); one score for each
+            binary target; or class indices.
+        target: Class indices, binary targets, or class probabilities shaped like the prediction.
+        class_dim: The dimension that holds the classes, where the shapes do not tell.
+        ignore_index: Targets with this value do not count.
+        threshold: Says that the targets are binary, and that a score above it means yes. Without
+            it, such scores are taken as logits.
+
+    Example:
+        fit(model, data, metrics={"acc": accuracy})
+    """
+    right, counted = count_right(prediction, target, class_dim, ignore_index, threshold)
+    return right / counted.clamp(min=1)
+
+
+def count_right(
+    prediction: Tensor, target: Tensor, class_dim: int | None, ignored: int, threshold: float | None
+) -> tuple[Tensor, Tensor]:
+    """How many targets are predicted rightly, and how many count."""
+    scores, labels = prediction.shape, target.shape
+    if scores.numel() == labels.numel():
+        prediction = prediction.reshape(labels)
+        if not prediction.is_floating_point():
+            return _tally(prediction, target, ignored)
+        binary = _tally(prediction > (threshold or 0), target, ignored)
+        dim = 1 if class_dim is None else class_dim
+        if threshold is not None or not target.is_floating_point():
+            return binary
+        if (soft := are_probabilities(target, dim)) is False:
+            return binary
+        classes = _tally(prediction.argmax(dim), target.argmax(dim), ignored)
+        # Choose on the device, so that the host does not wait for it.
+        return torch.where(soft, classes[0], binary[0]), torch.where(soft, classes[1], binary[1])  # type: ignore[arg-type]
+    dims = {1, len(scores) - 1} if class_dim is None else {class_dim % len(scores)}
+    fitting = [dim for dim in dims if scores[:dim] + scores[dim + 1 :] == labels]
+    if len(fitting) != 1:
+        raise UsageError(
+            f"accuracy cannot tell the classes in a prediction of shape {tuple(scores)} from "
+            f"a target of shape {tuple(labels)}. The target needs one dimension fewer; if two "
+            "fit, name it with Output(class_dim=) or functools.partial(accuracy, class_dim=)."
+        )
+    return _tally(prediction.argmax(fitting[0]), target, ignored)
+
+
+def _tally(answers: Tensor, target: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
+    target = (target.round() if target.is_floating_point() else target).long()
+    counted = target != ignored
+    return ((answers == target) & counted).sum(), counted.sum()

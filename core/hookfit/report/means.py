@@ -1,0 +1,76 @@
+"""Running means, exact however the batches were sized."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from hookfit.compute.counting import Size, to_number
+from hookfit.report.metrics import Metrics, Term, check_unused, scalar
+from hookfit.values.output import Output
+from hookfit.values.snapshot import SavedMeans
+from hookfit.values.types import Number
+from hookfit.values.world import World
+
+
+def measure(output: Output, size: Size, metrics: Metrics) -> list[Term]:
+    """What one batch adds to the means."""
+    weight = size.weight
+    summed = output.reduction == "sum"
+    terms = [("loss", to_number(output.loss), weight, summed)]  # type: ignore[arg-type]
+    if output.logs:
+        for name, value in output.logs.items():
+            check_unused(name, metrics.names, "Output.logs")
+            terms.append((name, scalar(value, f"Output.logs[{name!r}]"), weight, summed))
+    if metrics.of_batches:
+        terms += metrics.measure(output, size.scored)
+    return terms
+
+
+class Means:
+    """Weighted sums by name. `samples` and `seconds` say how far the run was when they began."""
+
+    def __init__(self, samples: int = 0, seconds: float = 0.0) -> None:
+        self.sums: dict[str, tuple[Number, Number]] = {"loss": (0.0, 0.0)}
+        self.samples, self.seconds = samples, seconds
+
+    def add(self, terms: Iterable[Term]) -> None:
+        sums = self.sums
+        for name, value, weight, summed in terms:
+            total = value if summed else value * weight
+            # A mean over no items is often NaN, and must add nothing.
+            if type(weight) is Tensor:
+                total = torch.where(weight > 0, total, 0.0)
+            elif not weight:
+                total = 0.0
+            old_total, old_weight = sums.get(name, (0.0, 0.0))
+            sums[name] = old_total + total, old_weight + weight
+
+    def totals(self) -> list[tuple[str, float, float]]:
+        return [(name, float(total), float(weight)) for name, (total, weight) in self.sums.items()]
+
+    def add_totals(self, totals: Iterable[tuple[str, float, float]]) -> None:
+        self.add((name, total, weight, True) for name, total, weight in totals)
+
+    def read(self, world: World) -> dict[str, float]:
+        """The means over all processes. A mean over no items is NaN."""
+        joined = Means()
+        for totals in world.gather(self.totals()):
+            joined.add_totals(totals)
+        return {name: total / n if n else float("nan") for name, total, n in joined.totals()}
+
+    def loss_if_ready(self) -> float | None:
+        """This process's mean loss, unless reading it would wait for the device."""
+        total, weight = self.sums["loss"]
+        if isinstance(total, Tensor) or isinstance(weight, Tensor) or not weight:
+            return None
+        return total / weight
+
+    def state_dict(self) -> SavedMeans:
+        return {"terms": self.totals(), "samples": self.samples, "seconds": self.seconds}
+
+    def load(self, start: SavedMeans, sums: list[SavedMeans]) -> None:
+        """Take `samples` and `seconds` from `start`, and add up the sums of several processes."""
+        self.samples, self.seconds = start["samples"], start["seconds"]
+        for each in sums:
+            self.add_totals(each["terms"])

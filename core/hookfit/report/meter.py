@@ -1,0 +1,152 @@
+"""A run's running means and its clock."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+import torch
+from torch.optim import Optimizer
+
+from hookfit.report.means import Means
+from hookfit.report.metrics import Term, check_unused, scalar
+from hookfit.values.errors import UsageError
+from hookfit.values.snapshot import SavedMeans, Snapshot
+from hookfit.values.types import Number, Split
+from hookfit.values.world import World
+
+# Terms are added to the means in bulk, which is far cheaper than between torch's calls.
+_MOST_PENDING = 64
+
+
+class Meter:
+    """Measures what goes into the records.
+
+    Attributes:
+        lr: The learning rate that the latest step used.
+        validating_s: The seconds spent on validation, which `samples_per_s` leaves out.
+    """
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._metric_names: Collection[str] = ()
+        self.lr: Number = 0.0
+        self.validating_s = 0.0
+        self._began = perf_counter()
+        self._recent = Means()  # Since the last `step` record.
+        self._this_epoch = Means()
+        self._pending: list[Term] = []
+        self._validation: Means | None = None
+        self._epoch_is_closed = False
+
+    @property
+    def elapsed_s(self) -> float:
+        return perf_counter() - self._began
+
+    def reserve(self, metric_names: Collection[str]) -> None:
+        """Keep `log` from using the names of the run's metrics."""
+        self._metric_names = metric_names
+
+    def start_clock(self) -> None:
+        self._began = perf_counter()
+
+    def start_epoch(self, samples: int) -> None:
+        self._add_pending()
+        self._this_epoch = Means(samples, self.elapsed_s - self.validating_s)
+
+    def start_step(self, optimizer: Optimizer) -> None:
+        lr = optimizer.param_groups[0].get("lr")
+        self.lr = lr if type(lr) is float else torch.as_tensor(0.0 if lr is None else lr).clone()
+        if len(self._pending) >= _MOST_PENDING:
+            self._add_pending()
+
+    def add(self, terms: list[Term]) -> None:
+        self._pending += terms
+
+    def log(self, split: Split, name: str, value: Number, weight: Number) -> None:
+        """The work of `state.log`."""
+        check_unused(name, self._metric_names, "state.log")
+        call = f"state.log({name!r})"
+        value, weight = (
+            scalar(value, f"The value of {call}"),
+            scalar(weight, f"The weight of {call}"),
+        )
+        if self._validation is not None:
+            self._validation.add([(name, value, weight, False)])
+        elif split == "train" and not self._epoch_is_closed:
+            self._pending.append((name, value, weight, False))
+        elif split != "predict":
+            raise UsageError(
+                f"{call} comes outside the steps and batches that a record is made of. "
+                "Add the value from transform_record: return {**record, name: value}."
+            )
+
+    def take_recent(self, samples: int) -> dict[str, float]:
+        """The values of a `step` record. Its means then start again."""
+        values = self._values(self._recent, samples)
+        self._recent = Means(samples, self.elapsed_s - self.validating_s)
+        return values
+
+    def epoch_values(self, samples: int) -> dict[str, float]:
+        return self._values(self._this_epoch, samples)
+
+    @contextmanager
+    def closing_epoch(self, samples: int) -> Iterator[dict[str, float]]:
+        """Give the training values of an `epoch` record, and refuse to log more to them."""
+        values = self.epoch_values(samples)
+        self._epoch_is_closed = True
+        try:
+            yield values
+        finally:
+            self._epoch_is_closed = False
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Count the time inside as validation."""
+        began = perf_counter()
+        yield
+        self.validating_s += perf_counter() - began
+
+    @contextmanager
+    def scoring_set(self) -> Iterator[Means]:
+        """Give the means of one validation set. `log` adds to them meanwhile."""
+        self._validation = Means()
+        try:
+            yield self._validation
+        finally:
+            self._validation = None
+
+    def loss_to_show(self) -> float | None:
+        """The mean loss of the validation set in use, or else of this epoch."""
+        self._add_pending()
+        return (self._validation or self._this_epoch).loss_if_ready()
+
+    def _values(self, means: Means, samples: int) -> dict[str, float]:
+        self._add_pending()
+        seconds = self.elapsed_s - self.validating_s - means.seconds
+        return {
+            "lr": float(self.lr),
+            "samples_per_s": (samples - means.samples) / max(seconds, 1e-9),
+            **{f"train/{name}": value for name, value in means.read(self._world).items()},
+        }
+
+    def _add_pending(self) -> None:
+        self._recent.add(self._pending)
+        self._this_epoch.add(self._pending)
+        self._pending.clear()
+
+    def saved_means(self) -> tuple[SavedMeans, SavedMeans]:
+        """This process's means since the last `step` record, and in this epoch."""
+        self._add_pending()
+        return self._recent.state_dict(), self._this_epoch.state_dict()
+
+    def load(self, saved: Snapshot) -> None:
+        progress, processes, world = saved["progress"], saved["processes"], self._world
+        self.lr, self.validating_s = progress["lr"], progress["validating_s"]
+        self._began = perf_counter() - progress["elapsed_s"]
+        # Each saved process's sums go to exactly one of today's, whose number may differ.
+        mine, inherited = (
+            processes[world.rank % len(processes)],
+            processes[world.rank :: world.size],
+        )
+        self._recent.load(mine["recent"], [each["recent"] for each in inherited])
+        self._this_epoch.load(mine["this_epoch"], [each["this_epoch"] for each in inherited])

@@ -1,0 +1,76 @@
+"""Watching one value of the records, for plugins that act on the best so far."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from hookfit.values.errors import UsageError, did_you_mean
+from hookfit.values.state import State
+from hookfit.values.types import Tree
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """A record key, and which way is better.
+
+    Args:
+        key: Such as "val/loss".
+        mode: "min" or "max". It may be left out only for a key that ends in "loss".
+
+    Example:
+        monitor = Monitor("val/acc", "max")
+        value = monitor.read(state, record)
+        if value is not None and monitor.improves(value, best):
+            best = value
+    """
+
+    key: str
+    mode: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.key, str):
+            raise UsageError(f"monitor={self.key!r} is not a record key. Pass one like 'val/loss'.")
+        if self.mode is None and self.key.endswith("loss"):
+            object.__setattr__(self, "mode", "min")
+        if self.mode not in ("min", "max"):
+            raise UsageError(
+                f"monitor={self.key!r} has mode={self.mode!r}. Pass mode='max' if higher is "
+                "better, or mode='min' if lower is."
+            )
+
+    def check(self, state: State) -> None:
+        """Raise, from `on_fit_setup`, if the key needs a validation that the run lacks."""
+        if self.key.startswith("val/") and not state.settings["validates"]:
+            raise UsageError(
+                f"monitor={self.key!r} needs validation data. Pass val=, or watch 'train/loss'."
+            )
+
+    def read(self, state: State, record: Mapping[str, Tree]) -> float | None:
+        """The value in a `val` or `epoch` record, once for each step. Otherwise None.
+
+        Call it from `on_record`. A key that no record has had is an error that lists the others.
+        """
+        if record["kind"] == "step" or (record["kind"] == "val" and self._is_of_training()):
+            return None
+        earlier = state.history[:-1]
+        if record.get(self.key) is None:
+            if any(self.key in each for each in earlier):
+                return None
+            raise UsageError(
+                f"monitor={self.key!r} is not in the records.{did_you_mean(self.key, record)} "
+                f"They have: {', '.join(key for key in record if key != 'kind')}."
+            )
+        # Data without a length may be validated twice at one step: by val_every_steps, and again
+        # when the epoch turns out to be over.
+        if earlier and earlier[-1]["step"] == record["step"] and self.key in earlier[-1]:
+            return None
+        return float(record[self.key])
+
+    def improves(self, value: float, best: float | None, min_delta: float = 0.0) -> bool:
+        """Whether `value` beats `best` by more than `min_delta`. NaN and infinity never do."""
+        if not math.isfinite(value):
+            return False
+        return best is None or (best - value if self.mode == "min" else value - best) > min_delta
+
+    def _is_of_training(self) -> bool:
+        return self.key.startswith("train/") or self.key in ("lr", "samples_per_s")

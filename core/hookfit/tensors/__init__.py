@@ -1,0 +1,1 @@
+"""Nested containers, random number generators, weights and modes."""

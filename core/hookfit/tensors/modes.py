@@ -1,0 +1,69 @@
+"""Train and eval modes and frozen parameters, kept as the user set them."""
+
+from collections.abc import Callable, Iterable
+
+from torch import nn
+
+from hookfit.tensors.weights import plain_name
+
+
+def remember_modes(roots: Iterable[nn.Module]) -> Callable[[], None]:
+    """A function that puts every submodule back in the mode it has now."""
+    modes = [(module, module.training) for root in roots for module in root.modules()]
+
+    def restore() -> None:
+        # Parents come before their children. Call train(), because a module may override it.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+
+    return restore
+
+
+def start_training(roots: Iterable[nn.Module]) -> None:
+    """Keep each submodule's mode, unless the root itself is in eval mode."""
+    for root in roots:
+        if not root.training:
+            root.train()
+
+
+class Switches:
+    """The `requires_grad` and `training` flags that hooks change in the course of a run.
+
+    A resumed run does not repeat the hook that froze or thawed a layer, so it is given the result.
+    Flags that no hook changed stay as the caller set them.
+    """
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, bool] = {}
+        self._first: dict[str, bool] = {}
+
+    def load(self, saved: dict[str, bool]) -> None:
+        """Take the flags of a snapshot. They are set in `start`."""
+        self._loaded = saved
+
+    def start(self, model: nn.Module) -> None:
+        """Call this after `on_fit_start`: note every flag, and then set the loaded ones."""
+        self._first = {name: getattr(*place) for name, place in _flags(model).items()}
+        for name, (owner, flag) in _flags(model).items():
+            if name in self._loaded:
+                setattr(owner, flag, self._loaded[name])
+
+    def changed(self, model: nn.Module) -> dict[str, bool]:
+        now = {
+            name: getattr(*place) for name, place in _flags(model).items() if name in self._first
+        }
+        return self._loaded | {
+            name: value
+            for name, value in now.items()
+            if name in self._loaded or value != self._first[name]
+        }
+
+
+def _flags(model: nn.Module) -> dict[str, tuple[object, str]]:
+    owners = {"training": model.named_modules(), "requires_grad": model.named_parameters()}
+    return {
+        plain_name(f"{name}.{flag}").lstrip("."): (owner, flag)
+        for flag, named in owners.items()
+        for name, owner in named
+    }

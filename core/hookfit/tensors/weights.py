@@ -1,0 +1,149 @@
+"""A model's weights under plain names, however it is compiled, wrapped or sharded."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from hookfit.tensors.trees import leaves
+from hookfit.values.errors import ResumeError
+from hookfit.values.types import StateDict, Tree
+
+_COMPILED = "_orig_mod"  # The attribute under which torch.compile keeps the original module.
+_SHOWN = 4
+_SAMPLED = 16
+
+
+def get_weights(model: nn.Module) -> StateDict:
+    """`model.state_dict()` as the unwrapped model would give it.
+
+    Names lose what `torch.compile` and DDP add, and lazy tensors without a shape are left out.
+    Sharded tensors are gathered, so all processes must call this together. The others are the
+    live tensors, not copies.
+
+    Example:
+        best = {name: tensor.clone() for name, tensor in get_weights(state.model).items()}
+    """
+    return {name: whole(value) for name, value in live_weights(model).items()}
+
+
+def set_weights(model: nn.Module, weights: Mapping[str, Tree]) -> None:
+    """Copy what `get_weights` gave into a model, in place. Names and shapes are checked first.
+
+    Example:
+        set_weights(state.model, best)
+    """
+    live = model.state_dict()
+    names = _plain_names(model, live)
+    resizable = _resizable_buffers(model)
+    problems = [f"{name!r} is not in the model" for name in weights if name not in names]
+    for name, key in names.items():
+        if is_lazy(live[key]):
+            continue
+        if name not in weights:
+            problems.append(f"{name!r} is missing")
+        elif isinstance(live[key], Tensor) and not name.endswith("_extra_state"):
+            saved, wanted = tuple(weights[name].shape), tuple(live[key].shape)
+            if saved != wanted and key not in resizable:
+                problems.append(f"{name!r} has shape {saved}, but {wanted} in the model")
+    if problems:
+        more = f"; and {len(problems) - _SHOWN} more" if len(problems) > _SHOWN else ""
+        raise ResumeError(
+            f"The weights do not fit this {type(model).__name__}: "
+            f"{'; '.join(problems[:_SHOWN])}{more}. Build the model as it was when they were saved."
+        )
+    for name, value in weights.items():
+        live[names[name]] = sharded_like(live[names[name]], value)
+    try:
+        model.load_state_dict(live)
+    except RuntimeError as error:
+        raise ResumeError(f"{error}\nBuild the model as it was when they were saved.") from error
+
+
+def plain_name(name: str) -> str:
+    """The name of a parameter or submodule without the parts that `torch.compile` adds.
+
+    Example:
+        modules = {plain_name(name): module for name, module in model.named_modules()}
+    """
+    return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside a `torch.compile` wrapper, or `model` itself if it has none.
+
+    Example:
+        kind = type(uncompiled(state.model))
+    """
+    return getattr(model, _COMPILED, model)
+
+
+def _resizable_buffers(model: nn.Module) -> set[str]:
+    """The buffers of modules with their own loading code, which may resize them as they load."""
+    return {
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules(remove_duplicate=False)
+        if type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+        for name, _ in module.named_buffers(recurse=False)
+    }
+
+
+def live_weights(model: nn.Module) -> StateDict:
+    """Like `get_weights`, but sharded tensors stay sharded."""
+    live = model.state_dict()
+    names = _plain_names(model, live)
+    return {name: live[key] for name, key in names.items() if not is_lazy(live[key])}
+
+
+def _plain_names(model: nn.Module, keys: Mapping[str, Tree]) -> dict[str, str]:
+    """Each key of a state dict, by its name without wrappers."""
+    wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    wrapped = {
+        f"{path}.module".lstrip(".")
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, wrappers)
+    }
+    names = {}
+    for key in keys:
+        parts = key.split(".")
+        kept = (
+            part
+            for end, part in enumerate(parts, 1)
+            if part != _COMPILED and not (part == "module" and ".".join(parts[:end]) in wrapped)
+        )
+        names[".".join(kept)] = key
+    return names
+
+
+def sample_weights(weights: Tree) -> str:
+    """A few values of each weight, to tell cheaply whether they have changed.
+
+    A tensor's version counter would not do: fused optimizers leave it as it is.
+    """
+    values = []
+    for each in leaves(weights):
+        local = each.to_local() if is_sharded(each) else each
+        if type(local) is Tensor and local.layout == torch.strided and not local.is_meta:
+            values.append(local.flatten()[:: local.numel() // _SAMPLED + 1].tolist())
+    return repr(values)
+
+
+def is_sharded(value: object) -> bool:
+    """Whether `value` is a DTensor. Importing that class would be slow."""
+    return hasattr(value, "placements")
+
+
+def whole(value: Tree) -> Tree:
+    """A sharded tensor gathered on the CPU. Treething else, as it is."""
+    return value.full_tensor().cpu() if is_sharded(value) else value
+
+
+def sharded_like(live: Tree, value: Tree) -> Tree:
+    """This process's shard of a whole tensor, if `live` is sharded. Else `value` as it is."""
+    if not is_sharded(live) or is_sharded(value):
+        return value
+    from torch.distributed.tensor import distribute_tensor  # Slow to import, and rarely needed.
+
+    mesh, placements = live.device_mesh, live.placements
+    return distribute_tensor(value.to(live.device), mesh, placements, src_data_rank=None)

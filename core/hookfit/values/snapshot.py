@@ -1,0 +1,85 @@
+"""The layout of a snapshot. Any change to it needs a new `VERSION`, and a step in `migrate`."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import TypedDict, cast
+
+from torch import Tensor
+
+from hookfit.values.types import StateDict, Tree
+
+VERSION = 2
+
+
+class SavedProgress(TypedDict):
+    """The counters of the State, the cursor and the meter."""
+
+    epoch: int
+    step: int
+    samples: int
+    batch_index: int
+    in_epoch: bool
+    position: int
+    cut: bool
+    lr: float
+    elapsed_s: float
+    validating_s: float
+
+
+class SavedSetup(TypedDict):
+    """What a resumed run is compared with, so that it can warn of a difference."""
+
+    batch_size: int | None
+    batches_per_epoch: int | None
+    accumulate: int
+    processes: int
+    sharding: str
+    device: str
+    optimizers: list[str]
+    hyperparameters: dict[str, float | tuple[float, ...]]
+    reports_only: list[str]
+
+
+class SavedMeans(TypedDict):
+    """Each running sum with its name and weight, and where the sums began."""
+
+    terms: list[tuple[str, float, float]]
+    samples: int
+    seconds: float
+
+
+class SavedProcess(TypedDict):
+    """What differs from one process to the next."""
+
+    rng: StateDict
+    data: StateDict | None
+    recent: SavedMeans
+    this_epoch: SavedMeans
+    objects: dict[str, StateDict]
+
+
+class Snapshot(TypedDict):
+    """A whole run as tensors and plain values. `hookfit.snapshot` returns one."""
+
+    version: int
+    run_id: str
+    progress: SavedProgress
+    setup: SavedSetup
+    history: list[StateDict]
+    model: StateDict
+    modules: dict[str, StateDict]
+    switches: dict[str, bool]
+    parameters: list[Tensor]
+    optimizers: list[StateDict]
+    plugins: dict[str, StateDict]
+    processes: list[SavedProcess]
+
+
+def migrate(tree: Mapping[str, Tree]) -> Snapshot:
+    """A snapshot of any released version in today's layout. `tree` is not changed."""
+    saved = dict(tree)
+    if saved["version"] == 1:
+        # The id is derived from the counters, so every resume from this snapshot gets the same.
+        counters = repr(saved.get("progress")).encode()
+        saved["run_id"] = hashlib.sha256(counters).hexdigest()[:32]
+    return cast(Snapshot, saved | {"version": VERSION})
