@@ -1,4 +1,4 @@
-"""The file format: reading it back, and writing it without ever losing a row."""
+"""The CSV format: turning records into rows, and reading and writing whole files."""
 
 import csv
 import io
@@ -6,21 +6,21 @@ import os
 from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from hookfit.toolkit import replace_file
 
 Row = dict[str, str]
 
-_NUMBERED = ("epoch", "step")
+_INTEGER_COLUMNS = ("epoch", "step")
+# A spreadsheet would run a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def to_row(record: Mapping[str, Any]) -> Row:
+def to_row(record: Mapping[str, object]) -> Row:
     return {_cell(key): _cell(value) for key, value in record.items()}
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, str):
         return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
     return "" if value is None else repr(value)
@@ -37,7 +37,10 @@ def encode(columns: list[str], rows: Iterable[Row]) -> bytes:
 
 
 def read(path: Path) -> tuple[list[str], list[Row], list[Row]] | None:
-    """Columns, rows, and a last row that a crash cut short. None if the file is not understood."""
+    """Read the columns, the complete rows, and a list with the last row if a crash cut it short.
+
+    Returns None if the file is not in this format.
+    """
     try:
         text = path.read_bytes().decode("utf-8-sig")
         columns, *lines = filter(any, csv.reader(io.StringIO(text, newline="")))
@@ -48,17 +51,19 @@ def read(path: Path) -> tuple[list[str], list[Row], list[Row]] | None:
     torn = [rows.pop()] if is_torn else []
     understood = (
         len(set(columns)) == len(columns)
-        and {"kind", *_NUMBERED} <= set(columns)
+        and {"kind", *_INTEGER_COLUMNS} <= set(columns)
         and all(len(line) <= len(columns) for line in lines)
-        and all(row.get(name, "").isdecimal() for row in rows for name in _NUMBERED)
+        and all(row.get(name, "").isdecimal() for row in rows for name in _INTEGER_COLUMNS)
     )
     return (columns, rows, torn) if understood else None
 
 
-def write(path: Path, columns: list[str], rows: Iterable[Row]) -> None:
-    """Replace the file in one move, so that a crash leaves the old one or the new."""
+def write(path: Path, columns: list[str], rows: list[Row]) -> list[str]:
+    """Replace the file atomically. Returns its columns: `columns`, then the rows' other keys."""
+    columns = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
     with replace_file(path) as temporary:
         temporary.write_bytes(encode(columns, [dict(zip(columns, columns, strict=True)), *rows]))
+    return columns
 
 
 def unused_name(path: Path) -> Path:

@@ -6,12 +6,14 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from hookfit import HookfitWarning, Record, State, UsageError, hookimpl
+from hookfit.toolkit import check_listed_once
 from hookfit_plot import curves
 from hookfit_plot.drawing import draw
 from hookfit_plot.picture import format_of, save
@@ -67,6 +69,8 @@ class Plot:
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
+        advice = f"Both would write {self.filename}. List one, or give each its own filename=."
+        check_listed_once(state, Plot, advice, where=lambda each: each.filename == self.filename)
         if self.monitor:
             self.monitor.check(state)
         self.path = (state.run_dir / self.filename).absolute()
@@ -74,6 +78,8 @@ class Plot:
         STEP_CURVES_BY_RUN.setdefault(state.hooks, self._steps)
         self._seen_keys: dict[str, None] = {}
         self._needs_drawing = self._warned = False
+        self._has_earlier_picture = False
+        self._unsaved: bytes | None = None  # The latest picture, if it could not be written.
         self._display: Any = None
 
     @hookimpl
@@ -117,6 +123,8 @@ class Plot:
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
         if self._needs_drawing:
             self._redraw(state)
+        if self._unsaved is not None:
+            self._save_beside(state, self._unsaved)
         # Some keys first appear at an epoch's end, so do not warn if the run stopped before that.
         complete = state.epoch > 1 or state.stop_reason in ("epochs", "steps")
         if self._seen_keys and complete and error is None and state.world.rank == 0:
@@ -135,11 +143,26 @@ class Plot:
         tempfile.TemporaryFile(dir=self.path.parent).close()
         if self.path.is_dir():
             raise IsADirectoryError(0, "it is a folder")
-        if self.path.exists() and not state.resumed:
-            names = (self.path.with_stem(f"{self.path.stem}.{number}") for number in count(1))
-            aside = self.path.rename(next(name for name in names if not os.path.lexists(name)))
+        self._has_earlier_picture = not state.resumed
+        with suppress(PermissionError):  # A viewer has it open. Each drawing tries again.
+            self._keep_earlier_picture(state)
+
+    def _keep_earlier_picture(self, state: State) -> None:
+        if self._has_earlier_picture and self.path.exists():
+            aside = self.path.rename(self._unused_name())
             text = f"{self.path} is from an earlier run, and is kept as {aside.name}."
             state.print(text, file=sys.stderr)
+        self._has_earlier_picture = False
+
+    def _save_beside(self, state: State, content: bytes) -> None:
+        with suppress(OSError):  # The disk may be full. _redraw has warned already.
+            save(path := self._unused_name(), content)
+            text = f"{self.path} could not be written. This run's picture is in {path.name}."
+            state.print(text, file=sys.stderr)
+
+    def _unused_name(self) -> Path:
+        names = (self.path.with_stem(f"{self.path.stem}.{number}") for number in count(1))
+        return next(name for name in names if not os.path.lexists(name))
 
     def _redraw(self, state: State) -> None:
         began, self._needs_drawing = perf_counter(), False
@@ -150,12 +173,15 @@ class Plot:
         picture = draw({"": run}, self.keys, self.monitor)
         content = picture.render(self._format)
         try:
+            self._keep_earlier_picture(state)
             save(self.path, content)
+            self._unsaved = None
         except OSError as error:  # A full disk or a viewer's lock is no reason to end the run.
+            self._unsaved, self._needs_drawing = content, True
             if not self._warned:
+                self._warned = True
                 message = f"Plot could not write {self.path}: {error.strerror}. It will try again."
                 warnings.warn(message, HookfitWarning, stacklevel=1)
-            self._warned = self._needs_drawing = True
         if self._display is not None:
             png = content if self._format == "png" else picture.render()
             self._display.update(_ipython().Image(png, format="png", width=picture.shown_width))

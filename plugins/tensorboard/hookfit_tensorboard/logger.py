@@ -1,4 +1,4 @@
-"""The plugin."""
+"""The TensorBoard plugin."""
 
 # mypy: disable-error-code="import-untyped"
 
@@ -17,8 +17,9 @@ from torch.utils.tensorboard.writer import SummaryWriter
 
 from hookfit import HookfitWarning, Record, State, UsageError, hookimpl
 from hookfit.toolkit import check_listed_once
-from hookfit_tensorboard import events, settings
-from hookfit_tensorboard.events import EventFile, Mark
+from hookfit_tensorboard import files, lock, settings
+from hookfit_tensorboard.events import EventFile
+from hookfit_tensorboard.marks import Mark, find_resume_point
 from hookfit_tensorboard.writer import SilentWriter, Writer
 
 _COUNTERS = ("epoch", "step", "samples", "elapsed_s")
@@ -62,7 +63,7 @@ class TensorBoard:
                 "Choose where it goes with fit(run_dir=...)."
             )
         self._writer: SummaryWriter | None = None
-        self._file: EventFile | None = None
+        self._file: EventFile | None = None  # Only rank 0 has one.
 
     @property
     def writer(self) -> SummaryWriter:
@@ -76,9 +77,7 @@ class TensorBoard:
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
-        self._writer = self._file = None
-        self._reached: dict[str, int] = {}
-        self._seen: dict[str, None] = {}
+        self._writer = None
         self.path = (state.run_dir / self.folder).absolute()
         advice = f"Both would write to {self.path}. List one, or give each its own folder=."
         check_listed_once(state, TensorBoard, advice, where=lambda each: each.folder == self.folder)
@@ -86,16 +85,21 @@ class TensorBoard:
     @hookimpl(tryfirst=True)  # So that every other on_fit_start hook can use `writer`.
     def on_fit_start(self, state: State) -> None:
         if state.world.rank != 0:
-            self._writer = cast(SummaryWriter, SilentWriter())
+            self._writer, self._file = cast(SummaryWriter, SilentWriter()), None
             return
         try:
-            path, written = self._take_over(state)
+            self._claim, self._file = lock.claim(state, self.path), None
+            self._last_x: dict[str, int] = {}  # For each tag, the step or epoch of its last point.
+            self._seen_keys: dict[str, None] = {}
+            path, written = self._prepare_folder(state)
             self._file = EventFile(path)
             self._writer = Writer(self._file)
             state.add_cleanup(self._writer.close)  # add_scalars opens files of its own.
             for index, record in enumerate(state.history):
-                self._write(state, record, again=index < written)
+                self._write(state, record, is_in_file=index < written)
             self._writer.add_text("settings", settings.describe(state), state.step)
+            if not self._file.path.exists():
+                raise PermissionError(0, "no file may be made there")
         except OSError as error:
             raise UsageError(
                 f"TensorBoard cannot write to {self.path}: {error.strerror}. "
@@ -105,63 +109,94 @@ class TensorBoard:
     @hookimpl
     def on_record(self, state: State, record: Record) -> None:
         if self._file is not None:
+            self._claim.check()
             self._write(state, record)
 
     @hookimpl(tryfirst=True)  # The mark must be in the file before any plugin saves a checkpoint.
     def on_save_point(self, state: State) -> None:
-        if self._file is not None and self._file.unmarked:
+        if self._file is not None and self._file.has_unmarked_events:
+            self._claim.check()
             self._file.mark(Mark.of(state))
 
     @hookimpl
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
-        if self._file is None or error is not None:
+        if self._file is None or not self._claim.is_held_by(state):
             return
-        self.on_save_point(state)
-        self._file.final = Mark.of(state)
+        if error is None:
+            self.on_save_point(state)
+            self._file.final_mark = Mark.of(state)
+        if path := self._file.save_unwritten():
+            _say(state, f"The event files could not be written. The last events are in {path}.")
+        if held := files.move([path for path in self._unmoved if path.exists()], self._aside):
+            _say(state, f"{held[0]} is from another run, but is still open and cannot be moved.")
+        if error is None:
+            self._warn_of_unmatched_keys(state)
+
+    def _warn_of_unmatched_keys(self, state: State) -> None:
         unmatched = [
-            each for each in self.keys or () if not any(_matches(key, each) for key in self._seen)
+            each
+            for each in self.keys or ()
+            if not any(_matches(key, each) for key in self._seen_keys)
         ]
-        # A run that was stopped in its first epoch has not shown all its keys.
-        if unmatched and self._seen and (state.epoch > 1 or state.stop_reason in _LIMITS):
+        # Some keys first appear at an epoch's end, so do not warn if the run stopped before that.
+        if unmatched and self._seen_keys and (state.epoch > 1 or state.stop_reason in _LIMITS):
             warnings.warn(
                 f"TensorBoard(keys=) has {', '.join(map(repr, unmatched))}, which matched "
-                f"nothing. The records have: {', '.join(self._seen)}.",
+                f"nothing. The records have: {', '.join(self._seen_keys)}.",
                 HookfitWarning,
                 stacklevel=1,
             )
 
-    def _take_over(self, state: State) -> tuple[Path, int]:
-        """The file to append to, and how many records of the history it holds."""
+    def _prepare_folder(self, state: State) -> tuple[Path, int]:
+        """Return the file to append to, and how many records of the history the log has already."""
         self.path.mkdir(parents=True, exist_ok=True)
-        path = events.latest(self.path)
-        if state.resumed and path and (point := events.resume_point(path, state)):
-            end, records = point
-            if end < path.stat().st_size:
-                path, rest = events.cut(path, end)
-                _say(state, f"Events past step {state.step} are now in {rest}.")
-            return path, records
-        if aside := events.move_aside(self.path):
-            _say(state, f"{self.path} is from another run, and is kept as {aside.name}.")
-        return events.next_name(self.path), 0
+        self._aside = files.unused_name(self.path)
+        self._unmoved: list[Path] = []  # Held by another program. on_fit_end tries them again.
+        cause = "is from another run"
+        try:
+            if state.resumed and (continued := self._continue_log(state)):
+                return continued
+        except PermissionError:
+            cause = "cannot be read"
+        if earlier := files.earlier_files(self.path):
+            self._aside.mkdir()
+            # Not folders: this run's add_scalars may come to write in one of the same name.
+            self._unmoved = [path for path in files.move(earlier, self._aside) if path.is_file()]
+            _say(state, f"{self.path} {cause}, and is kept as {self._aside.name}.")
+        return files.next_name(self.path), 0
 
-    def _write(self, state: State, record: Record, again: bool = False) -> None:
-        """With `again`, only take note of a record that the file already holds."""
+    def _continue_log(self, state: State) -> tuple[Path, int] | None:
+        """Cut the log back to the resumed step. Returns None if the folder has none of this run."""
+        paths = files.log_files(self.path)
+        if not paths or (point := find_resume_point(paths, state)) is None:
+            return None
+        path = paths[-1]
+        if point.size < sum(each.stat().st_size for each in paths):
+            path, rest = files.cut(paths, point.size)
+            if point.is_damaged:
+                _say(state, f"{self.path} is damaged. Events from there on are now in {rest}.")
+            else:
+                _say(state, f"Events past step {state.step} are now in {rest}.")
+        return path, point.history_length
+
+    def _write(self, state: State, record: Record, is_in_file: bool = False) -> None:
+        """Write a record's numbers. If it `is_in_file` already, only note its keys and place."""
         assert self._file is not None
         numbers = {key: value for key, value in record.items() if isinstance(value, (int, float))}
-        self._seen |= dict.fromkeys(numbers)
+        self._seen_keys |= dict.fromkeys(numbers)
         wanted = [key for key in numbers if self._wants(key)]
         axes = {"step": wanted}
         if record["kind"] == "epoch":
-            # A validation that falls on an epoch's end would otherwise leave a gap in its curve.
+            # An epoch's validation also goes under step/, or that curve would lack these points.
             by_step = state.settings["val_every_steps"] or state.settings["steps"]
             axes = {"epoch": wanted, "step": [k for k in wanted if by_step and k[:4] == "val/"]}
         for axis, keys in axes.items():
             place, summary = record[axis], Summary()
             for key in keys:
-                if self._reached.get(tag := f"{axis}/{key}") != place:
-                    self._reached[tag] = place
+                if self._last_x.get(tag := f"{axis}/{key}") != place:
+                    self._last_x[tag] = place
                     summary.value.add(tag=tag, simple_value=numbers[key])
-            if summary.value and not again:
+            if summary.value and not is_in_file:
                 self._file.add_event(Event(wall_time=time.time(), step=place, summary=summary))
 
     def _wants(self, key: str) -> bool:

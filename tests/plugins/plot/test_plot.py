@@ -5,6 +5,7 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+from open_elsewhere import Holder
 from PIL import Image
 
 from hookfit import (
@@ -213,3 +214,19 @@ def test_a_notebook_has_one_picture_that_is_redrawn(monkeypatch):
     assert (
         len("".join(each.text for each in rest if each.get("name") == "stdout").splitlines()) == 4
     )
+
+
+@pytest.mark.parametrize("held_to_the_end", [False, True])
+def test_a_viewer_that_holds_an_earlier_runs_picture_costs_neither(held_to_the_end, capsys):
+    train(Plot(keys="lr"), epochs=1)
+    earlier = PATH.read_bytes()
+    holder = Holder("curves.png", epochs=[1, 2] if held_to_the_end else [1])
+    holder.is_holding = True
+    with holder, pytest.warns(HookfitWarning, match="could not write"):
+        state = train(Plot(keys="*/loss", every_s=0), holder, log_every_steps=None)
+    plot_history(state, "expected.png", keys="*/loss")
+    own, other = (PATH, Path("run/curves.1.png"))[:: -1 if held_to_the_end else 1]
+    assert own.read_bytes() == Path("expected.png").read_bytes()
+    assert other.read_bytes() == earlier
+    assert len(os.listdir("run")) == 2
+    assert "curves.1.png" in capsys.readouterr().err

@@ -1,14 +1,18 @@
+import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 import torch
+from open_elsewhere import Holder
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hookfit import HookfitWarning, UsageError, World, evaluate, fit, hookimpl, snapshot
-from hookfit_tensorboard import TensorBoard
+from hookfit_tensorboard import TensorBoard, marks
 from reference import (
     Records,
     StopAt,
@@ -40,7 +44,9 @@ def curves(folder=FOLDER):
     found = {tag: [(each.step, each.value) for each in reader.Scalars(tag)] for tag in tags}
     server = plugin_event_accumulator.EventAccumulator(str(folder)).Reload()
     events = [
-        e for p in Path(folder).glob("*tfevents*") for e in LegacyEventFileLoader(str(p)).Load()
+        e
+        for p in sorted(Path(folder).glob("*tfevents*"))
+        for e in LegacyEventFileLoader(str(p)).Load()
     ]
     for tag, points in found.items():
         steps = [step for step, _ in points]
@@ -278,3 +284,122 @@ def test_bad_input():
     FOLDER.touch()
     with pytest.raises(UsageError, match="cannot write"):
         train()
+
+
+def to_version_1(path):
+    """Rewrite a file's marks as the first release wrote them."""
+    events = list(LegacyEventFileLoader(str(path)).Load())
+    with path.open("wb") as file:
+        for event in events:
+            if text := event.session_log.msg:
+                names = "step", "ended_epochs", "history_length", "elapsed_s"
+                event.session_log.msg = json.dumps([json.loads(text)[name] for name in names])
+            RecordWriter(file).write(event.SerializeToString())
+
+
+def test_marks_of_version_1_are_read():
+    saved = Snapshots()
+    train(saved)
+    unbroken = curves()
+    to_version_1(*FOLDER.iterdir())
+    for step in (7, 4):
+        train(resume=saved.at(step))
+        assert curves() == unbroken
+    assert not Path("run/tensorboard.1").exists()
+
+
+def test_marks_of_version_1_tell_another_run():
+    stopped = train(StopAt(4), run_dir="elsewhere")
+    train()
+    other = curves()
+    to_version_1(*FOLDER.iterdir())
+    train(resume=stopped)
+    assert curves("run/tensorboard.1") == other
+
+
+def test_another_run_is_told_before_its_first_epoch_has_ended():
+    stopped = train(StopAt(1), run_dir="elsewhere")
+    train(StopAt(2))
+    train(resume=stopped)
+    assert steps_of("step/train/loss", "run/tensorboard.1") == [1, 2]
+    assert steps_of("step/train/loss") == list(range(2, 10))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_new_points_can_be_read_wherever_the_file_is_damaged(version, capsys):
+    saved = snapshot(train(StopAt(4)))
+    (path,) = FOLDER.iterdir()
+    if version == 1:
+        to_version_1(path)
+    intact = path.read_bytes()
+    for offset in range(0, len(intact), len(intact) // 30):
+        shutil.rmtree("run")
+        FOLDER.mkdir(parents=True)
+        damaged = bytearray(intact)
+        damaged[offset] ^= 0x10
+        path.write_bytes(damaged)
+        train(resume=saved)
+        *old, a, b, c, d, e = steps_of("step/train/loss")
+        assert (old, [a, b, c, d, e]) == ([1, 2, 3, 4][: len(old)], [5, 6, 7, 8, 9])
+        assert steps_of("epoch/val/loss") == [1, 2, 3]
+        rest = (FOLDER / "superseded.1").read_bytes()
+        assert damaged.endswith(rest) and len(rest) >= len(damaged) - offset
+        assert "is damaged" in capsys.readouterr().err
+
+
+def test_a_resume_does_not_run_the_slow_checksum_over_images(monkeypatch):
+    board, checked, checksum = TensorBoard(), [], marks.masked_crc32c
+
+    @hookimpl
+    def on_epoch_end(state):
+        board.writer.add_image("noise", torch.rand(3, 64, 64), state.epoch)
+
+    stopped = train(on_epoch_end, StopAt(7), board=board)
+    monkeypatch.setattr(marks, "masked_crc32c", lambda d: checked.append(len(d)) or checksum(d))
+    train(resume=stopped)
+    assert 0 < max(checked) < 64 * 64
+
+
+@pytest.mark.parametrize("new_too", [False, True])
+@pytest.mark.parametrize("allows", ["", "r"])
+def test_a_file_that_another_program_holds_loses_no_event(allows, new_too):
+    train(run_dir="unbroken")
+    unbroken, saved = curves("unbroken/tensorboard"), Snapshots()
+    with Holder("*tfevents*", allows=allows, epochs=[2], new_too=new_too) as holder:
+        train(holder, saved)
+    assert holder.refusals
+    assert curves() == unbroken
+    train(resume=saved.at(5))
+    assert curves() == unbroken
+    assert not Path("run/tensorboard.1").exists()
+
+
+def test_events_that_no_event_file_takes_end_up_beside_it(capsys):
+    with Holder("*tfevents*", epochs=[3], new_too=True) as holder:
+        train(holder)
+    assert "unwritten.1" in capsys.readouterr().err
+    Path("rest").mkdir()
+    (FOLDER / "unwritten.1").rename("rest/tfevents")
+    assert steps_of("step/lr") + steps_of("step/lr", "rest") == list(range(1, 10))
+
+
+@pytest.mark.parametrize("allows", ["", "r", "rw"])
+def test_an_earlier_runs_file_is_moved_once_it_is_free(allows):
+    train()
+    earlier = curves()
+    with Holder(*os.listdir(FOLDER), allows=allows, epochs=[1]) as holder:
+        holder.is_holding = True
+        train(holder, epochs=2)
+    assert curves("run/tensorboard.1") == earlier
+    assert steps_of("step/lr") == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(("allows", "first"), [("", 6), ("r", 1), ("rw", 1)])
+def test_a_resume_from_an_earlier_step_while_the_file_is_held(allows, first):
+    saved = Snapshots()
+    train(saved)
+    with Holder(*os.listdir(FOLDER), allows=allows):
+        stopped = train(StopAt(7), resume=saved.at(5))
+    train(StopAt(8), resume=stopped)
+    assert [each.step for each in read().Scalars("step/lr")] == list(range(first, 9))
+    assert [each.step for each in read().Scalars("epoch/val/loss")] == [1, 2]
