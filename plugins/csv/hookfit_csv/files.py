@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from hookfit import Record, State
 from hookfit.toolkit import same_run
 from hookfit_csv import table
-from hookfit_csv.table import Row
+from hookfit_csv.table import NotThisLog, Row
 
 _FIRST_COLUMNS = ["kind", "epoch", "step", "samples", "elapsed_s"]
+_KINDS = ("step", "val", "epoch")
 
 
 class Position(NamedTuple):
@@ -130,12 +131,13 @@ class LogFile:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         if self.path.is_dir():
             raise IsADirectoryError(0, "it is a folder")
-        found = self._read(state)
-        if found is None and os.path.lexists(self.path):
+        try:
+            columns, rows, surplus = self._read(state)
+        except NotThisLog as cause:
             self.path.rename(aside := table.unused_name(self.path))
-            cause = "cannot be continued" if self._valid_to else "is from an earlier run"
-            _say(state, f"{self.path} {cause}, and is kept as {aside.name}.")
-        columns, rows, surplus = found or (_FIRST_COLUMNS, [], [])
+            why = f"cannot be continued ({cause})" if self._valid_to else "is from an earlier run"
+            _say(state, f"{self.path} {why}, and is kept as {aside.name}.")
+            columns, rows, surplus = _FIRST_COLUMNS, [], []
 
         new = self.unwritten
         if self._with_history:
@@ -154,19 +156,21 @@ class LogFile:
             aside.unlink(missing_ok=True)  # The next try would set the same rows aside again.
             raise
         if surplus and self._valid_to:
-            step = self._valid_to.step
-            _say(state, f"Rows of {self.path} past step {step} are now in {aside.name}.")
+            which = f"past step {self._valid_to.step}"
+            if odd := [row for row in surplus if row.get("kind") not in _KINDS]:
+                which += f", or of an unknown kind such as {odd[0].get('kind', '')!r:.40},"
+            _say(state, f"Rows of {self.path} {which} are now in {aside.name}.")
         status = self.path.stat()
         self._inode, self._size = status.st_ino, status.st_size
         return rows
 
-    def _read(self, state: State) -> tuple[list[str], list[Row], list[Row]] | None:
-        """The columns, the valid rows and the other rows. None if the file is not this run's."""
+    def _read(self, state: State) -> tuple[list[str], list[Row], list[Row]]:
+        """The columns, the valid rows and the other rows. Raises NotThisLog for another file."""
+        if not os.path.lexists(self.path):
+            return _FIRST_COLUMNS, [], []
         if self._valid_to is None or not self.path.exists():
-            return None
-        if (found := table.read(self.path)) is None:
-            return None
-        columns, rows, surplus = found
+            raise NotThisLog("it is not this run's file")
+        columns, rows, surplus = table.read(self.path)
         step, history_length, latest = self._valid_to
         history = set(map(_place, state.history[:history_length]))
         valid: list[Row] = []
@@ -174,7 +178,7 @@ class LogFile:
             is_known = row.get("kind") == "step" or _place(row) in history
             (valid if is_known and int(row["step"]) <= step else surplus).append(row)
         if not same_run(state, valid, also=[latest] if latest else []):
-            return None
+            raise NotThisLog("its elapsed_s values are those of another run")
         return columns, valid, surplus
 
     def _check_free(self) -> None:

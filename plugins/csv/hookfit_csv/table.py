@@ -16,6 +16,10 @@ _INTEGER_COLUMNS = ("epoch", "step")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
+class NotThisLog(Exception):
+    """A file cannot be continued as the run's log. The message says why."""
+
+
 def to_row(record: Mapping[str, object]) -> Row:
     return {_cell(key): _cell(value) for key, value in record.items()}
 
@@ -36,26 +40,38 @@ def encode(columns: list[str], rows: Iterable[Row]) -> bytes:
     return "".join(lines).encode(errors="backslashreplace")
 
 
-def read(path: Path) -> tuple[list[str], list[Row], list[Row]] | None:
-    """Read the columns, the complete rows, and a list with the last row if a crash cut it short.
-
-    Returns None if the file is not in this format.
-    """
+def read(path: Path) -> tuple[list[str], list[Row], list[Row]]:
+    """Read the columns, the complete rows, and a list with the last row if a crash cut it short."""
     try:
         text = path.read_bytes().decode("utf-8-sig")
-        columns, *lines = filter(any, csv.reader(io.StringIO(text, newline="")))
-    except (ValueError, csv.Error):
-        return None
-    rows = [dict(zip(columns, line, strict=False)) for line in lines]
-    is_torn = lines and len(lines[-1]) < len(columns) and not text.endswith(("\n", "\r"))
-    torn = [rows.pop()] if is_torn else []
-    understood = (
-        len(set(columns)) == len(columns)
-        and {"kind", *_INTEGER_COLUMNS} <= set(columns)
-        and all(len(line) <= len(columns) for line in lines)
-        and all(row.get(name, "").isdecimal() for row in rows for name in _INTEGER_COLUMNS)
-    )
-    return (columns, rows, torn) if understood else None
+        reader = csv.reader(io.StringIO(text, newline=""))
+        lines = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
+    except UnicodeError:
+        raise NotThisLog("it is not UTF-8 text") from None
+    except csv.Error as error:
+        raise NotThisLog(f"it is not valid CSV: {error}") from None
+    if not lines:
+        raise NotThisLog("it is empty")
+    _, columns = lines.pop(0)
+    if not {"kind", *_INTEGER_COLUMNS} <= set(columns):
+        raise NotThisLog("its first line does not name kind, epoch and step, separated by commas")
+    if len(set(columns)) < len(columns):
+        raise NotThisLog("two of its columns have the same name")
+
+    torn = []
+    if lines and len(lines[-1][1]) < len(columns) and not text.endswith(("\n", "\r")):
+        torn = [dict(zip(columns, lines.pop()[1], strict=False))]
+    return columns, [_parse_row(columns, cells, number) for number, cells in lines], torn
+
+
+def _parse_row(columns: list[str], cells: list[str], number: int) -> Row:
+    if len(cells) > len(columns):
+        raise NotThisLog(f"line {number} has more cells than the header")
+    row = dict(zip(columns, cells, strict=False))
+    for name in _INTEGER_COLUMNS:
+        if not (cell := row.get(name, "")).isdecimal():
+            raise NotThisLog(f"line {number} has {cell!r:.40} as its {name}, not a whole number")
+    return row
 
 
 def write(path: Path, columns: list[str], rows: list[Row]) -> list[str]:

@@ -130,6 +130,7 @@ def test_another_runs_file_is_not_continued(step):
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.rstrip().encode(),
         lambda text: (text + ",,,\n\n").encode(),
+        lambda text: (text + "  \n").encode(),
     ],
 )
 def test_a_resaved_file_is_continued(resave):
@@ -192,3 +193,22 @@ def test_bad_places_are_named():
     PATH.mkdir(parents=True)
     with pytest.raises(UsageError, match="it is a folder"):
         train()
+
+
+@pytest.mark.parametrize(
+    ("resave", "cause"),
+    [
+        (lambda text: text.encode("utf-16"), "not UTF-8"),
+        (lambda text: text.replace(",", ";").encode(), "separated by commas"),
+        (lambda text: text.replace(",lr,", ",samples,").encode(), "same name"),
+        (lambda text: text.replace("step,1,2,", "step,1,2.0,").encode(), "line 3 has '2.0'"),
+        (lambda text: text.replace("step,1,2,", "step,1,2,,").encode(), "line 3 has more cells"),
+        (lambda text: text.replace("step,2,5,20,", "step,2,5,20,9").encode(), "another run"),
+        (lambda text: text.replace("step,1,2,", "Step,1,2,").encode(), "kind such as 'Step'"),
+    ],
+)
+def test_the_line_about_what_is_set_aside_names_the_cause(resave, cause, capsys):
+    saved = saved_at(5, until=5)
+    PATH.write_bytes(resave(PATH.read_text()))
+    train(resume=saved)
+    assert cause in capsys.readouterr().err
