@@ -1,6 +1,9 @@
 """A line for each epoch, to the standard library's logging."""
 
 import logging
+import os
+import sys
+from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
@@ -45,6 +48,11 @@ class Log:
         every_epochs = check_number(
             "every_epochs", every_epochs, whole=True, at_least=1, owner="Log"
         )
+        if rank not in (True, False):
+            raise UsageError(
+                f"Log(rank={rank!r}) is not allowed. Pass True to log from every process, or "
+                "False to log only from rank 0."
+            )
         if not isinstance(level, int):
             raise UsageError(f"Log(level={level!r}) is not a level. Pass one like logging.INFO.")
         self.logger, self.every_epochs, self.rank, self.level = logger, every_epochs, rank, level
@@ -82,10 +90,10 @@ class Log:
         elif state.world.rank == 0:
             state.print(line, summary=True)
         else:
-            print(f"{line}\n", end="", flush=True)  # One write, so that ranks do not interleave.
+            _print_from_other_rank(line)
 
     def _line(self, state: State, row: Row) -> str:
-        parts = [f"[rank {state.world.rank}/{state.world.size}]"] * self.rank
+        parts = [f"[rank {state.world.rank}/{state.world.size}]"] if self.rank else []
         if row["epoch"]:
             parts.append(f"epoch {text.out_of(row['epoch'], state.total_epochs)}")
         if counts_steps(state):
@@ -97,3 +105,14 @@ class Log:
         keys = sorted((key for key in row if key not in _NOT_LISTED_AS_VALUES), key="lr".__eq__)
         parts += [f"{key} {text.value(key, row[key])}" for key in keys]
         return "  ".join([*parts, f"elapsed {text.duration(row['elapsed_s'])}"])
+
+
+def _print_from_other_rank(line: str) -> None:
+    """Print on a rank where `state.print` does nothing."""
+    try:
+        print(f"{line}\n", end="", flush=True)  # One write, so that ranks do not interleave.
+    except OSError:
+        # The reader, such as `tee`, has gone. Discard the output from now on, or Python would
+        # fail again when it flushes the stream at exit.
+        with suppress(OSError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())

@@ -70,3 +70,9 @@ def test_without_a_handler_the_line_is_printed(capsys):
 def test_bad_input(name, value):
     with pytest.raises(UsageError, match=f"{name}="):
         Log(**{name: value})
+
+
+@pytest.mark.parametrize("rank", [None, "false", "true", 2])
+def test_rank_is_a_flag(rank):
+    with pytest.raises(UsageError, match=r"rank=.*Pass True"):
+        Log(rank=rank)
