@@ -13,7 +13,7 @@ from hookfit import UsageError
 
 _MAX_LENGTH = 30
 # The template imports these names, so its class cannot take one of them.
-_IMPORTED = ("Any", "Output", "State", "UsageError")
+_IMPORTED = ("Any", "Output", "State", "Tensor")
 _TEMPLATES = {
     "pyproject.toml": "pyproject.toml.in",
     "README.md": "README.md.in",
@@ -65,8 +65,8 @@ def _check_spelling(name: str) -> None:
     usable = tidy[:1].isalpha() and len(tidy) <= _MAX_LENGTH
     if not usable or tidy != name:
         raise UsageError(
-            f"{name!r} cannot name a plugin. Use up to {_MAX_LENGTH} lower-case letters, digits and "
-            "single hyphens, start with a letter, and leave out the prefix 'hookfit-': "
+            f"{name!r} cannot name a plugin. Use up to {_MAX_LENGTH} lower-case letters, digits "
+            "and single hyphens, start with a letter, and leave out the prefix 'hookfit-': "
             f"hookfit new {tidy if usable and name.isascii() else 'grad-noise'}"
         )
 

@@ -54,7 +54,12 @@ def _settings() -> dict[str, Setting]:
             partial(setattr, logging.root, "handlers"),
         ),
     }
-    for device in ("cpu", "cuda"):
+    # Autocast can be switched on for CUDA even where there is none.
+    devices = ["cpu", "cuda"]
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator and torch.amp.autocast_mode.is_autocast_available(accelerator.type):
+        devices.append(accelerator.type)
+    for device in devices:
         settings[f"autocast on {device}"] = (
             partial(torch.is_autocast_enabled, device),
             partial(torch.set_autocast_enabled, device),

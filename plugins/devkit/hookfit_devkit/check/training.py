@@ -141,7 +141,7 @@ def _check_storable(saved: Any) -> None:
     file = io.BytesIO()
     try:
         torch.save(saved, file)
-        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
     except Exception as error:
         raise Fault(
             f"its state_dict() cannot be stored without pickle: {saved!r:.200}. Return only "
