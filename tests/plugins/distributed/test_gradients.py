@@ -16,7 +16,8 @@ from plugins.distributed.ranks import (
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from hookfit import hookimpl
+from hookfit import finish, hookimpl, init, train_step
+from hookfit_distributed import DDP
 from reference import hand_loop, make_batches, make_model, sgd
 
 BATCHES = make_batches(4, 4, 4, 4, 4, 4, 4, 4, 3)
@@ -236,3 +237,56 @@ def test_nothing_is_left_on_the_model():
     if rank():  # Alone: a hook that was left would wait for rank 0.
         assert_close(hand_loop(model, BATCHES), hand_loop(make_model(), BATCHES), atol=0)
         assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
+
+
+@on_ranks(2)
+def test_each_rank_may_leave_out_other_parameters_or_all_of_them():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dense = nn.ModuleList(nn.Linear(6, 3) for _ in range(4))
+            self.sparse = nn.EmbeddingBag(20, 3, sparse=True)
+
+        def forward(self, x, route):
+            if route == "none":
+                return torch.zeros(len(x), 3, requires_grad=True)
+            return self.sparse((x.abs() * 5).long()) if route == "sparse" else self.dense[route](x)
+
+    def forward(model, batch):
+        return F.cross_entropy(model(batch[0], batch[2]), batch[1])
+
+    def optimizer(model):  # Weight decay would move a parameter that got zeros in place of None.
+        return [adamw(model.dense), torch.optim.SGD(model.sparse.parameters(), lr=0.1)]
+
+    routes = [0, 1, "sparse", "none", 2, "none", 0, "none", 1]
+    data = [(x, y, route) for (x, y), route in zip(BATCHES, routes, strict=True)]
+    for plugin in (DDP(), DDP(bucket_mb=1e-5)):
+        compare(lambda: (Experts(), [], {"forward": forward, "optimizer": optimizer}), plugin, data)
+
+
+@on_ranks(2)
+def test_buckets_are_sent_during_backward_although_the_last_layer_is_unused():
+    def forward(model, batch):
+        hidden = model.encode(batch[0])
+        hidden.register_hook(lambda _: torch.ones(1).erfinv().sum().item() and None)
+        return F.cross_entropy(model.head(hidden), batch[1])
+
+    state = init(Parts(), forward=forward, plugins=[DDP(bucket_mb=1e-6)], progress=False)
+    state = train_step(state, BATCHES[0])
+    with torch.profiler.profile() as profile:
+        state = train_step(state, BATCHES[1])
+    finish(state)
+    names = [each.name for each in sorted(profile.events(), key=lambda e: e.time_range.start)]
+    assert "c10d::allreduce_" in names[: names.index("aten::erfinv")]
+    assert names.count("c10d::allreduce_") == len(list(state.model.parameters()))
+
+
+@on_ranks(2)
+def test_a_plugin_that_makes_one_backward_pass_for_each_part():
+    @hookimpl
+    def run_backward(state, loss):
+        loss.backward(inputs=list(state.model.head.parameters()), retain_graph=True)
+        loss.backward(inputs=list(state.model.body.parameters()))
+        assert state.model.spare.weight.grad is None
+
+    compare(lambda: (Parts(), [run_backward], {"optimizer": adamw}))
