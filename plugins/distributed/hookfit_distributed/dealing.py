@@ -6,10 +6,11 @@ from typing import Any
 
 from torch.utils import data as torch_data
 
-from hookfit import UsageError, World
+from hookfit import World
 from hookfit.toolkit import find_generators
 from hookfit_distributed import randomness
 from hookfit_distributed.checksum import checksum
+from hookfit_distributed.streams import StreamCheck
 
 # These samplers take nothing from the global generators after their first index.
 _DRAW_AT_THE_START = (
@@ -28,9 +29,7 @@ class Dealt:
 
     Args:
         source: A sampler or a stream of batches.
-        name: What to call the data in an error.
-        if_different: Called the first time that the processes get different items. Each process
-            then keeps all of its items. If this is None, different items are an error.
+        check: Decides what to do if the processes get different items.
         dataset: The dataset that a sampler indexes. Its generators are not set to rank 0's.
     """
 
@@ -38,14 +37,12 @@ class Dealt:
         self,
         source: Iterable[Any],
         world: World,
-        name: str,
-        if_different: Callable[[], None] | None = None,
+        check: StreamCheck,
         dataset: object = None,
     ) -> None:
         self.sampler = source  # The engine follows this attribute to find set_epoch.
-        self._world, self._name, self._if_different = world, name, if_different
+        self._world, self._check = world, check
         self._source_generators = find_generators(source, skip=[dataset])
-        self._told = False
         inner = source.sampler if type(source) is torch_data.BatchSampler else source
         self._draws_later = type(inner) not in _DRAW_AT_THE_START
 
@@ -55,9 +52,10 @@ class Dealt:
 
     def _deal(self, items: Iterator[Any]) -> Iterator[Any]:
         rank, size = self._world.rank, self._world.size
+        if self._draws_later:
+            items = self._check.watch(items)
         group, shared = self._as_rank_zero(lambda: list(islice(items, size)))
-        if len(set(self._world.gather((len(group), checksum(group))))) > 1:
-            self._on_different()
+        if self._check.is_divided(group):
             yield from group
             yield from items
             return
@@ -92,17 +90,6 @@ class Dealt:
         finally:
             if self._world.rank:
                 randomness.write(generators, own)
-
-    def _on_different(self) -> None:
-        if self._if_different is None:
-            raise UsageError(
-                f"{self._name} gives each process different batches, so they cannot be dealt out. "
-                "If each process already reads only its share, pass shard=False to the plugin. "
-                "If not, give the data a seeded generator."
-            )
-        if not self._told:
-            self._if_different()
-        self._told = True
 
 
 class SizedDealt(Dealt):

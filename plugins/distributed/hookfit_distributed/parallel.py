@@ -15,7 +15,7 @@ from hookfit_distributed.checksum import checksum
 from hookfit_distributed.gradients import Gradients
 from hookfit_distributed.group import Membership, is_one_of_several
 from hookfit_distributed.replicas import Replicas, is_sharded
-from hookfit_distributed.sharding import share_of
+from hookfit_distributed.sharding import Sharding
 
 Shard = bool | Mapping[str, bool] | None
 _SPLITS = ("train", "val", "predict")
@@ -27,6 +27,7 @@ class Session:
     def __init__(self, timeout: timedelta) -> None:
         self.members = Membership(timeout)
         self.replicas = Replicas(self.members)
+        self.sharding = Sharding()
         self.gradients: Gradients | None = None
         self.succeeded = False
         # The global generators that had the same state in every process before the run.
@@ -47,6 +48,7 @@ class Session:
 
     def close(self) -> None:
         self.replicas.close()
+        self.sharding.close()
         if self.gradients is not None:
             self.gradients.close()
             if self.succeeded:
@@ -116,7 +118,9 @@ class Parallel:
     # First, so that it gets the DataLoader itself, and not another plugin's wrapper.
     @hookimpl(tryfirst=True)
     def transform_data(self, state: State, data: Iterable[Any]) -> Iterable[Any] | None:
-        return share_of(state, data, self.shard.get(state.split)) if self._session(state) else None
+        if session := self._session(state):
+            return session.sharding.share_of(state, data, self.shard.get(state.split))
+        return None
 
     # First, so that other plugins see rank 0's values in every module and parameter.
     @hookimpl(tryfirst=True)
@@ -154,14 +158,21 @@ class Parallel:
         if session := self._session(state):
             self._after_step(state)
             session.replicas.copy_buffers()
+            session.sharding.after_step(state)
+
+    @hookimpl
+    def on_epoch_end(self, state: State) -> None:
+        if session := self._session(state):
+            session.sharding.compare_streams("train")
 
     # Outermost, so that an error in another wrapper counts as a failure.
     @hookimpl(wrapper=True, tryfirst=True)
     def run_validation(self, state: State) -> Generator[None, None, None]:
-        """Note that `evaluate` or `predict` succeeded. They do not call `on_fit_end`."""
         result = yield
-        if (session := self._session(state)) and not state.optimizers:
-            session.succeeded = True
+        if session := self._session(state):
+            session.sharding.compare_streams("val", "predict")
+            if not state.optimizers:  # This is evaluate or predict, which do not call on_fit_end.
+                session.succeeded = True
         return result
 
     @hookimpl

@@ -3,10 +3,14 @@
 import hashlib
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from types import FunctionType
 from typing import Any
 
 import torch
+
+from hookfit.toolkit import data_parts, find_generators
 
 # The method that reads a generator's state, and the one that sets it.
 _ACCESSORS = {"get_state": "set_state", "getstate": "setstate", "get_rng_state": "set_rng_state"}
@@ -41,6 +45,39 @@ def write(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
             getattr(generators[name], _ACCESSORS[getter])(states[name])
         else:
             generators[name].bit_generator.state = states[name]
+
+
+@contextmanager
+def seeded(data: object) -> Iterator[None]:
+    """Give a fixed seed to the generators that `data` may use, and put their states back after."""
+    generators = global_generators() | find_generators(data)
+    for number, value in enumerate(_used_by_code(data_parts(data))):
+        generators |= {f"{number}:{path}": each for path, each in find_generators(value).items()}
+    before = read(generators)
+    try:
+        for each in generators.values():
+            if isinstance(each, torch.Generator):
+                each.manual_seed(0)
+            elif hasattr(each, "seed"):
+                each.seed(0)
+            else:
+                each.bit_generator.state = type(each.bit_generator)(0).state
+        yield
+    finally:
+        write(generators, before)
+
+
+def _used_by_code(parts: Iterable[object]) -> Iterator[object]:
+    """The class attributes of `parts`, and the outer variables that their functions name."""
+    for part in parts:
+        class_attributes = [each for kind in type(part).__mro__ for each in vars(kind).values()]
+        yield from class_attributes
+        for each in (*class_attributes, *getattr(part, "__dict__", {}).values()):
+            if isinstance(each, FunctionType):
+                yield from map(each.__globals__.get, each.__code__.co_names)
+                for cell in each.__closure__ or ():
+                    with suppress(ValueError):  # The variable has no value yet.
+                        yield cell.cell_contents
 
 
 def reseed(seed: int, rank: int) -> None:

@@ -2,67 +2,144 @@
 
 import copy
 import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.utils.data import (
     BatchSampler,
-    ConcatDataset,
     DataLoader,
     DistributedSampler,
     IterableDataset,
     SequentialSampler,
-    Subset,
-    SubsetRandomSampler,
-    TensorDataset,
 )
 
-from hookfit import State, UsageError
+from hookfit import HookfitWarning, State, UsageError
 from hookfit.toolkit import data_parts
-from hookfit_distributed.checksum import checksum
+from hookfit_distributed.checksum import checksum, spread
 from hookfit_distributed.dealing import Dealt, DealtList, SizedDealt, Unpadded
+from hookfit_distributed.probe import Finding, compare_loaders, differs, length
 from hookfit_distributed.randomness import SeedWorker
+from hookfit_distributed.streams import StreamCheck
 
-_LOOKED_AT = 16
-_SIZE_NAMES = ("num_replicas", "world_size")
+_COMPARED_BATCHES = 16
+_WHY_UNDECIDED = {
+    Finding.SAME: "it holds a rank and a world size, but gives every process the same samples",
+    Finding.UNREPEATABLE: "its samples change from load to load, even with generators seeded",
+    Finding.UNREADABLE: "its samples cannot be loaded before the first epoch",
+}
 
 
-def share_of(state: State, data: Any, shard: bool | None) -> Any:
-    """This process's batches. `shard` is the plugin's argument for this split."""
-    world = state.world
-    name = "val=" if state.split == "val" and "epochs" in state.settings else "data="
-    name += f"{{{state.val_set!r}: ...}}" if state.val_set else ""
+class Sharding:
+    """Gives this process its share of each set of data in one run."""
 
-    if _has_distributed_sampler(data, world.size):
-        if state.split != "predict":
-            return _with_sampler(data, Unpadded(_sampler(data)), world.rank)
-        # Predictions must come back in the dataset's order, so whole batches are dealt out instead.
-        data = _with_sampler(data, SequentialSampler(data.dataset), rank=0)
-    elif shard is False or (shard is None and _has_rank_attributes(data, world.size)):
-        return data
+    def __init__(self) -> None:
+        self._checks: list[StreamCheck] = []
+        self._print: Callable[..., None] = print
+        self._said: set[str] = set()
+        self._steps = 0
 
-    def tell() -> None:
-        text = f"{name} differs between the processes, so each uses all of its own as its share."
-        state.print(text, file=sys.stderr)
+    def share_of(self, state: State, data: Any, shard: bool | None) -> Any:
+        """This process's batches. `shard` is the plugin's argument for this split."""
+        world, self._print = state.world, state.print
+        if _has_distributed_sampler(data, world.size):
+            if state.split != "predict":
+                return _with_sampler(data, Unpadded(_sampler(data)), world.rank)
+            # Predictions must come back in the dataset's order, so whole batches are dealt out.
+            data = _with_sampler(data, SequentialSampler(data.dataset), rank=0)
+        elif shard is False:
+            return data
+        if self._is_divided(state, data, shard):
+            return data
+        if isinstance(data, (list, tuple)):
+            return DealtList(data, world)
 
-    if len(set(world.gather(_outline(data)))) > 1:
-        if shard:
+        # The run's totals use the dealt length, so sized data cannot switch to keeping every batch.
+        sized = length(data) is not None
+        on_divided = None if sized or shard else partial(self._say_divided, _name(state))
+        check = StreamCheck(world, _name(state), state.split, on_divided)
+        self._checks.append(check)
+        deal = SizedDealt if sized else Dealt
+        if not _is_indexed(data):
+            return deal(data, world, check)
+        part = "sampler" if data.batch_sampler is None else "batch_sampler"
+        dealt = deal(getattr(data, part), world, check, data.dataset)
+        return _copy_loader(data, world.rank, **{part: dealt})
+
+    def _is_divided(self, state: State, data: Any, shard: bool | None) -> bool:
+        """Whether the data is known to be divided before its first epoch starts."""
+        world, name = state.world, _name(state)
+        declaring = [] if shard else _parts_that_declare_a_share(data, world.size)
+        # A stream cannot be read without using it up. A sampler may draw its share at random from
+        # all samples, so that comparing it would show nothing.
+        of_dataset = set(map(id, data_parts(data.dataset))) if _is_indexed(data) else set()
+        if not of_dataset.issuperset(map(id, declaring)):
+            return True
+
+        if differs(world, _outline(data)):
+            finding = Finding.DIFFERENT
+        elif _is_indexed(data):
+            finding = compare_loaders(state, data, expect_same=bool(shard))
+        else:
+            finding = Finding.SAME
+
+        if finding is Finding.DIFFERENT and shard:
             raise UsageError(
                 f"shard=True, but {name} differs between the processes. Build it alike in all of "
                 "them, with one seed for a random split; or pass shard=False."
             )
-        tell()
-        return data
-    if isinstance(data, (list, tuple)):
-        return DealtList(data, world)
-    sized = _length(data) is not None
-    # The run's totals use the dealt length, so sized data cannot switch to keeping every batch.
-    if_different = None if sized or shard else tell
-    deal = SizedDealt if sized else Dealt
-    if not _is_indexed(data):
-        return deal(data, world, name, if_different)
-    part = "sampler" if data.batch_sampler is None else "batch_sampler"
-    dealt = deal(getattr(data, part), world, name, if_different, data.dataset)
-    return _copy_loader(data, world.rank, **{part: dealt})
+        if declaring and finding is not Finding.SAME:
+            return True
+        if finding is Finding.DIFFERENT:
+            self._say_divided(name)
+            return True
+        undecided = declaring or finding in (Finding.UNREPEATABLE, Finding.UNREADABLE)
+        if undecided and not shard and world.rank == 0:
+            self._warn_undecided(name, _WHY_UNDECIDED[finding])
+        return False
+
+    def _say_divided(self, name: str) -> None:
+        if name not in self._said:
+            self._said.add(name)
+            self._print(
+                f"{name} differs between the processes, so each uses all of its own as its share. "
+                "If it should be the same in all of them, seed how it is built and shuffled.",
+                file=sys.stderr,
+            )
+
+    def _warn_undecided(self, name: str, why: str) -> None:
+        if name not in self._said:
+            self._said.add(name)
+            warnings.warn(
+                f"Cannot tell whether {name} is already divided among the processes: {why}. Its "
+                "batches are dealt out, as if every process held all of it. Pass shard=True to "
+                "the plugin if that is so, or shard=False if each holds only its share.",
+                HookfitWarning,
+                stacklevel=2,
+            )
+
+    def after_step(self, state: State) -> None:
+        """Compare the training streams after steps 1, 2, 4, 8 and so on, and after the last."""
+        self._steps += 1
+        if self._checks and (self._steps.bit_count() == 1 or state.step == state.total_steps):
+            self.compare_streams("train", ended=False)
+
+    def compare_streams(self, *splits: str, ended: bool = True) -> None:
+        """Every process must call this together. `ended` says that an epoch is over."""
+        self._checks = [
+            check for check in self._checks if check.split not in splits or check.compare(ended)
+        ]
+
+    def close(self) -> None:
+        # The run's data refers to this object, so keeping a State here would make a cycle.
+        self._checks, self._print = [], print
+
+
+def _name(state: State) -> str:
+    """The argument that this data was passed as."""
+    name = "val=" if state.split == "val" and "epochs" in state.settings else "data="
+    return name + (f"{{{state.val_set!r}: ...}}" if state.val_set else "")
 
 
 def _is_indexed(data: Any) -> bool:
@@ -87,38 +164,23 @@ def _has_distributed_sampler(data: Any, size: int) -> bool:
     )
 
 
-def _has_rank_attributes(data: Any, size: int) -> bool:
-    attributes = (getattr(part, "__dict__", {}) for part in data_parts(data, also=["loader"]))
-    return any("rank" in own and size in map(own.get, _SIZE_NAMES) for own in attributes)
+def _parts_that_declare_a_share(data: object, size: int) -> list[object]:
+    """The loaders, samplers and datasets in `data` that hold a rank and the number of processes."""
+    return [
+        part
+        for part in data_parts(data, also=["loader"])
+        if "rank" in (own := getattr(part, "__dict__", {}))
+        and size in (own.get("world_size"), own.get("num_replicas"))
+    ]
 
 
-def _outline(data: Any) -> int:
-    """A checksum of what can be seen without loading a sample."""
-    seen: list[Any] = [_length(data)]
+def _outline(data: object) -> object:
+    """What can be compared without iterating or loading."""
     if isinstance(data, DataLoader):
-        seen += [data.batch_size, _outline(data.dataset), _outline(_sampler(data))]
-    elif isinstance(data, Subset):
-        seen += [data.indices, _outline(data.dataset)]
-    elif isinstance(data, SubsetRandomSampler):
-        seen.append(data.indices)
-    elif isinstance(data, ConcatDataset):
-        seen += map(_outline, data.datasets)
-    elif isinstance(data, TensorDataset):
-        seen += [_some(tensor) for tensor in data.tensors]
-    elif isinstance(data, (list, tuple, range)):
-        seen.append(_some(data))
-    return checksum(seen)
-
-
-def _some(rows: Any) -> Any:
-    return rows[:: max(len(rows) // _LOOKED_AT, 1)]
-
-
-def _length(data: Any) -> int | None:
-    try:
-        return len(data)
-    except (TypeError, NotImplementedError):
-        return None
+        return length(data), data.batch_size, length(data.dataset), length(_sampler(data))
+    if isinstance(data, (list, tuple)):
+        return len(data), checksum(spread(data, _COMPARED_BATCHES))
+    return length(data)
 
 
 def _with_sampler(loader: Any, sampler: Any, rank: int) -> Any:
