@@ -1,9 +1,10 @@
 """Turning a snapshot into the contents of safetensors files, and reading it back."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -12,31 +13,68 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from hookfit import ResumeError
 from hookfit_checkpoint import tensorfile
 from hookfit_checkpoint.encoding import decode, encode
 from hookfit_checkpoint.manifest import MODEL, STATE, damaged
 
 _EXTRA, _FROZEN = "hookfit.extra", "hookfit.frozen"
 _TREE = "tree"
+_USE_TORCH = "Load it with model.load_state_dict(torch.load(path, weights_only=True))."
+# By a file's first bytes: what it is, and what to do with it.
+_OTHER_FORMATS = {
+    rb"PK\x03\x04.*/data\.pkl|PK\x03\x04.*/data/": f"a file from torch.save. {_USE_TORCH}",
+    rb"\x80[\x02-\x05]": f"a pickle, such as an old torch.save wrote. {_USE_TORCH}",
+    rb"PK\x03\x04": "a zip archive. Unpack it, or load it with the library that wrote it.",
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the real file with git lfs pull.",
+    rb'\s*\{\s*"': "a JSON text. Pass the .safetensors file itself.",
+    rb"GGUF|\x89HDF|\x93NUMPY": "a GGUF, HDF5 or NumPy file. Convert it to safetensors.",
+}
 
 
 @dataclass
 class Contents:
-    """What one file will hold. `tree` is written as JSON text, in a tensor of bytes."""
+    """What one file will hold. `tree` is written as JSON text, in a tensor of bytes.
+
+    `history` is JSON text already, and becomes the tree's last key.
+    """
 
     tensors: dict[str, Tensor]
     metadata: dict[str, str]
-    tree: Any = None
+    tree: dict[str, Any] | None = None
+    history: bytes = b""
 
     def copied(self, buffers: dict[str, Tensor]) -> "Contents":
-        return Contents(tensorfile.copied(self.tensors, buffers), self.metadata, self.tree)
+        return replace(self, tensors=tensorfile.copied(self.tensors, buffers))
 
     def write(self, path: Path, cancelled: Event) -> dict[str, int]:
         tensors = dict(self.tensors)
         if self.tree is not None:
-            text = bytearray(json.dumps(self.tree, separators=(",", ":")).encode())
+            opened = _to_json(self.tree).removesuffix(b"}")
+            text = bytearray().join([opened, b',"history":[', self.history, b"]}"])
             tensors[_TREE] = torch.frombuffer(text, dtype=torch.uint8)
         return tensorfile.write(path, tensors, self.metadata, cancelled)
+
+
+class History:
+    """A run's records as JSON text. Records never change, so each is encoded only once."""
+
+    def __init__(self) -> None:
+        self.text = bytearray()
+        self.tensors: dict[str, Tensor] = {}
+        self._count = 0
+
+    def update(self, records: Sequence[Mapping[str, Any]]) -> None:
+        for index in range(self._count, len(records)):
+            label, prefix = f"snapshot['history'][{index}]", f"history.{index}."
+            node, tensors = encode(records[index], label, prefix)
+            self.text += (b"," if index else b"") + _to_json(node)
+            self.tensors |= tensors
+            self._count += 1
+
+
+def _to_json(node: object) -> bytes:
+    return json.dumps(node, separators=(",", ":")).encode()
 
 
 def of_weights(weights: Mapping[str, Any], frozen: Mapping[str, int]) -> Contents:
@@ -49,14 +87,22 @@ def of_weights(weights: Mapping[str, Any], frozen: Mapping[str, int]) -> Content
     return Contents(plain | inner, metadata)
 
 
-def of_snapshot(saved: Mapping[str, Any], frozen: Mapping[str, int]) -> dict[str, Contents]:
-    tree, tensors = encode({key: saved[key] for key in saved if key != "model"}, "snapshot")
-    return {MODEL: of_weights(saved["model"], frozen), STATE: Contents(tensors, {}, tree)}
+def of_snapshot(
+    saved: Mapping[str, Any], frozen: Mapping[str, int], history: History
+) -> dict[str, Contents]:
+    """A checkpoint's two files, by name. `history` is the same for every snapshot of a run."""
+    history.update(saved["history"])
+    rest = {key: value for key, value in saved.items() if key not in ("model", "history")}
+    tree, tensors = encode(rest, "snapshot")
+    return {
+        MODEL: of_weights(saved["model"], frozen),
+        STATE: Contents(tensors | history.tensors, {}, tree, bytes(history.text)),
+    }
 
 
 def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
     """The weights in a file, and the checksums of the frozen ones that it leaves out."""
-    with _errors_as_damage(path):
+    with errors_as_damage(path):
         tensors, metadata = tensorfile.read(path)
         weights = {name: each for name, each in tensors.items() if not name.startswith(_EXTRA)}
         weights |= decode(json.loads(metadata.get(_EXTRA, "{}")), tensors)
@@ -65,15 +111,27 @@ def read_weights(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
 
 def read_snapshot(folder: Path) -> tuple[dict[str, Any], dict[str, int]]:
     weights, frozen = read_weights(folder / MODEL)
-    with _errors_as_damage(folder / STATE):
+    with errors_as_damage(folder / STATE):
         tensors, _ = tensorfile.read(folder / STATE)
         tree = json.loads(tensorfile.to_bytes(tensors[_TREE]))
         return {**decode(tree, tensors), "model": weights}, frozen
 
 
 @contextmanager
-def _errors_as_damage(path: Path) -> Iterator[None]:
+def errors_as_damage(path: Path) -> Iterator[None]:
+    """Turn an error in reading `path` into one that says what is wrong with the file."""
     try:
         yield
     except (SafetensorError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as e:
+        if kind := _other_format(path):
+            raise ResumeError(f"{path} cannot be read as safetensors: it is {kind}") from None
         raise damaged(path, f"it cannot be read as safetensors ({e!s:.200})") from e
+
+
+def _other_format(path: Path) -> str | None:
+    with path.open("rb") as file:
+        start = file.read(512)
+    if start[5:9] == b"\0\0\0{":  # Safetensors: the header's length in 8 bytes, and then JSON.
+        return None
+    kinds = (kind for sign, kind in _OTHER_FORMATS.items() if re.match(sign, start, re.DOTALL))
+    return next(kinds, None)

@@ -1,4 +1,7 @@
-"""Keeping a second run out of a folder. The operating system frees the lock if a process dies."""
+"""Keeping a second run out of a folder. The operating system frees the lock if a process dies.
+
+It does not use filelock: 3.18 stays locked in forked DataLoader workers, and 4.7 needs Python 3.11.
+"""
 
 import errno
 import gc

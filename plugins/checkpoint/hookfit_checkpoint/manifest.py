@@ -20,15 +20,23 @@ MAX_DEPTH = 8
 Manifest = dict[str, Any]
 
 _FIELDS = {"run": str, "step": int, "epoch": int, "versions": dict, "files": dict}
+_SCORE = {"monitor": str, "mode": str, "value": float}
+_OPTIONAL_FIELDS = {"score": _SCORE, "best": {**_SCORE, "step": int}}
+_ADVICE = " Copy it again, or use another checkpoint."
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"?|[][{}]', re.DOTALL)
 
 
 class Damaged(ResumeError):
     """A checkpoint has changed since it was written. A resume may fall back to an earlier one."""
 
+    @property
+    def finding(self) -> str:
+        """The message without its advice."""
+        return str(self).removesuffix(_ADVICE)
+
 
 def damaged(path: Path, cause: str) -> Damaged:
-    return Damaged(f"{path} is damaged: {cause}. Copy it again, or use another checkpoint.")
+    return Damaged(f"{path} is damaged: {cause}.{_ADVICE}")
 
 
 def write(folder: Path, fields: Mapping[str, Any]) -> None:
@@ -59,17 +67,18 @@ def read(folder: Path) -> Manifest:
     if manifest.pop("crc32", None) != _checksum(manifest):
         raise damaged(folder, f"{NAME} was edited, so it fails its checksum")
     wrong = [key for key, kind in _FIELDS.items() if type(manifest.get(key)) is not kind]
-    if wrong or not _is_score(manifest.get("score")):
-        raise damaged(folder, f"{NAME} has no valid {(wrong or ['score'])[0]!r}")
+    wrong += [key for key, kinds in _OPTIONAL_FIELDS.items() if not _fits(manifest.get(key), kinds)]
+    if wrong:
+        raise damaged(folder, f"{NAME} has no valid {wrong[0]!r}")
     if sorted(manifest["files"]) != [MODEL, STATE]:
         raise damaged(folder, f"{NAME} must list {MODEL} and {STATE}, and no other file")
     return manifest  # type: ignore[no-any-return]
 
 
-def _is_score(score: object) -> bool:
-    kinds = {"monitor": str, "mode": str, "value": float}
-    return score is None or (
-        isinstance(score, dict) and {key: type(value) for key, value in score.items()} == kinds
+def _fits(field: object, kinds: Mapping[str, type]) -> bool:
+    """Whether `field` is None, or a dict with exactly these keys and types."""
+    return field is None or (
+        isinstance(field, dict) and {key: type(value) for key, value in field.items()} == kinds
     )
 
 

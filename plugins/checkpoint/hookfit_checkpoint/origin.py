@@ -1,5 +1,6 @@
-"""Choosing the checkpoint that a run resumes from."""
+"""What a run starts from: the checkpoint that it resumes, and the best score so far."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,12 +8,13 @@ from pathlib import Path
 
 import torch
 
-from hookfit import ResumeError, State
+from hookfit import ResumeError, ResumeWarning, State
 from hookfit.toolkit import same_run
+from hookfit_checkpoint import best, folders
 from hookfit_checkpoint import manifest as manifests
-from hookfit_checkpoint import store
 from hookfit_checkpoint.contents import read_snapshot
-from hookfit_checkpoint.manifest import MODEL, NAME, STATE, Manifest
+from hookfit_checkpoint.manifest import MODEL, NAME, STATE, Damaged, Manifest
+from hookfit_checkpoint.store import Store
 
 
 @dataclass(frozen=True)
@@ -29,20 +31,20 @@ class Origin:
         return f"{place} from {self.folder}{other}"
 
 
-def choose(resume: str | Path, run_dir: Path, criterion: store.Score | None) -> Origin | None:
+def choose(resume: str | Path, run_dir: Path, criterion: folders.Score | None) -> Origin | None:
     """The undamaged checkpoint that `resume` asks for, or None if the run has none yet."""
     if isinstance(resume, Path):
-        folders = _checkpoints_at(resume.absolute())
+        candidates = _checkpoints_at(resume.absolute())
     else:
-        folders = store.newest_first(run_dir / store.CHECKPOINTS)
+        candidates = folders.newest_first(run_dir / folders.CHECKPOINTS)
     if resume == "best":
-        found = store.readable(folders)
+        found = folders.readable(candidates)
         criterion = criterion or next(
             (each["score"] for each in found.values() if each.get("score")), None
         )
-        best = store.best_first(found, criterion) if criterion else []
-        folders = list(dict.fromkeys(best + folders))
-    return Origin(*store.first_undamaged(folders, manifests.verify)) if folders else None
+        ranked = folders.best_first(found, criterion) if criterion else []
+        candidates = list(dict.fromkeys(ranked + candidates))
+    return Origin(*folders.first_undamaged(candidates, manifests.verify)) if candidates else None
 
 
 def matching_snapshot(state: State, found: Mapping[Path, Manifest]) -> Origin | None:
@@ -56,14 +58,54 @@ def matching_snapshot(state: State, found: Mapping[Path, Manifest]) -> Origin | 
     return None
 
 
+def claim_best(store: Store, run: str, last_step: float, criterion: folders.Score | None) -> bool:
+    """Tell `store` which best weights are the run's. Return whether their file is missing.
+
+    Args:
+        run: The run's name in its manifests.
+        last_step: Best weights from after this step do not count.
+    """
+    found = {path: best.about_best(path) for path in best.files(store.run_dir)}
+    of_run = {path: about for path, about in found.items() if about.get("run") == run}
+    if any(about["step"] > last_step for about in of_run.values()):
+        return False  # The run went back to before its best score, and keeps the best new one.
+    for path, about in of_run.items():
+        try:
+            best.verify(path)
+        except Damaged as fault:
+            message = f"{fault.finding} The first save will set it aside."
+            warnings.warn(message, ResumeWarning, stacklevel=2)
+        else:
+            store.own_best, store.best_score = [*store.own_best, path], best.score_of(about)
+    recorded = _recorded_best(store.own, criterion if store.best_score is None else None)
+    if recorded and (store.best_score is None or recorded["step"] > store.best_score["step"]):
+        store.best_score = recorded
+        return True
+    return False
+
+
+def _recorded_best(
+    own: Mapping[Path, Manifest], criterion: folders.Score | None
+) -> folders.Score | None:
+    """The best score that the run's checkpoints know of."""
+    newest = own[max(own, key=folders.save_order)] if own else {}
+    if "best" in newest:
+        return newest["best"]  # type: ignore[no-any-return]
+    # Release 0.1.0 did not write "best". Each of its checkpoints has only its own score.
+    ranked = folders.best_first(own, criterion) if criterion else []
+    return {**own[ranked[0]]["score"], "step": own[ranked[0]]["step"]} if ranked else None
+
+
 def _checkpoints_at(path: Path) -> list[Path]:
     """The checkpoints that a path given as `resume` stands for, newest first."""
     if not path.is_file():
-        return store.inside(path)
-    if path.name in (MODEL, STATE, NAME) and store.is_checkpoint(path.parent):
+        return folders.inside(path)
+    if path.name in (MODEL, STATE, NAME) and folders.is_checkpoint(path.parent):
         return [path.parent]
-    about = store.about_best(path)
-    for folder, each in store.readable(store.newest_first(path.parent / store.CHECKPOINTS)).items():
+    about = best.about_best(best.newest(path))
+    for folder, each in folders.readable(
+        folders.newest_first(path.parent / folders.CHECKPOINTS)
+    ).items():
         if (each["run"], each["step"]) == (about.get("run"), about.get("step")):
             return [folder]
     raise ResumeError(

@@ -10,13 +10,15 @@ from typing import Any, Literal
 
 from hookfit import HookfitWarning, Monitor, Record, State, UsageError, hookimpl, snapshot
 from hookfit.toolkit import check_listed_once, check_number
-from hookfit_checkpoint import contents, lock, origin, store
-from hookfit_checkpoint.saver import Saver, run_and_share
+from hookfit_checkpoint import contents, folders, lock, origin, store
+from hookfit_checkpoint.ranks import run_and_share
+from hookfit_checkpoint.saver import Saver
 from hookfit_checkpoint.schedule import Schedule
 from hookfit_checkpoint.signals import Signals, make_workers_ignore_signals
 from hookfit_checkpoint.weights import Frozen, with_frozen
 
 _WRITE_FAILED = "a checkpoint could not be written"
+_DEFAULT_MINUTES = 30.0
 
 
 class Checkpoint:
@@ -27,7 +29,8 @@ class Checkpoint:
     Args:
         every_epochs: Save after every so many epochs. None for never.
         every_steps: Also save after every so many steps.
-        every_minutes: Also save once this long has passed since the last save.
+        every_minutes: Also save once this long has passed since the last save. If only
+            `every_epochs` is set it is 30, for epochs that are very long or never end.
         monitor: A record key such as "val/loss". The weights that score best on it go to
             `run_dir/best.safetensors`.
         mode: "min" or "max". It may be left out only for a monitor that ends in "loss".
@@ -63,7 +66,8 @@ class Checkpoint:
             every_minutes = check_number(
                 "every_minutes", every_minutes, above=0, at_most=math.inf, owner="Checkpoint"
             )
-        self.every_minutes = every_minutes
+        self._interim = bool(self.every_epochs) and every_steps is None and every_minutes is None
+        self.every_minutes = _DEFAULT_MINUTES if self._interim else every_minutes
         self.keep = _count_or_none("keep", keep)
         keep_best = check_number("keep_best", keep_best, whole=True, at_least=0, owner="Checkpoint")
         if monitor is None and (mode is not None or keep_best > 1):
@@ -75,7 +79,8 @@ class Checkpoint:
             )
         self.monitor = None if monitor is None else Monitor(monitor, mode)
         self.keep_best, self.resume = keep_best, resume
-        self.trainable_only, self.background = trainable_only, background
+        self.trainable_only = _flag("trainable_only", trainable_only)
+        self.background = _flag("background", background)
         self._saver: Saver
 
     @property
@@ -118,7 +123,9 @@ class Checkpoint:
         self._saver = saver = Saver(files, self.monitor, self.background)
         signals = self._signals
         state.add_cleanup(lambda: saver.close(signals.interrupted_twice))
-        self._schedule = Schedule(self.every_epochs, self.every_steps, self.every_minutes)
+        self._schedule = Schedule(
+            self.every_epochs, self.every_steps, self.every_minutes, self._interim
+        )
         self._origin: origin.Origin | None = None
 
     def _lock_and_recover(self, state: State, run_dir: Path, files: store.Store) -> None:
@@ -126,9 +133,11 @@ class Checkpoint:
             run_dir.mkdir(parents=True, exist_ok=True)
             state.add_cleanup(lock.acquire(run_dir).close)
             files.recover()
+            files.check_writable(for_best=self.monitor is not None)
         except OSError as error:
+            folder = files.folder if Path(error.filename or "").parent == files.folder else run_dir
             raise UsageError(
-                f"Checkpoint cannot write in {run_dir}: {error.strerror}. "
+                f"Checkpoint cannot write in {folder}: {error.strerror}. "
                 "Pass a run_dir= that you can write to."
             ) from error
 
@@ -140,7 +149,7 @@ class Checkpoint:
                 state.world, lambda: _refuse_existing_checkpoints(saver.store.folder)
             )
         resume = str(self.resume) if is_keyword else Path(self.resume).expanduser()
-        run_dir = saver.store.folder.parent
+        run_dir = saver.store.run_dir
         self._origin = found = run_and_share(
             state.world, lambda: origin.choose(resume, run_dir, saver.criterion)
         )
@@ -197,8 +206,8 @@ class Checkpoint:
             # A signal that reached only one process is passed on by all of them.
             signalled = filter(None, state.world.gather(self._signals.pending))
             self._signals.pending = self._signals.pending or next(signalled, None)
-        if self._schedule.is_due(state):
-            self._save(state, snapshot(state, copy=False))
+        if due := self._schedule.due(state):
+            self._save(state, snapshot(state, copy=False), interim=due == "interim")
         elif not self._checked_storable:
             # on_fit_start checked this too, but optimizers and loaders had no state then.
             self._saver.check_storable(state)
@@ -206,8 +215,8 @@ class Checkpoint:
         if state.stop_reason is not None:
             self._saver.wait_for_writes(state)
 
-    def _save(self, state: State, saved: Mapping[str, Any]) -> None:
-        self._saver.save(state, saved)
+    def _save(self, state: State, saved: Mapping[str, Any], interim: bool = False) -> None:
+        self._saver.save(state, saved, interim)
         self._saved_at = _place(state)
         self._schedule.note_save(state)
 
@@ -242,7 +251,7 @@ class Checkpoint:
 
 
 def _refuse_existing_checkpoints(folder: Path) -> None:
-    if found := store.newest_first(folder):
+    if found := folders.newest_first(folder):
         raise UsageError(
             f"Checkpoint(resume=False) starts a new run, but {folder} has checkpoints up to "
             f"{found[0].name}. Pass another run_dir=, or resume='last' to go on from there."
@@ -256,6 +265,12 @@ def _place(state: State) -> tuple[int, int, bool]:
 
 def _say(state: State, text: str) -> None:
     state.print(text, file=sys.stderr)
+
+
+def _flag(name: str, value: object) -> bool:
+    if isinstance(value, (str, bytes)):  # bool("false") is True.
+        raise UsageError(f"Checkpoint({name}={value!r}) is text. Pass True or False.")
+    return bool(value)
 
 
 def _count_or_none(name: str, value: object) -> int | None:

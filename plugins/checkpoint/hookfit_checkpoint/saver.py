@@ -1,5 +1,6 @@
 """Saving one run. Every process calls each public method, and only rank 0 writes."""
 
+import math
 import sys
 import uuid
 import warnings
@@ -9,42 +10,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import safetensors
 import torch
 
 import hookfit
-from hookfit import HookfitError, HookfitWarning, Monitor, State, World, get_weights, snapshot
-from hookfit_checkpoint import contents, store
+from hookfit import HookfitWarning, Monitor, State, get_weights, snapshot
+from hookfit_checkpoint import best, contents, folders, store
 from hookfit_checkpoint.manifest import MODEL
-from hookfit_checkpoint.origin import Origin, matching_snapshot
-from hookfit_checkpoint.weights import Frozen, not_finite
+from hookfit_checkpoint.origin import Origin, claim_best, matching_snapshot
+from hookfit_checkpoint.ranks import run_and_share
+from hookfit_checkpoint.weights import Frozen, is_mask, not_finite
 
-T = TypeVar("T")
 _LIBRARIES = (hookfit, torch, safetensors)
-
-
-def run_and_share(world: World, task: Callable[[], T], everywhere: bool = False) -> T:
-    """Run `task` on rank 0, or with `everywhere` on all ranks, and return rank 0's result to all.
-
-    If it raises on one rank, every rank raises, so that none is left waiting for the others.
-    """
-    if world.size == 1:
-        return task()
-    result = failure = None
-    try:
-        result = task() if everywhere or world.rank == 0 else None
-    except Exception as error:
-        failure = error
-    kind = type(failure) if isinstance(failure, HookfitError) else HookfitError
-    answers = world.gather((result, kind, failure and f"{type(failure).__name__}: {failure}"))
-    if failure is not None:
-        raise failure
-    for rank, (_, kind, message) in enumerate(answers):
-        if message:
-            raise kind(f"Checkpoint failed on rank {rank}. {message}")
-    return answers[0][0]  # type: ignore[no-any-return]
 
 
 class Saver:
@@ -65,8 +44,10 @@ class Saver:
         self._run = uuid.uuid4().hex
         self._best_value: float | None = None
         self._top_scores: list[float] = []  # Of the `keep_best` best checkpoints, best first.
-        self._score: tuple[int, store.Score | None] = -1, None  # The latest, with its step.
-        self._may_be_infinite: list[str] = []
+        self._score: tuple[int, folders.Score | None] = -1, None  # The latest, with its step.
+        self._best_is_missing = False
+        self._finite_at_start: dict[str, bool] = {}
+        self._history = contents.History()
         self._thread = ThreadPoolExecutor(1, "hookfit-checkpoint") if background else None
         # The CPU tensors that background writes copy into, by file name.
         self._buffers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -86,8 +67,8 @@ class Saver:
     def _begin(
         self, state: State, saved: Mapping[str, Any], origin: Origin | None, resumed_last: bool
     ) -> None:
-        contents.of_snapshot(saved, {})  # Raises if a value cannot be stored.
-        found = store.readable(store.newest_first(self.store.folder))
+        contents.of_snapshot(saved, {}, self._history)  # Raises if a value cannot be stored.
+        found = folders.readable(folders.newest_first(self.store.folder))
         if origin := origin or matching_snapshot(state, found):
             self._score = state.step, origin.manifest.get("score")
             # A run that starts from another folder's checkpoint keeps a name of its own.
@@ -95,45 +76,48 @@ class Saver:
                 self._run = origin.manifest["run"]
             if self.frozen:  # Parameters that the checkpoint holds were trained, and stay saved.
                 self.frozen.keep_only(contents.read_weights(origin.folder / MODEL)[1])
-        # A tensor that starts with infinities, such as an attention mask, has them on purpose.
-        self._may_be_infinite = not_finite(_all_weights(saved), self._left_out(saved["model"]))
+        weights = _all_weights(saved)
+        infinite = not_finite(weights, self._left_out(saved["model"]))
+        self._finite_at_start = {name: name not in infinite for name in weights}
         self.store.own = {
             path: each
             for path, each in found.items()
             if each["run"] == self._run and each["step"] <= state.step
         }
-        about = store.about_best(self.store.best)
         # Best weights from a later step count after a crash, because the run repeats that step.
         # They do not count if the user chose to go back to an earlier checkpoint.
-        if about.get("run") == self._run and (about["step"] <= state.step or resumed_last):
-            self.store.has_best = True
-            if self.criterion and store.same_monitor(about, self.criterion):
-                self._best_value = about["value"]
+        last_step = math.inf if resumed_last else state.step
+        self._best_is_missing = claim_best(self.store, self._run, last_step, self.criterion)
+        score = self.store.best_score
+        if score and self.criterion and folders.same_monitor(score, self.criterion):
+            self._best_value = score["value"]
+        self.store.catch_up()
         own = self.store.own
-        ranked = store.best_first(own, self.criterion) if self.criterion else []
+        ranked = folders.best_first(own, self.criterion) if self.criterion else []
         self._top_scores = [own[path]["score"]["value"] for path in ranked[: self.store.keep_best]]
 
     @property
     def paths(self) -> tuple[Path | None, Path | None]:
         """The last checkpoint and the best weights that are on disk."""
-        own = self.store.own
-        last = max(own, key=lambda path: own[path]["step"], default=self._paths[0])
-        return last, self.store.best if self.store.has_best else self._paths[1]
+        # Only rank 0's store has files. The other ranks use what rank 0 last told them.
+        last = max(self.store.own, key=folders.save_order, default=self._paths[0])
+        return last, [self._paths[1], *self.store.own_best][-1]
 
     def check_storable(self, state: State) -> None:
         """Raise if something in the run cannot be stored."""
         saved = snapshot(state, copy=False)
-        run_and_share(state.world, lambda: bool(contents.of_snapshot(saved, {})))
+        run_and_share(state.world, lambda: bool(contents.of_snapshot(saved, {}, self._history)))
 
-    def save(self, state: State, saved: Mapping[str, Any]) -> None:
-        self._on_rank_0(state, lambda: self._save(state, saved))
+    def save(self, state: State, saved: Mapping[str, Any], interim: bool) -> None:
+        """Write a checkpoint. An `interim` one is kept only until a regular one follows it."""
+        self._on_rank_0(state, lambda: self._save(state, saved, interim))
 
-    def _save(self, state: State, saved: Mapping[str, Any]) -> None:
+    def _save(self, state: State, saved: Mapping[str, Any], interim: bool) -> None:
         self._wait("checkpoint")
         left_out = self._left_out(saved["model"])
         if not self._check_finite(state, _all_weights(saved), left_out, "saved"):
             return
-        files = contents.of_snapshot(saved, left_out)
+        files = contents.of_snapshot(saved, left_out, self._history)
         if self._thread:
             files = {name: each.copied(self._buffers[name]) for name, each in files.items()}
         fields = {
@@ -141,6 +125,7 @@ class Saver:
             "step": state.step,
             "epoch": state.epoch,
             "score": self._score[1] if self._score[0] == state.step else None,
+            "interim": interim,
             "saved_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
             "versions": {each.__name__: str(each.__version__) for each in _LIBRARIES},
             "plugins": list(state.hooks.plugins),
@@ -158,10 +143,14 @@ class Saver:
             self._score = state.step, score if is_finite else None
             ahead = sum(not monitor.improves(value, each) for each in self._top_scores)
             if is_kept := is_finite and ahead < keep:
-                self._top_scores = [*self._top_scores[:ahead], value, *self._top_scores[ahead:]][
-                    :keep
-                ]
-            return monitor.improves(value, self._best_value), is_kept
+                self._top_scores.insert(ahead, value)
+                del self._top_scores[keep:]
+            is_best = monitor.improves(value, self._best_value)
+            if is_finite and self._best_is_missing:
+                self._best_is_missing = False
+                if not is_best:
+                    self._warn_of_missing_best(state)
+            return is_best, is_kept
 
         def export() -> None:
             self._wait("best")
@@ -169,7 +158,7 @@ class Saver:
             if self._check_finite(state, weights, left_out, "kept as the best"):
                 file = contents.of_weights(weights, left_out)
                 about = {"run": self._run, "step": state.step, "epoch": state.epoch, **score}
-                file = file.copied(self._buffers[store.BEST]) if self._thread else file
+                file = file.copied(self._buffers[best.BEST]) if self._thread else file
                 self._write("best", partial(self.store.export_best, file, about))
                 self._best_value = value
 
@@ -179,6 +168,19 @@ class Saver:
             self._on_rank_0(state, export)
         return is_kept
 
+    def _warn_of_missing_best(self, state: State) -> None:
+        score = self.store.best_score
+        assert score is not None
+        kept = [path for path, each in self.store.own.items() if each["step"] == score["step"]]
+        warnings.warn(
+            f"{self.store.run_dir / best.BEST} no longer holds the run's best weights, those of "
+            f"step {score['step']} with {score['monitor']} {score['value']:.6g}. Step {state.step} "
+            "is no better, so it does not take their place. Put the file back"
+            + (f", or load that step from {kept[0]}." if kept else " if you have a copy."),
+            HookfitWarning,
+            stacklevel=2,
+        )
+
     def _left_out(self, weights: Mapping[str, Any]) -> dict[str, int]:
         return self.frozen.unchanged(weights) if self.frozen else {}
 
@@ -186,7 +188,18 @@ class Saver:
         self, state: State, weights: Mapping[str, Any], left_out: Mapping[str, int], outcome: str
     ) -> bool:
         """Whether the weights are finite. If not, warn that they are not `outcome`."""
-        if faulty := not_finite(weights, {*self._may_be_infinite, *left_out}):
+        # Infinities are meant if a tensor starts with them, or if a mask is added in mid-run.
+        at_start = self._finite_at_start
+        faulty = [
+            name
+            for name in not_finite(weights, left_out)
+            if (
+                at_start[name]
+                if name in at_start
+                else not is_mask(state.model, name, weights[name])
+            )
+        ]
+        if faulty:
             warnings.warn(
                 f"Step {state.step} is not {outcome}: {faulty[0]!r} holds NaN or infinity. What "
                 "was saved before is kept. Resume from it with a lower learning rate or clipping.",
@@ -225,7 +238,12 @@ class Saver:
 
     def wait_for_writes(self, state: State) -> None:
         """Wait for the writes under way, and raise in every process if one failed."""
-        self._on_rank_0(state, lambda: self._wait("best", "checkpoint"))
+
+        def finish() -> None:
+            self._wait("best", "checkpoint")
+            self.store.catch_up()
+
+        self._on_rank_0(state, finish)
 
     def close(self, cancel: bool) -> None:
         """Finish or cancel this process's writes. It does not talk to the other processes."""

@@ -1,23 +1,30 @@
 """Deciding when a save is due, with the same answer in every process."""
 
 from time import monotonic
+from typing import Literal
 
 import torch
 
 from hookfit import State
 
-_ASK_EVERY_S = 1.0  # About how often the other processes ask rank 0 for the time.
+# About how often the other processes ask rank 0 for the time.
+_ASK_EVERY_S, _ASK_EVERY_S_FOR_INTERIM = 1.0, 60.0
 
 
 class Schedule:
     """The intervals between saves.
 
+    Args:
+        interim: Whether a save that only `minutes` asks for is an interim one.
+
     Attributes:
         requested: Set it to make the next save point save, whatever the intervals are.
     """
 
-    def __init__(self, epochs: int | None, steps: int | None, minutes: float | None) -> None:
-        self.epochs, self.steps = epochs, steps
+    def __init__(
+        self, epochs: int | None, steps: int | None, minutes: float | None, interim: bool
+    ) -> None:
+        self.epochs, self.steps, self.interim = epochs, steps, interim
         self.seconds = minutes and minutes * 60
         self.requested = False
         self._saved_step = 0
@@ -30,12 +37,15 @@ class Schedule:
     def epoch_ended(self, state: State) -> None:
         self.requested |= bool(self.epochs and state.epoch % self.epochs == 0)
 
-    def is_due(self, state: State) -> bool:
+    def due(self, state: State) -> Literal["regular", "interim"] | None:
+        """The kind of save that is due at this save point, if any is."""
         if self.requested or state.stop_reason is not None:
-            return True
+            return "regular"
         if self.steps and state.step % self.steps == 0 and state.step != self._saved_step:
-            return True
-        return bool(self.seconds) and self._is_time(state)
+            return "regular"
+        if self.seconds and self._is_time(state):
+            return "interim" if self.interim else "regular"
+        return None
 
     def _is_time(self, state: State) -> bool:
         assert self.seconds
@@ -48,7 +58,8 @@ class Schedule:
         # Clocks differ, so rank 0's decides. An exchange at every step would be slow, so rank 0
         # also says how many steps to take before the next one.
         rate = self._stride / max(now - self._asked_at, 1e-9)
-        stride = min(int(rate * min(left, _ASK_EVERY_S)), 2 * self._stride)
+        wait = _ASK_EVERY_S_FOR_INTERIM if self.interim else _ASK_EVERY_S
+        stride = min(int(rate * min(left, wait)), 2 * self._stride)
         mine = [left <= 0, max(stride, 1)] if state.world.rank == 0 else [0, 0]
         agreed = state.world.sum(torch.tensor(mine, dtype=torch.float64, device="cpu"))
         due, self._stride = map(int, agreed.tolist())

@@ -139,9 +139,11 @@ def tensor_checksum(tensor: Tensor) -> int:
     return crc
 
 
-def file_checksum(path: Path) -> int:
-    crc = 0
+def file_checksum(path: Path, start: bytes = b"") -> int:
+    """The CRC-32 that the file would have if its first bytes were `start`."""
+    crc = zlib.crc32(start)
     with path.open("rb") as file:
+        file.seek(len(start))
         while piece := file.read(1 << 20):
             crc = zlib.crc32(piece, crc)
     return crc

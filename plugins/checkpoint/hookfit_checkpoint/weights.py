@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from hookfit import ResumeError, ResumeWarning, UsageError, get_weights, set_weights
-from hookfit_checkpoint import manifest, store
+from hookfit.toolkit import plain_name
+from hookfit_checkpoint import best, folders, manifest
 from hookfit_checkpoint.contents import read_weights
 from hookfit_checkpoint.manifest import MODEL, NAME
 from hookfit_checkpoint.tensorfile import identity, is_storable, tensor_checksum
@@ -39,6 +40,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> Path:
             "model and a path. Checkpoint.best is None until a monitor= has had a value."
         )
     file = _find(Path(path).expanduser())
+    best.verify(file)
     weights, frozen = read_weights(file)
     set_weights(model, _with_ties(model, with_frozen(model, weights, frozen, file)))
     return file
@@ -47,15 +49,14 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> Path:
 def _find(path: Path) -> Path:
     if path.name == MODEL and (path.parent / NAME).exists():
         path = path.parent
-    for file in (path, path / store.BEST):
+    for file in map(best.newest, (path, path / best.BEST)):
         if file.is_file():
             return file
-    if not store.is_checkpoint(path) and (path / MODEL).is_file():
+    if not folders.is_checkpoint(path) and (path / MODEL).is_file():
         return path / MODEL
-    return (
-        store.first_undamaged(store.inside(path), lambda each: manifest.verify(each, (MODEL,)))[0]
-        / MODEL
-    )
+    checkpoints = folders.inside(path)
+    folder, _ = folders.first_undamaged(checkpoints, lambda each: manifest.verify(each, (MODEL,)))
+    return folder / MODEL
 
 
 def _with_ties(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
@@ -116,18 +117,27 @@ class Frozen:
         Code can change a frozen parameter, as in a momentum encoder. That one must be saved.
         """
         self.drop_unfrozen()
-        same = (name for name in self._parameters if _sample(weights[name]) == self._samples[name])
+        # Pruning or an adapter may have renamed a parameter. It is then saved under its new name.
+        present = (name for name in self._parameters if is_storable(weights.get(name)))
+        same = (name for name in present if _sample(weights[name]) == self._samples[name])
         return {name: self._checksums[name] for name in same}
 
 
-def _sample(tensor: Tensor) -> int:
+def _sample(tensor: Tensor) -> tuple[torch.Size, torch.dtype, int]:
     # A checksum of every value of a large base model would take as long as saving it.
-    return tensor_checksum(tensor.flatten()[:: tensor.numel() // _SAMPLED + 1])
+    values = tensor.flatten()[:: tensor.numel() // _SAMPLED + 1]
+    return tensor.shape, tensor.dtype, tensor_checksum(values)
 
 
 def not_finite(weights: Mapping[str, Any], exempt: Collection[str] = ()) -> list[str]:
     """The names of the tensors that hold a NaN or an infinity."""
     return [name for name, each in weights.items() if name not in exempt and not _is_finite(each)]
+
+
+def is_mask(model: nn.Module, name: str, value: Tensor) -> bool:
+    """Whether the weight `name` is a buffer with no NaN, so that its infinities may be meant."""
+    buffers = (plain_name(each) for each, _ in model.named_buffers(remove_duplicate=False))
+    return any(f".{each}".endswith(f".{name}") for each in buffers) and not value.isnan().any()
 
 
 def _is_finite(value: Any) -> bool:

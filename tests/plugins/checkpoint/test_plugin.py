@@ -1,5 +1,11 @@
 """When it saves, what it keeps, and what it takes for the best."""
 
+import copy
+import gc
+import itertools
+import os
+import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -7,9 +13,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from hookfit import HookfitWarning, UsageError, evaluate, finish, hookimpl, init, train_step
+from hookfit import HookfitWarning, UsageError, evaluate, finish, fit, hookimpl, init, train_step
 from hookfit_checkpoint import Checkpoint, load_weights, schedule, store, tensorfile
-from reference import StopAt, assert_same_weights, make_batches, make_loader, make_model
+from reference import StopAt, assert_same_weights, make_batches, make_loader, make_model, sgd
 
 
 def scoring(*values):
@@ -274,3 +280,136 @@ def test_a_run_dir_that_cannot_be_written(train):
     Path("run/checkpoints").touch()
     with pytest.raises(UsageError, match="cannot write in"):
         train()
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "."])
+def test_a_read_only_folder_is_named_before_the_first_step(train, name):
+    model, user = make_model(), os.geteuid()
+    with tempfile.TemporaryDirectory() as folder:  # Unlike tmp_path, another user can reach it.
+        train(Checkpoint(monitor="val/loss"), model=model, epochs=1, run_dir=folder)
+        trained = copy.deepcopy(model)
+        for path in (Path(folder), *Path(folder).rglob("*")):
+            path.chmod(0o555 if path == Path(folder, name) else 0o777)
+        os.seteuid(user or 65534)  # Permissions do not bind root.
+        try:
+            with pytest.raises(UsageError, match=f"cannot write in {Path(folder, name)}: Permis"):
+                train(Checkpoint(monitor="val/loss"), model=model, run_dir=folder)
+        finally:
+            os.seteuid(user)
+    assert_same_weights(model, trained)
+
+
+@pytest.mark.parametrize("name", ["trainable_only", "background"])
+def test_a_flag_given_as_text_is_refused(name):
+    with pytest.raises(UsageError, match=rf"{name}='false'\) is text"):
+        Checkpoint(**{name: "false"})
+    assert getattr(Checkpoint(**{name: 1}), name) is True
+
+
+@pytest.fixture
+def slow_steps(monkeypatch):
+    """A plugin that makes each step take 20 minutes."""
+    clock = [0]
+    monkeypatch.setattr(schedule, "monotonic", lambda: clock[0])
+
+    @hookimpl
+    def on_step_end():
+        clock[0] += 20 * 60
+
+    return on_step_end
+
+
+def test_an_epoch_that_never_ends_is_saved_by_time(train, saved_steps, slow_steps):
+    @hookimpl
+    def on_gradients(state):
+        assert state.step < 8
+
+    def run(*plugins, **options):
+        stream = itertools.cycle(make_batches(4, 4, 4))
+        return train(*plugins, data=stream, epochs=None, steps=10, **options).model
+
+    with pytest.raises(AssertionError):
+        run(slow_steps, on_gradients)
+    assert saved_steps() == [4, 6]
+    assert_same_weights(run(seed=1), run(run_dir="unbroken"))
+    assert saved_steps() == [10]
+
+
+@pytest.mark.parametrize(("keep", "steps"), [(None, [3, 6, 9]), (2, [6, 9]), (1, [9])])
+def test_saves_by_the_default_time_displace_no_epoch(train, saved_steps, slow_steps, keep, steps):
+    seen = []
+
+    @hookimpl
+    def on_gradients():
+        seen.append(saved_steps())
+
+    train(Checkpoint(keep=keep), slow_steps, on_gradients)
+    assert (seen[5], saved_steps()) == ([3, 5], steps)
+
+
+@pytest.mark.parametrize(
+    "options", [{"every_minutes": float("inf")}, {"every_steps": 99}, {"every_epochs": None}]
+)
+def test_any_other_interval_turns_the_default_time_off(train, saved_steps, slow_steps, options):
+    @hookimpl
+    def on_gradients():
+        assert set(saved_steps()) <= {3, 6}
+
+    train(Checkpoint(**options), slow_steps, on_gradients)
+
+
+def test_a_save_does_no_more_work_after_a_long_history(train):
+    def calls_in_a_save(epochs):
+        calls = []
+
+        @hookimpl(wrapper=True)
+        def on_save_point():
+            calls.clear()
+            sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_filename))
+            try:
+                return (yield)
+            finally:
+                sys.setprofile(None)
+
+        options = {"data": make_batches(4), "val": None}
+        earlier = fit(make_model(), epochs=epochs, optimizer=sgd, progress=False, **options)
+        options |= {"model": earlier.model, "resume": earlier, "run_dir": str(epochs)}
+        train(on_save_point, epochs=epochs + 4, **options)
+        return sum("hookfit_checkpoint" in file for file in calls)
+
+    assert 0 < calls_in_a_save(300) == calls_in_a_save(3)
+
+
+def test_a_history_with_awkward_values_comes_back(train):
+    @hookimpl
+    def transform_record(record):
+        return {**record, "$": "tensor", "odd": float("inf"), "text": '"]}\u00e9'}
+
+    first = train(transform_record, epochs=2)
+    assert train(transform_record).history[:2] == first.history
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"background": True}, {"trainable_only": True, "every_steps": 2}]
+)
+def test_dropped_fits_free_their_tensors_without_the_cycle_collector(train, options):
+    def live_tensors():
+        tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+        return sum(each.shape in ((29, 6), (3, 29)) for each in tensors)
+
+    def run(epochs):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(6, 29), torch.nn.Linear(29, 3))
+        model[0].requires_grad_(False)
+        train(checkpoint, model=model, epochs=epochs, run_dir=str(epochs))
+        load_weights(model, str(epochs))
+
+    checkpoint = Checkpoint(monitor="val/loss", **options)
+    run(1)  # Imports leave garbage of their own.
+    gc.collect()
+    gc.disable()
+    try:
+        run(2)
+        assert live_tensors() == 0
+    finally:
+        gc.enable()

@@ -1,11 +1,14 @@
+from functools import partial
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_model
 from torch import nn
+from torch.nn.utils import prune
 
-from hookfit import ResumeError, ResumeWarning, UsageError, hookimpl
+from hookfit import HookfitWarning, ResumeError, ResumeWarning, UsageError, hookimpl
 from hookfit_checkpoint import Checkpoint, load_weights
 from reference import StopAt, assert_same_weights, make_model
 
@@ -170,3 +173,74 @@ def test_trainable_only_keeps_what_was_frozen_between_two_fits(train):
     train(Checkpoint(trainable_only=True), model=model, resume=first)
     load_weights(loaded := make_model(), "run")
     assert_same_weights(loaded, model)
+
+
+@pytest.mark.parametrize(
+    ("write", "kind"),
+    [
+        (torch.save, "a file from torch.save. Load it with"),
+        (partial(torch.save, _use_new_zipfile_serialization=False), "a pickle"),
+        (lambda _, path: ZipFile(path, "w").writestr("weight.npy", ""), "a zip archive"),
+        (lambda _, path: path.write_text('{\n  "weight_map": {}}'), "a JSON text"),
+        (lambda _, path: path.write_text("version https://git-lfs.github.com/"), "a Git LFS"),
+    ],
+)
+@pytest.mark.parametrize("name", ["weights.pt", "misnamed.safetensors"])
+def test_a_file_of_another_format_is_named_and_not_called_damaged(write, kind, name):
+    write(make_model().state_dict(), Path(name))
+    with pytest.raises(ResumeError, match=f"^{name} cannot be read as safetensors: it is {kind}"):
+        load_weights(make_model(), name)
+
+
+def test_a_cut_safetensors_file_is_called_damaged():
+    save_model(make_model(), "weights")
+    Path("weights").write_bytes(Path("weights").read_bytes()[:-1])
+    with pytest.raises(ResumeError, match="is damaged"):
+        load_weights(make_model(), "weights")
+
+
+def prune_first(model):
+    prune.l1_unstructured(model[0], "weight", 0.5)
+
+
+def grow(model):
+    model.insert(0, nn.Linear(6, 6).requires_grad_(False))
+
+
+def swap_a_layer(model):
+    model[1] = nn.GroupNorm(1, 8).requires_grad_(False)
+
+
+def add_mask(model):
+    model[0].register_buffer("mask", torch.tensor([0.0, float("-inf")]))
+
+
+def add_lora(model):
+    peft = pytest.importorskip("peft")
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"], r=2), model)
+    model[3].requires_grad_(True)
+
+
+@pytest.mark.parametrize("change", [prune_first, grow, swap_a_layer, add_mask, add_lora])
+@pytest.mark.parametrize("options", [{}, {"trainable_only": True, "background": True}])
+def test_a_model_that_is_changed_in_mid_run_is_saved(train, change, options):
+    @hookimpl
+    def on_epoch_start(state):
+        if state.epoch == 2:
+            change(state.model)
+
+    state = train(Checkpoint(monitor="val/loss", **options), on_epoch_start, model=pretrained())
+    change(changed := pretrained())
+    load_weights(changed, LAST)
+    assert_same_weights(changed, state.model)
+    with pytest.raises(ResumeError, match=r"'[0-4]\.[a-zA-Z_.]+' (is|has)"):
+        load_weights(pretrained(), LAST)
+
+
+def test_a_parameter_that_is_added_with_infinities_is_not_saved(train):
+    @hookimpl
+    def on_epoch_end(state):
+        state.model.added = nn.Parameter(torch.tensor(float("inf")))
+
+    with pytest.warns(HookfitWarning, match="'added' holds NaN or infinity"):
+        train(on_epoch_end, epochs=1)

@@ -1,0 +1,97 @@
+"""Finding the checkpoints in a folder, and ranking them by step or by score."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hookfit import ResumeError, ResumeWarning
+from hookfit_checkpoint import manifest as manifests
+from hookfit_checkpoint.manifest import NAME, STATE, Damaged, Manifest
+
+CHECKPOINTS = "checkpoints"
+
+Score = Mapping[str, Any]  # "monitor", "mode" and, once measured, "value".
+
+_STEP = re.compile(r"step-([0-9]{8,})")
+
+
+def step_folders(folder: Path) -> list[Path]:
+    """Every folder directly inside `folder` that is named like a checkpoint."""
+    return [path for path in folder.glob("step-*") if _STEP.fullmatch(path.name) and path.is_dir()]
+
+
+def newest_first(folder: Path) -> list[Path]:
+    """The checkpoints directly inside `folder`, except those marked as to be ignored."""
+    found = [path for path in step_folders(folder) if not ignore_marker(path).exists()]
+    return sorted(found, key=save_order, reverse=True)
+
+
+def save_order(checkpoint: Path) -> tuple[int, int]:
+    """A key that sorts by step. Of two saves of one step, the later has more leading zeros."""
+    return int(checkpoint.name.removeprefix("step-")), len(checkpoint.name)
+
+
+def ignore_marker(checkpoint: Path) -> Path:
+    """The empty file that marks a checkpoint which should be set aside, but could not be moved."""
+    return checkpoint.with_name(f".{checkpoint.name}.ignored")
+
+
+def is_checkpoint(path: Path) -> bool:
+    return path.is_dir() and (
+        bool(_STEP.fullmatch(path.name)) or (path / NAME).exists() or (path / STATE).exists()
+    )
+
+
+def inside(path: Path) -> list[Path]:
+    """The checkpoints in a run folder, newest first. If `path` is a checkpoint, that one."""
+    found = newest_first(path / CHECKPOINTS) or newest_first(path)
+    if not found and not is_checkpoint(path):
+        raise ResumeError(
+            f"{path} {'holds no checkpoint' if path.exists() else 'does not exist'}. "
+            "Pass a run folder, or a checkpoint such as runs/first/checkpoints/step-00001200."
+        )
+    return found or [path]
+
+
+def readable(folders: Iterable[Path]) -> dict[Path, Manifest]:
+    """The manifest of each folder, leaving out those whose manifest cannot be read."""
+    found = {}
+    for folder in folders:
+        with suppress(ResumeError):
+            found[folder] = manifests.read(folder)
+    return found
+
+
+def best_first(found: Mapping[Path, Manifest], criterion: Score) -> list[Path]:
+    """The checkpoints scored by this monitor and mode, best first. In a tie, earliest first."""
+    sign = 1 if criterion["mode"] == "min" else -1
+    scored = [path for path in found if same_monitor(found[path].get("score"), criterion)]
+    return sorted(scored, key=lambda p: (sign * found[p]["score"]["value"], found[p]["step"]))
+
+
+def same_monitor(score: Score | None, criterion: Score) -> bool:
+    return score is not None and all(
+        score.get(key) == criterion[key] for key in ("monitor", "mode")
+    )
+
+
+def first_undamaged(
+    folders: list[Path], verify: Callable[[Path], Manifest]
+) -> tuple[Path, Manifest]:
+    """The first checkpoint that passes `verify`, and its manifest. Warns of those that fail."""
+    faults: list[Damaged] = []
+    for folder in folders:
+        try:
+            manifest = verify(folder)
+        except Damaged as fault:
+            faults.append(fault)
+            continue
+        for each in faults:
+            message = f"{each.finding} Falling back to {folder.name}."
+            warnings.warn(message, ResumeWarning, stacklevel=2)
+        return folder, manifest
+    others = f" The {len(faults) - 1} before it are damaged too." if len(faults) > 1 else ""
+    raise ResumeError(f"{faults[0]}{others}")
