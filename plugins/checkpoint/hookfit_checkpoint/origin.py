@@ -5,16 +5,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from hookfit import ResumeError, ResumeWarning, State
+from hookfit import ResumeError, ResumeWarning, State, UsageError
 from hookfit.toolkit import same_run
 from hookfit_checkpoint import best, folders
 from hookfit_checkpoint import manifest as manifests
 from hookfit_checkpoint.contents import read_snapshot
 from hookfit_checkpoint.manifest import MODEL, NAME, STATE, Damaged, Manifest
+from hookfit_checkpoint.ranks import run_and_share
 from hookfit_checkpoint.store import Store
+from hookfit_checkpoint.weights import with_frozen
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,13 @@ class Origin:
 
     folder: Path
     manifest: Manifest
+
+    def read(self, state: State) -> dict[str, Any]:
+        """The snapshot, with the model's own frozen weights where it left those out."""
+        read: list[tuple[dict[str, Any], dict[str, int]]] = []
+        run_and_share(state.world, lambda: read.append(read_snapshot(self.folder)), everywhere=True)
+        saved, left_out = read[0]
+        return {**saved, "model": with_frozen(state.model, saved["model"], left_out, self.folder)}
 
     def __str__(self) -> str:
         saved_with = self.manifest["versions"].get("torch")
@@ -45,6 +55,14 @@ def choose(resume: str | Path, run_dir: Path, criterion: folders.Score | None) -
         ranked = folders.best_first(found, criterion) if criterion else []
         candidates = list(dict.fromkeys(ranked + candidates))
     return Origin(*folders.first_undamaged(candidates, manifests.verify)) if candidates else None
+
+
+def refuse_existing(folder: Path) -> None:
+    if found := folders.newest_first(folder):
+        raise UsageError(
+            f"Checkpoint(resume=False) starts a new run, but {folder} has checkpoints up to "
+            f"{found[0].name}. Pass another run_dir=, or resume='last' to go on from there."
+        )
 
 
 def matching_snapshot(state: State, found: Mapping[Path, Manifest]) -> Origin | None:

@@ -10,12 +10,13 @@ from typing import Any, Literal
 
 from hookfit import HookfitWarning, Monitor, Record, State, UsageError, hookimpl, snapshot
 from hookfit.toolkit import check_listed_once, check_number
-from hookfit_checkpoint import contents, folders, lock, origin, store
+from hookfit_checkpoint import lock, origin, store
 from hookfit_checkpoint.ranks import run_and_share
 from hookfit_checkpoint.saver import Saver
 from hookfit_checkpoint.schedule import Schedule
-from hookfit_checkpoint.signals import Signals, make_workers_ignore_signals
-from hookfit_checkpoint.weights import Frozen, with_frozen
+from hookfit_checkpoint.signals import Signals
+from hookfit_checkpoint.weights import Frozen
+from hookfit_checkpoint.workers import make_workers_ignore_signals
 
 _WRITE_FAILED = "a checkpoint could not be written"
 _DEFAULT_MINUTES = 30.0
@@ -24,7 +25,8 @@ _DEFAULT_MINUTES = 30.0
 class Checkpoint:
     """Save the run under `run_dir/checkpoints/`, and resume it from there bit for bit.
 
-    It also saves when the run ends or stops, and on SIGTERM, SIGUSR1 or a first Ctrl-C.
+    It also saves when the run ends or stops, on SIGTERM, SIGUSR1 or a first Ctrl-C, and after an
+    error that comes between steps.
 
     Args:
         every_epochs: Save after every so many epochs. None for never.
@@ -90,7 +92,7 @@ class Checkpoint:
 
     @property
     def best(self) -> Path | None:
-        """`run_dir/best.safetensors`, or None before the monitor has had a value."""
+        """The file of the best weights, `run_dir/best.safetensors`, or None before there is one."""
         return self._saver.paths[1] if hasattr(self, "_saver") else None
 
     # First, so that its cleanup runs last: that cleanup may end the process with a held signal.
@@ -127,6 +129,7 @@ class Checkpoint:
             self.every_epochs, self.every_steps, self.every_minutes, self._interim
         )
         self._origin: origin.Origin | None = None
+        self._can_save = False
 
     def _lock_and_recover(self, state: State, run_dir: Path, files: store.Store) -> None:
         try:
@@ -145,27 +148,13 @@ class Checkpoint:
     def get_snapshot(self, state: State) -> Mapping[str, Any] | None:
         saver, is_keyword = self._saver, self.resume in ("last", "best")
         if self.resume is False:
-            return run_and_share(
-                state.world, lambda: _refuse_existing_checkpoints(saver.store.folder)
-            )
+            return run_and_share(state.world, lambda: origin.refuse_existing(saver.store.folder))
         resume = str(self.resume) if is_keyword else Path(self.resume).expanduser()
         run_dir = saver.store.run_dir
-        self._origin = found = run_and_share(
+        self._origin = run_and_share(
             state.world, lambda: origin.choose(resume, run_dir, saver.criterion)
         )
-        if found is None:
-            return None
-        saved: dict[str, Any] = {}
-        left_out: dict[str, int] = {}
-
-        def read() -> None:
-            tree, frozen = contents.read_snapshot(found.folder)
-            saved.update(tree)
-            left_out.update(frozen)
-
-        run_and_share(state.world, read, everywhere=True)
-        weights = with_frozen(state.model, saved["model"], left_out, found.folder)
-        return {**saved, "model": weights}
+        return None if self._origin is None else self._origin.read(state)
 
     # Last, to see the model after other hooks have frozen its layers or loaded weights.
     @hookimpl(trylast=True)
@@ -178,6 +167,7 @@ class Checkpoint:
         self._saver.begin(state, self._origin, resumed_last)
         self._schedule.note_save(state)
         self._saved_at, self._checked_storable = _place(state), False
+        self._can_save = True
         self._signals.hold(announce=state.world.rank == 0)
 
     @hookimpl
@@ -193,27 +183,30 @@ class Checkpoint:
     @hookimpl
     def get_stop_reason(self) -> str | None:
         # A reason on one process is enough: the engine then stops all of them.
-        if self._signals.pending:
-            return self._signals.pending.name
-        return _WRITE_FAILED if self.background and self._saver.has_failed else None
+        write_failed = self.background and self._saver.has_failed
+        return self._signals.reason or (_WRITE_FAILED if write_failed else None)
 
     # Last, so that loggers have written this step before a checkpoint of it exists.
     @hookimpl(trylast=True)
     def on_save_point(self, state: State) -> None:
+        self._signals.hold_worker_errors()
         if self._saver.frozen:
             self._saver.frozen.drop_unfrozen()
         if state.stop_reason is not None:
             # A signal that reached only one process is passed on by all of them.
             signalled = filter(None, state.world.gather(self._signals.pending))
             self._signals.pending = self._signals.pending or next(signalled, None)
+        self._can_save = False  # If saving raises, on_fit_end does not try it again.
         if due := self._schedule.due(state):
             self._save(state, snapshot(state, copy=False), interim=due == "interim")
         elif not self._checked_storable:
             # on_fit_start checked this too, but optimizers and loaders had no state then.
             self._saver.check_storable(state)
-        self._checked_storable = True
+        self._can_save = self._checked_storable = True
         if state.stop_reason is not None:
             self._saver.wait_for_writes(state)
+            if not self._signals.pending:
+                run_and_share(state.world, self._signals.raise_worker_error, everywhere=True)
 
     def _save(self, state: State, saved: Mapping[str, Any], interim: bool = False) -> None:
         self._saver.save(state, saved, interim)
@@ -223,20 +216,39 @@ class Checkpoint:
     # First, so that the last save is done before other hooks read it or change the weights.
     @hookimpl(tryfirst=True)
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
-        if error is None and self._saved_at != _place(state):
-            try:
-                saved = snapshot(state, copy=False)
-            except UsageError as cause:
-                _say(state, f"Step {state.step} is not saved. {cause}")
-            else:
-                self._save(state, saved)
-        if error is None:
+        if error is not None:
+            self._save_after_error(state)
+        else:
+            if self._saved_at != _place(state):
+                try:
+                    saved = snapshot(state, copy=False)
+                except UsageError as cause:
+                    _say(state, f"Step {state.step} is not saved. {cause}")
+                else:
+                    self._save(state, saved)
             self._saver.wait_for_writes(state)
             self._warn_if_never_scored(state)
         if pending := self._signals.pending:
             failure = f" and {error!r}" if error else ""
             kept = f"The last checkpoint is {self.last}" if self.last else "Nothing was saved"
             _say(state, f"Stopped by {pending.name}{failure} at step {state.step}. {kept}.")
+        else:
+            self._signals.raise_worker_error()
+
+    def _save_after_error(self, state: State) -> None:
+        # With several processes, the others may never get here to take the snapshot together.
+        if not self._can_save or self._signals.interrupted_twice or state.world.size > 1:
+            return
+        if state.step == self._saved_at[0]:  # No step would be lost.
+            return
+        try:
+            saved = snapshot(state, copy=False)
+        except UsageError:  # The error came inside a step.
+            return
+        self._save(state, saved)
+        self._saver.wait_for_writes(state)
+        if self.last and not self._signals.pending:
+            _say(state, f"An error ended the run. Its last checkpoint is {self.last}.")
 
     def _warn_if_never_scored(self, state: State) -> None:
         key = self.monitor and self.monitor.key
@@ -248,14 +260,6 @@ class Checkpoint:
                 HookfitWarning,
                 stacklevel=1,
             )
-
-
-def _refuse_existing_checkpoints(folder: Path) -> None:
-    if found := folders.newest_first(folder):
-        raise UsageError(
-            f"Checkpoint(resume=False) starts a new run, but {folder} has checkpoints up to "
-            f"{found[0].name}. Pass another run_dir=, or resume='last' to go on from there."
-        )
 
 
 def _place(state: State) -> tuple[int, int, bool]:

@@ -1,24 +1,21 @@
-"""Delaying a signal until the run is saved, in this process and in its DataLoader workers."""
+"""Delaying a signal, or torch's error about a dead DataLoader worker, until the run is saved."""
 
-import multiprocessing.util
 import os
 import signal
 import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import get_worker_info
 
-from hookfit.toolkit import find_inside
-
-_HELD = [
-    getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)
-]
+HELD = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)]
+_SIGCHLD = getattr(signal, "SIGCHLD", None)  # Windows has none.
+_CHECK_AGAIN_S = 0.5
 _NOTICE = b"\nSaving once this step is done. Press Ctrl-C again to stop at once.\n"
 
 
@@ -38,6 +35,7 @@ class Signals:
         self.pending: signal.Signals | None = None
         self.interrupted_twice = False
         self._previous: dict[int, Any] = {}
+        self._worker_error: str | None = None
         self._pid = os.getpid()
         self._announces = self._released = False
         add_cleanup(release := self._release)
@@ -52,10 +50,11 @@ class Signals:
     def hold(self, announce: bool) -> None:
         """Install the handlers. With `announce`, a first Ctrl-C prints what will happen."""
         self._announces = announce
-        for number in _HELD if _in_main_thread() else ():
+        for number in HELD if in_main_thread() else ():
             # None means a handler that C code installed, which Python could not restore.
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 self._previous[number] = signal.signal(number, self._handle)
+        self.hold_worker_errors()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:  # A forked child has inherited the handler.
@@ -65,7 +64,7 @@ class Signals:
             self._pass_on(number)
         elif self.pending is None:
             self.pending = signal.Signals(number)
-            self._ignore_dead_workers()
+            self.hold_worker_errors()  # The signal may have killed workers too.
             if number == signal.SIGINT and self._announces:
                 with suppress(OSError):
                     os.write(2, _NOTICE)  # Not print(): the signal may have interrupted one.
@@ -74,14 +73,48 @@ class Signals:
             self.pending = None if self.pending == number else self.pending
             self._pass_on(number)
 
-    def _ignore_dead_workers(self) -> None:
-        # If the signal killed a worker, torch's SIGCHLD handler would raise, even during the save.
-        child = getattr(signal, "SIGCHLD", None)
-        if child and getattr(signal.getsignal(child), "__module__", "").startswith("torch."):
-            self._previous[child] = signal.signal(child, self._ignore)
+    def hold_worker_errors(self) -> None:
+        """Wrap torch's SIGCHLD handler, if torch has installed it by now.
 
-    def _ignore(self, number: int, frame: FrameType | None) -> None:
-        pass
+        When a DataLoader worker dies, that handler raises in whatever code is running. In the
+        middle of a step or a save, that would lose all work since the last checkpoint.
+        """
+        if _SIGCHLD is None or _SIGCHLD in self._previous:
+            return
+        handler = signal.getsignal(_SIGCHLD)
+        if getattr(handler, "__module__", "").startswith("torch.") and in_main_thread():
+            self._previous[_SIGCHLD] = handler
+            signal.signal(_SIGCHLD, self._handle_child)
+
+    def _handle_child(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self._previous[number](number, frame)
+        except RuntimeError as error:
+            if self._is_over:
+                raise
+            self._worker_error = self._worker_error or str(error)
+        if self._worker_error is None or self._is_over or os.getpid() != self._pid:
+            return
+        if _is_waiting_for_worker(frame):
+            self.raise_worker_error()
+        # The loader may wait for the dead worker later, and only a signal interrupts that.
+        main = threading.main_thread().ident
+        timer = threading.Timer(_CHECK_AGAIN_S, signal.pthread_kill, (main, number))
+        timer.daemon = True
+        timer.start()
+
+    @property
+    def reason(self) -> str | None:
+        """Why the run should stop, if a signal or a worker's error is being held."""
+        if self.pending:
+            return self.pending.name
+        return "a DataLoader worker died" if self._worker_error else None
+
+    def raise_worker_error(self) -> None:
+        """Raise torch's error about a dead worker, if one is being held."""
+        message, self._worker_error = self._worker_error, None
+        if message is not None:
+            raise RuntimeError(message)
 
     def _restore_handler(self, number: int) -> None:
         earlier = self._previous.get(number, signal.SIG_DFL)
@@ -96,8 +129,8 @@ class Signals:
 
     def _release(self) -> None:
         self._released = True
-        for number in list(self._previous) if _in_main_thread() else ():
-            if signal.getsignal(number) in (self._handle, self._ignore):
+        for number in list(self._previous) if in_main_thread() else ():
+            if signal.getsignal(number) in (self._handle, self._handle_child):
                 self._restore_handler(number)
         pending, self.pending = self.pending, None
         if pending is not None:
@@ -107,43 +140,10 @@ class Signals:
             signal.raise_signal(pending)
 
 
-def _in_main_thread() -> bool:
+def _is_waiting_for_worker(frame: FrameType | None) -> bool:
+    """Whether `frame` is inside the call in which a DataLoader waits for a worker's batch."""
+    return any(each.f_code.co_name == "_try_get_data" for each, _ in traceback.walk_stack(frame))
+
+
+def in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def make_workers_ignore_signals(data: object) -> Iterator[Callable[[], object]]:
-    """Make the DataLoader workers in `data` ignore the held signals. Yields cleanups to undo it.
-
-    Job schedulers signal the whole process group, but the current step or validation still needs
-    the workers' batches before the run can be saved.
-    """
-    for loader in find_inside(data, DataLoader).values() if _in_main_thread() else ():
-        if loader.num_workers and not isinstance(loader.worker_init_fn, _IgnoreSignals):
-            loader.worker_init_fn = init = _IgnoreSignals(loader.worker_init_fn)
-            # At exit, multiprocessing sends its children SIGTERM and waits for them. Finalize
-            # undoes this before that happens, even if the run was never finished.
-            yield multiprocessing.util.Finalize(None, init.undo, (loader,), exitpriority=0)
-
-
-class _IgnoreSignals:
-    """A `worker_init_fn` that ignores the held signals for as long as the run lasts."""
-
-    def __init__(self, original: Callable[[int], None] | None) -> None:
-        self.original = original
-        # In shared memory, so that workers that are already running see `undo`.
-        self.active = torch.ones((), dtype=torch.bool, device="cpu").share_memory_()
-
-    def __call__(self, worker_id: int) -> None:
-        for number in _HELD:
-            signal.signal(number, self._handle)
-        if self.original is not None:
-            self.original(worker_id)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGTERM and not self.active:
-            os._exit(0)  # As torch's own handler does when the parent ends a worker.
-
-    def undo(self, loader: DataLoader[Any]) -> None:
-        self.active.fill_(False)
-        if loader.worker_init_fn is self:
-            loader.worker_init_fn = self.original
