@@ -144,7 +144,7 @@ def test_a_damaged_file_is_named_at_a_resume_and_set_aside(scored):
     assert not BEST.exists()
 
 
-@pytest.mark.xfail(reason="seam")
+@pytest.mark.xfail(reason="the engine cannot do its part yet")
 def test_a_schedule_free_optimizer_gives_the_weights_that_were_scored(train):
     schedulefree = pytest.importorskip("schedulefree")
 

@@ -27,7 +27,7 @@ def assert_goes_on_exactly(train, **options):
     assert timeless(resumed.history) == timeless(unbroken.history)
 
 
-@pytest.mark.xfail(reason="seam")
+@pytest.mark.xfail(reason="the engine cannot do its part yet")
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("step", [3, 4, 9])
 def test_an_error_in_validation(train, saved_steps, capsys, background, step):
@@ -56,7 +56,7 @@ class Failing(list):
             yield batch
 
 
-@pytest.mark.xfail(reason="seam")
+@pytest.mark.xfail(reason="the engine cannot do its part yet")
 @pytest.mark.parametrize(("index", "saved"), [(0, []), (2, [2])])
 def test_an_error_in_the_data(train, saved_steps, index, saved):
     data = Failing(make_batches(4, 4, 4))
@@ -117,7 +117,7 @@ def large_batch(samples):
     return samples[0], "x" * 2**20
 
 
-@pytest.mark.xfail(reason="seam")
+@pytest.mark.xfail(reason="the engine cannot do its part yet")
 def test_a_worker_that_dies_in_validation_with_a_batch_half_sent(train, saved_steps):
     def forward(model, batch):
         (x, y), _ = batch
@@ -172,7 +172,7 @@ def test_a_loader_gets_its_own_context_back():
     assert data.multiprocessing_context is context
 
 
-@pytest.mark.xfail(reason="seam")
+@pytest.mark.xfail(reason="the engine cannot do its part yet")
 def test_a_signal_that_also_closed_the_output(saved_steps):
     code = """
         import os, signal, sys

@@ -3,6 +3,8 @@
 import errno
 import os
 import random
+from contextlib import suppress
+from glob import glob
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,11 @@ from reference import StopAt, assert_same_weights, make_model, timeless
 BEST = Path("run/best.safetensors")
 
 
+def is_same_file(stat, path):
+    with suppress(FileNotFoundError):  # Pruning goes on in a thread.
+        return os.path.samestat(stat, path.stat())
+
+
 @pytest.fixture
 def held(monkeypatch):
     """Glob patterns of open files. They, and folders around them, cannot be renamed or deleted."""
@@ -23,13 +30,13 @@ def held(monkeypatch):
 
     def refusing(function):
         def call(*arguments, dir_fd=None, **options):
-            files = [file.absolute() for each in list(patterns) for file in Path().glob(each)]
+            files = [Path(file).absolute() for each in list(patterns) for file in glob(each)]
             if dir_fd is None:
                 paths = [Path(each).absolute() for each in arguments]
                 is_open = any(file.is_relative_to(path) for file in files for path in paths)
             else:
                 options["dir_fd"], entry = dir_fd, os.stat(arguments[0], dir_fd=dir_fd)
-                is_open = any(os.path.samestat(entry, file.stat()) for file in files)
+                is_open = any(is_same_file(entry, file) for file in files)
             if is_open:
                 raise PermissionError(errno.EACCES, "The file is used by another process")
             return function(*arguments, **options)
@@ -143,8 +150,8 @@ def test_files_opened_and_closed_at_random(train, held, seed):
     @hookimpl
     def on_step_end():
         held.intersection_update([each for each in sorted(held) if chance.random() < 0.6])
-        found = sorted(path for path in Path("run").rglob("*.safetensors*"))
-        held.update(str(path) for path in found if chance.random() < 0.4)
+        found = sorted(glob("run/**/*.safetensors*", recursive=True))
+        held.update(path for path in found if chance.random() < 0.4)
 
     def run(*plugins, **options):
         return train(*improving(every_steps=1), *plugins, epochs=5, val_every_steps=2, **options)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from hookfit import HookfitWarning, ResumeError, ResumeWarning, UsageError, hookimpl
-from hookfit_checkpoint import Checkpoint, load_weights
+from hookfit_checkpoint import Checkpoint, load_weights, tensorfile
 from reference import StopAt, assert_same_weights, make_model
 
 LAST = Path("run/checkpoints/step-00000009/model.safetensors")
@@ -244,3 +244,18 @@ def test_a_parameter_that_is_added_with_infinities_is_not_saved(train):
 
     with pytest.warns(HookfitWarning, match="'added' holds NaN or infinity"):
         train(on_epoch_end, epochs=1)
+
+
+def test_every_dtype_that_is_written_can_be_read(train):
+    def model():
+        model = make_model()
+        for index, dtype in enumerate(tensorfile._DTYPES):
+            model.register_buffer(f"buffer{index}", torch.zeros(3, dtype=dtype))
+        return model
+
+    trained = model()
+    for buffer in trained.buffers():
+        buffer.copy_(torch.tensor([0, 1, 1]))
+    train(Checkpoint(monitor="val/loss"), model=trained, epochs=1)
+    load_weights(loaded := model(), "run")
+    assert [each.tolist() for each in loaded.buffers()] == [[0, 1, 1]] * len(tensorfile._DTYPES)
