@@ -21,7 +21,7 @@ class Stop:
 
     def __init__(self, place: Place) -> None:
         self.place = place
-        self.snapshot: dict[str, Any] | None = None
+        self.snapshot: Mapping[str, object] | None = None
 
     @hookimpl
     def get_stop_reason(self, state: State) -> str | None:
