@@ -92,7 +92,7 @@ def verify(path: Path) -> None:
 def is_intact(path: Path) -> bool:
     try:
         verify(path)
-    except Damaged:
+    except (Damaged, PermissionError):
         return False
     return True
 

@@ -89,7 +89,8 @@ def claim_best(store: Store, run: str, last_step: float, criterion: folders.Scor
         return False  # The run went back to before its best score, and keeps the best new one.
     for path, about in of_run.items():
         try:
-            best.verify(path)
+            with suppress(PermissionError):  # Another program has it open and allows no reading.
+                best.verify(path)
         except Damaged as fault:
             message = f"{fault.finding} The first save will set it aside."
             warnings.warn(message, ResumeWarning, stacklevel=2)

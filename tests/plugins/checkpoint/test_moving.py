@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from hookfit import hookimpl
 from hookfit_checkpoint import Checkpoint, load_weights
+from open_elsewhere import Holder
 from reference import StopAt, assert_same_weights, make_model, timeless
 
 BEST = Path("run/best.safetensors")
@@ -99,6 +100,14 @@ def test_best_weights_that_are_closed_in_mid_run_catch_up_without_a_better_score
     train(checkpoint := Checkpoint(monitor="val/loss"), on_step_end, transform_record)
     assert checkpoint.best == BEST.absolute() and list(Path("run").glob("best*")) == [BEST]
     assert_best_is(train(epochs=2, run_dir="short"))
+
+
+def test_best_weights_that_cannot_even_be_read(train):
+    train(*improving(), epochs=1)
+    with Holder(BEST.name, allows="") as holder:
+        state = train(*improving(), holder)
+    assert holder.refusals
+    assert_best_is(state)
 
 
 def test_a_step_whose_checkpoint_is_open_is_saved_again_under_a_longer_name(train, held):
