@@ -1,5 +1,6 @@
 """Finding the checkpoints in a folder, and ranking them by step or by score."""
 
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -18,9 +19,10 @@ Score = Mapping[str, Any]  # "monitor", "mode" and, once measured, "value".
 _STEP = re.compile(r"step-([0-9]{8,})")
 
 
-def step_folders(folder: Path) -> list[Path]:
-    """Every folder directly inside `folder` that is named like a checkpoint."""
-    return [path for path in folder.glob("step-*") if _STEP.fullmatch(path.name) and path.is_dir()]
+def step_folders(folder: Path, known: Iterable[Path] = ()) -> list[Path]:
+    """The folders directly inside `folder` that are named like a checkpoint, except `known`."""
+    names = set(os.listdir(folder) if folder.is_dir() else ()) - {path.name for path in known}
+    return [folder / name for name in names if _STEP.fullmatch(name) and (folder / name).is_dir()]
 
 
 def newest_first(folder: Path) -> list[Path]:

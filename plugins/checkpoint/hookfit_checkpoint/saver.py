@@ -188,17 +188,13 @@ class Saver:
         self, state: State, weights: Mapping[str, Any], left_out: Mapping[str, int], outcome: str
     ) -> bool:
         """Whether the weights are finite. If not, warn that they are not `outcome`."""
-        # Infinities are meant if a tensor starts with them, or if a mask is added in mid-run.
-        at_start = self._finite_at_start
-        faulty = [
-            name
-            for name in not_finite(weights, left_out)
-            if (
-                at_start[name]
-                if name in at_start
-                else not is_mask(state.model, name, weights[name])
-            )
-        ]
+
+        def is_meant(name: str) -> bool:
+            if name in self._finite_at_start:
+                return not self._finite_at_start[name]
+            return is_mask(state.model, name, weights[name])  # It was added in mid-run.
+
+        faulty = [name for name in not_finite(weights, left_out) if not is_meant(name)]
         if faulty:
             warnings.warn(
                 f"Step {state.step} is not {outcome}: {faulty[0]!r} holds NaN or infinity. What "

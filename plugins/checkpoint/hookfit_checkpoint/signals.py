@@ -81,7 +81,7 @@ class Signals:
         """
         if _SIGCHLD is None or _SIGCHLD in self._previous:
             return
-        handler = signal.getsignal(_SIGCHLD)
+        handler = _skip_ended_runs(signal.getsignal(_SIGCHLD), _SIGCHLD)
         if getattr(handler, "__module__", "").startswith("torch.") and in_main_thread():
             self._previous[_SIGCHLD] = handler
             signal.signal(_SIGCHLD, self._handle_child)
@@ -117,11 +117,7 @@ class Signals:
             raise RuntimeError(message)
 
     def _restore_handler(self, number: int) -> None:
-        earlier = self._previous.get(number, signal.SIG_DFL)
-        # The earlier handler may be that of another run, which has ended since. Skip those.
-        while isinstance(other := getattr(earlier, "__self__", None), Signals) and other._is_over:
-            earlier = other._previous[number]
-        signal.signal(number, earlier)
+        signal.signal(number, _skip_ended_runs(self._previous.get(number, signal.SIG_DFL), number))
 
     def _pass_on(self, number: int) -> None:
         self._restore_handler(number)
@@ -138,6 +134,13 @@ class Signals:
                 with suppress(OSError, ValueError, AttributeError):
                     stream.flush()
             signal.raise_signal(pending)
+
+
+def _skip_ended_runs(handler: Any, number: int) -> Any:
+    """`handler`, or if it belongs to a run that has ended, the one that it replaced."""
+    while isinstance(owner := getattr(handler, "__self__", None), Signals) and owner._is_over:
+        handler = owner._previous[number]
+    return handler
 
 
 def _is_waiting_for_worker(frame: FrameType | None) -> bool:

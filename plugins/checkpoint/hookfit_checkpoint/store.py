@@ -92,7 +92,7 @@ class Store:
             sync(temporary)
             # Checkpoints of another run, or from later steps than were resumed, must go: the
             # next resume would take one of them for this run's newest.
-            others = [path for path in folders.step_folders(self.folder) if path not in self.own]
+            others = folders.step_folders(self.folder, known=self.own)
             others += [path for path in same_step if not _has_no_user_files(path)]
             others += [path for path in best.files(self.run_dir) if self._is_foreign_best(path)]
             self._set_aside(sorted(others, reverse=True))
@@ -206,11 +206,15 @@ class Store:
             remove(aside)
 
     def _prune(self) -> None:
-        own = {path: manifest for path, manifest in self.own.items() if path.is_dir()}
+        own = self._own_on_disk()
         for path in own.keys() - self._to_keep(own):
             if _has_no_user_files(path):
                 self._delete(path, hidden_name(path, "pruned"))
-        self.own = {path: manifest for path, manifest in own.items() if path.is_dir()}
+        self.own = self._own_on_disk()
+
+    def _own_on_disk(self) -> dict[Path, Manifest]:
+        names = set(os.listdir(self.folder))  # One call: with keep=None there may be thousands.
+        return {path: manifest for path, manifest in self.own.items() if path.name in names}
 
     def _to_keep(self, own: Mapping[Path, Manifest]) -> set[Path]:
         latest_of_step = {own[path]["step"]: path for path in sorted(own, key=save_order)}

@@ -1,5 +1,6 @@
 """An error costs no finished step: in validation, in the data, in a worker or in a pipe."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -13,7 +14,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from hookfit import ResumeError, finish, hookimpl, init, train_step
+from hookfit import ResumeError, finish, hookimpl, init, train_epoch, train_step
 from hookfit_checkpoint import Checkpoint
 from reference import ROOT, assert_same_weights, make_batches, make_loader, make_model, timeless
 
@@ -101,10 +102,14 @@ def killing_a_worker(split, step):
     return on_batch_end
 
 
-def test_a_worker_that_dies_inside_a_step(train, saved_steps):
+@pytest.mark.parametrize("after_a_dropped_run", [False, True])
+def test_a_worker_that_dies_inside_a_step(train, saved_steps, after_a_dropped_run):
     def data():
         return make_loader(40, shuffle=True, num_workers=1)
 
+    if after_a_dropped_run:
+        train_epoch(init(make_model(), data(), plugins=["checkpoint"], progress=False))
+        gc.collect()
     with pytest.raises(RuntimeError, match=r"DataLoader worker .* is killed by signal") as caught:
         train(killing_a_worker("train", 4), data=data())
     assert saved_steps() == [4] and "Also" not in str(getattr(caught.value, "__notes__", ""))
