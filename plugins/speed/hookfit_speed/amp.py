@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from hookfit import (
+    HookfitWarning,
     NonFiniteLossError,
     Output,
     Record,
@@ -103,6 +104,13 @@ class AMP:
                 f"AMP cannot use {self.dtype} on {state.device}: {error} "
                 "Choose the other of 'bf16' and 'fp16', or leave AMP out."
             ) from error
+        if self.dtype is torch.bfloat16 and _emulates_bf16(state.device):
+            warnings.warn(
+                f"{state.device} has no bf16 hardware, so torch emulates bf16, which can be slower "
+                "than float32. Use AMP('fp16'), or leave AMP out.",
+                HookfitWarning,
+                stacklevel=2,
+            )
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
@@ -128,10 +136,11 @@ class AMP:
     # The outermost wrapper, so that every other hook sees unscaled gradients.
     @hookimpl(wrapper=True, tryfirst=True)
     def on_gradients(self, state: State) -> Generator[None, Any, Any]:
-        overflows = _unscale(state, self.scale)
+        overflowed = _unscale(state, self.scale)
         if state.world.size > 1:  # Under FSDP each process sees only its own shard.
-            overflows = state.world.sum(overflows)
-        self._clean = not overflows.item()
+            flag = torch.tensor([overflowed], dtype=torch.float64, device="cpu")
+            overflowed = bool(state.world.sum(flag))
+        self._clean = not overflowed
         if not self._clean:
             self._lower_scale(state)
             raise SkipStep
@@ -174,6 +183,17 @@ class AMP:
             self.scale, self._clean_steps = saved["scale"], saved["clean_steps"]
 
 
+def _emulates_bf16(device: torch.device) -> bool:
+    """Only a device whose module can tell emulation from hardware, such as CUDA's, says so."""
+    if device.type in ("cpu", "meta"):
+        return False
+    supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    if supported is None or "including_emulation" not in inspect.signature(supported).parameters:
+        return False
+    with torch.accelerator.device_index(device.index):  # The answer is for the current device.
+        return not supported(including_emulation=False)
+
+
 def _check_scalable(state: State) -> None:
     for optimizer in state.optimizers:
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
@@ -192,8 +212,11 @@ def _check_scalable(state: State) -> None:
 
 
 @torch.no_grad()
-def _unscale(state: State, scale: float) -> Tensor:
-    """Divide the gradients by `scale`. The result is above 0 if any of them is not finite."""
+def _unscale(state: State, scale: float) -> bool:
+    """Divide the gradients by `scale`, and return whether any of them is not finite.
+
+    The host waits for the answer once for each device, as it does with `GradScaler`.
+    """
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for parameter in state.parameters():
         gradient: Any = parameter.grad
@@ -205,14 +228,12 @@ def _unscale(state: State, scale: float) -> Tensor:
             if gradient.is_complex():
                 gradient = torch.view_as_real(gradient)
             groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
-    overflows = _scalar(0.0, state.device)
+    overflows = {device: _scalar(0.0, device) for device, _ in groups}
     for (device, _), gradients in groups.items():
-        found = overflows.to(device)
         torch._amp_foreach_non_finite_check_and_unscale_(
-            gradients, found, _scalar(1 / scale, device)
+            gradients, overflows[device], _scalar(1 / scale, device)
         )
-        overflows = found.to(state.device)
-    return overflows
+    return any(each.item() for each in overflows.values())
 
 
 def _scalar(value: float, device: torch.device) -> Tensor:

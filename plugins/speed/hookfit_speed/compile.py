@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hookfit import Output, State, UsageError, hookimpl
+from hookfit_speed.flags import check_flag
 
 _CUDA_GRAPH_HOOKS = ("run_forward", "run_backward")
 
@@ -24,12 +25,16 @@ class Compile:
     """
 
     def __init__(self, **options: Any) -> None:
-        known = [name for name in inspect.signature(torch.compile).parameters if name != "model"]
+        parameters = inspect.signature(torch.compile).parameters
+        known = [name for name in parameters if name != "model"]
         if unknown := [name for name in options if name not in known]:
             raise UsageError(
                 f"Compile got {unknown[0]}=, which torch.compile does not take. "
                 f"Its options are: {', '.join(known)}."
             )
+        for name, value in options.items():
+            if "bool" in str(parameters[name].annotation) and name != "options":
+                check_flag(name, value, owner="Compile")
         self.options = options
         if not _may_use_cuda_graphs(options):
             # Setting these hooks to None unregisters them, so that they cost no time.

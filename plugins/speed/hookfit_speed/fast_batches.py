@@ -17,7 +17,9 @@ from torch.utils.data import (
     default_collate,
 )
 
-from hookfit import State, hookimpl
+from hookfit import Batch, State, hookimpl, to_device
+from hookfit_speed.flags import check_flag
+from hookfit_speed.pinning import can_pin, pinned
 from hookfit_speed.wrapper import change_wrapped_data
 
 
@@ -35,11 +37,12 @@ class FastBatches:
     """
 
     def __init__(self, resident: bool = False) -> None:
+        check_flag("resident", resident, owner="FastBatches")
         self.resident = resident
 
     # Last, so that plugins that divide or rebuild the loader get a plain DataLoader.
     @hookimpl(trylast=True)
-    def transform_data(self, state: State, data: Iterable[Any]) -> Iterable[Any]:
+    def transform_data(self, state: State, data: Iterable[Batch]) -> Iterable[Batch]:
         def speed_up(loader: Any) -> Any:
             if type(loader) is not DataLoader or not is_in_memory(loader):
                 return loader
@@ -59,7 +62,7 @@ class FastLoader(DataLoader[Any]):
         # By id(tensor): the tensor, its version when it was copied, and the copy on the device.
         self._copies: dict[int, tuple[Tensor, int, Tensor]] = {}
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         # Look again in every epoch: a hook may have changed the tensors or a subset's indices.
         found = _loader_tensors(self)
         if found is None:
@@ -75,8 +78,8 @@ class FastLoader(DataLoader[Any]):
             # A DataLoader shuffles in iter() if it has workers, and otherwise in the first next().
             order = _order(batch_sampler.sampler) if self.num_workers else None
             batches = self._batches_in_order(columns, rows, order)
-        if self.pin_memory and torch.cuda.is_available():
-            return ([t.pin_memory() if t.is_cpu else t for t in batch] for batch in batches)
+        if self.pin_memory and can_pin(torch.accelerator.current_accelerator(True)):
+            return map(pinned, batches)
         return batches
 
     def _on_device(self, columns: list[Tensor]) -> list[Tensor]:
@@ -97,7 +100,7 @@ class FastLoader(DataLoader[Any]):
         batch_sampler: Any = self.batch_sampler
         size = batch_sampler.batch_size
         order = _order(batch_sampler.sampler) if order is None else order
-        order = (order if rows is None else rows[order]).to(columns[0].device)
+        order = to_device(order if rows is None else rows[order], columns[0].device)
         end = len(order) - len(order) % size * batch_sampler.drop_last
         for start in range(0, end, size):
             index = order[start : start + size]
@@ -112,7 +115,7 @@ class FastLoader(DataLoader[Any]):
             if index is None:
                 yield default_collate([self.dataset[each] for each in indices])
             else:
-                index = (index if rows is None else rows.index_select(0, index)).to(device)
+                index = to_device(index if rows is None else rows.index_select(0, index), device)
                 yield [column.index_select(0, index) for column in columns]
 
 

@@ -1,12 +1,11 @@
-"""Copying the next batch to the GPU while the GPU computes on the current one."""
+"""Copying the next batch to the accelerator while it computes on the current one."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -18,8 +17,9 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from hookfit import State, hookimpl, to_device
+from hookfit import Batch, State, hookimpl, to_device
 from hookfit_speed.fast_batches import FastLoader, is_in_memory
+from hookfit_speed.pinning import can_pin, pinned
 from hookfit_speed.wrapper import DataWrapper, change_wrapped_data
 
 # These samplers draw no random numbers after their first index.
@@ -35,10 +35,10 @@ _END = object()
 
 
 class Prefetch:
-    """Pin each batch and copy it to the GPU on a side stream, a step before it is needed.
+    """Pin each batch and copy it to the device on a side stream, a step before it is needed.
 
     Some data is only pinned, because reading it early could change the run: for example, a dataset
-    that draws random numbers in this process. On any device but CUDA the plugin does nothing.
+    that draws random numbers in this process. On the CPU and on MPS the plugin does nothing.
 
     Example:
         fit(model, DataLoader(images, 256, num_workers=8), device="cuda", plugins=[Prefetch()])
@@ -46,25 +46,33 @@ class Prefetch:
 
     # Last, so that plugins that divide or rebuild the loader get a plain DataLoader.
     @hookimpl(trylast=True)
-    def transform_data(self, state: State, data: Iterable[Any]) -> Iterable[Any] | None:
-        if state.device.type != "cuda":
+    def transform_data(self, state: State, data: Iterable[Batch]) -> Iterable[Batch] | None:
+        if not can_pin(state.device):
             return None
         return change_wrapped_data(data, partial(prefetched, device=state.device))
 
 
-def prefetched(data: Iterable[Any], device: torch.device) -> DataWrapper:
-    pin = _pinned if device.type == "cuda" else lambda batch: batch
+def prefetched(data: Iterable[Batch], device: torch.device) -> DataWrapper:
+    pin = pinned if can_pin(device) else lambda batch: batch
     if not _may_read_ahead(data):
         return DataWrapper(data, partial(map, pin))
     # One stream serves all epochs, because the allocator keeps a memory pool for each stream.
-    stream = torch.get_device_module(device).Stream(device)
+    stream = _streams(device).Stream(device)
     return DataWrapper(data, lambda batches: _read_ahead(map(pin, batches), device, stream))
 
 
-def _read_ahead(batches: Iterator[Any], device: torch.device, side: Any) -> Iterator[Any]:
-    streams = torch.get_device_module(device)
+def _streams(device: torch.device) -> ModuleType:
+    """The device's own module. For one without streams, `torch.cpu`, whose streams do nothing."""
+    module: ModuleType = torch.get_device_module(device)
+    return module if hasattr(module, "Stream") else torch.cpu
 
-    def start_copy() -> Any:
+
+def _read_ahead(
+    batches: Iterator[Batch], device: torch.device, side: torch.Stream
+) -> Iterator[Batch]:
+    streams = _streams(device)
+
+    def start_copy() -> Batch:
         batch = next(batches, _END)
         # The copy may reuse the memory of earlier batches, so it waits for the work on them.
         side.wait_stream(streams.current_stream(device))
@@ -97,10 +105,3 @@ def _may_read_ahead(data: Any) -> bool:
     if type(sampler) is RandomSampler:
         return sampler.generator is None  # It draws from a given generator as the epoch ends.
     return type(sampler) in _DRAW_AT_THE_START
-
-
-def _pinned(batch: Any) -> Any:
-    def pin(tensor: Tensor) -> Tensor:
-        return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
-
-    return tree_map_only(Tensor, pin, batch)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hookfit import Hooks, State, hookimpl
+from hookfit import Batch, Hooks, State, hookimpl
 from hookfit_speed.wrapper import DataWrapper
 
 _STAGES = ("data", "forward", "backward", "optimizer", "validation")
@@ -49,7 +49,7 @@ class Profile:
 
     # Last, so that the time in other plugins' data wrappers counts as data.
     @hookimpl(trylast=True)
-    def transform_data(self, state: State, data: Iterable[Any]) -> Iterable[Any] | None:
+    def transform_data(self, state: State, data: Iterable[Batch]) -> Iterable[Batch] | None:
         return _TimedData(data, self._clock) if state.training else None
 
     # First, so that other plugins' on_fit_start hooks are timed.
@@ -130,17 +130,17 @@ class _Clock:
 
 
 class _TimedData(DataWrapper):
-    def __init__(self, data: Iterable[Any], clock: _Clock) -> None:
+    def __init__(self, data: Iterable[Batch], clock: _Clock) -> None:
         super().__init__(
             data, lambda batches: _until_end(partial(clock.call, "data", next, batches, _END))
         )
         self._clock = clock
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         return self._clock.call("data", super().__iter__)  # type: ignore[no-any-return]
 
 
-def _until_end(take: Callable[[], Any]) -> Iterator[Any]:
+def _until_end(take: Callable[[], Batch]) -> Iterator[Batch]:
     # iter(take, _END) would compare each batch with ==, which arrays answer element by element.
     while (batch := take()) is not _END:
         yield batch

@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from hookfit import Batch
+
 
 class DataWrapper:
     """Passes each iterator of `data` through `change`, and keeps its length and saved state."""
 
     def __init__(
-        self, data: Iterable[Any], change: Callable[[Iterator[Any]], Iterator[Any]]
+        self, data: Iterable[Batch], change: Callable[[Iterator[Batch]], Iterator[Batch]]
     ) -> None:
         self.dataset = data  # The engine follows this attribute to find set_epoch and workers.
         self._change = change
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         # Not a generator: a loader must draw its seed now, and not with its first batch.
         return self._change(iter(self.dataset))
 
@@ -27,8 +29,8 @@ class DataWrapper:
 
 
 def change_wrapped_data(
-    data: Iterable[Any], change: Callable[[Any], Iterable[Any]]
-) -> Iterable[Any]:
+    data: Iterable[Batch], change: Callable[[Iterable[Batch]], Iterable[Batch]]
+) -> Iterable[Batch]:
     """Apply `change` to the data inside any DataWrappers, so plugin order does not matter."""
     if not isinstance(data, DataWrapper):
         return change(data)

@@ -68,6 +68,9 @@ def test_options_reach_the_compiler_after_other_plugins_wrapped_the_model():
 def test_bad_options():
     with pytest.raises(UsageError, match=r"got mod=.*mode"):
         Compile(mod="default")
+    for flag in ("fullgraph", "dynamic", "disable"):
+        with pytest.raises(UsageError, match=f"{flag}='false'. is text"):
+            Compile(**{flag: "false"})
     for options in ({"backend": "inducter"}, {"mode": "quick"}):
         with pytest.raises(UsageError, match="refuses the options"):
             fit(make_model(), make_loader(), plugins=[Compile(**options)])

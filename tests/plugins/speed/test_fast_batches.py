@@ -14,7 +14,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from hookfit import evaluate, fit, hookimpl, predict, snapshot
+from hookfit import UsageError, evaluate, fit, hookimpl, predict, snapshot
 from hookfit_speed import FastBatches
 from reference import (
     StopAt,
@@ -166,6 +166,11 @@ class OwnLoader(DataLoader):
 )
 def test_what_cannot_be_proved_equivalent_passes_through(data):
     assert transformed(data) is data
+
+
+def test_resident_given_as_text_is_refused():
+    with pytest.raises(UsageError, match=r"resident='false'. is text"):
+        FastBatches(resident="false")
 
 
 def test_an_index_out_of_range_fails_as_in_the_loader():
