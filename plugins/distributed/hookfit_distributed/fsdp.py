@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,6 +51,10 @@ class FSDP(Parallel):
                     f"FSDP has no option {unknown[0]!r}. It takes blocks, shard, timeout_s, and "
                     f"those of fully_shard: {', '.join(known)}."
                 )
+        if isinstance(flag := options.get("reshard_after_forward"), str):
+            raise UsageError(
+                f"FSDP(reshard_after_forward={flag!r}) is text. Pass True or False, without quotes."
+            )
 
     def _prepare_model(self, state: State, model: nn.Module, session: Session) -> None:
         fsdp = _torch_fsdp()
@@ -64,6 +69,11 @@ class FSDP(Parallel):
             # Calling this method runs FSDP's hooks for the root, without the model's forward.
             root._hookfit_call = lambda work: work()
             fsdp.register_fsdp_forward_method(root, "_hookfit_call")
+        if any(
+            is_sharded(p) and p.device.type != p.device_mesh.device_type for p in root.parameters()
+        ):
+            _keep_shards_on_cpu(root)
+            state.add_cleanup(partial(_allow_moving, root))
         state.add_cleanup(root.reshard)
         state.add_cleanup(lambda: root.set_requires_gradient_sync(True))
 
@@ -153,6 +163,21 @@ def _allow_thawing(root: Any) -> None:
     finally:
         for parameter in frozen:
             parameter.requires_grad_(False)
+
+
+def _keep_shards_on_cpu(root: Any) -> None:
+    """For CPU offload: make `.to()` skip the shards, as the engine moves the model next."""
+
+    def apply(move: Callable[[Tensor], Tensor], recurse: bool = True) -> object:
+        return type(root)._apply(
+            root, lambda each: each if is_sharded(each) else move(each), recurse
+        )
+
+    root._apply = apply
+
+
+def _allow_moving(root: nn.Module) -> None:
+    vars(root).pop("_apply", None)
 
 
 def _torch_fsdp() -> Any:

@@ -154,31 +154,32 @@ def is_one_of_several() -> bool:
     return True
 
 
-def _accelerator() -> tuple[str, str] | None:
-    """The accelerator's type and its distributed backend. None if there is only gloo."""
+def _backends() -> str:
+    """gloo for the CPU, and the backend that torch has for the accelerator, such as NCCL."""
     device = torch.accelerator.current_accelerator(True)
     backend = device and dist.Backend.default_device_backend_map.get(device.type)
     if device and backend and backend != "gloo" and dist.is_backend_available(backend):
-        return device.type, backend
-    return None
+        return f"cpu:gloo,{device.type}:{backend}"
+    return "gloo"
 
 
 def _local_device() -> torch.device | None:
-    if (found := _accelerator()) is None:
+    if (device := torch.accelerator.current_accelerator(True)) is None:
         return None
     if "LOCAL_RANK" not in os.environ:
-        return torch.device(found[0], torch.accelerator.current_device_index())
+        return torch.device(device.type, torch.accelerator.current_device_index())
     # The modulo is for job schedulers that let each process see only its own device.
-    return torch.device(found[0], int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+    index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
+    return torch.device(device.type, index)
 
 
 def _open(timeout: timedelta) -> None:
     global _opened
     store, rank, size = _store()
-    prefix, found = _fresh_prefix(store, rank, size, timeout), _accelerator()
+    prefix = _fresh_prefix(store, rank, size, timeout)
     excepthook = sys.excepthook
     dist.init_process_group(
-        "gloo" if found is None else "cpu:gloo,{}:{}".format(*found),
+        _backends(),
         store=dist.PrefixStore(prefix, store),  # type: ignore[attr-defined]
         rank=rank,
         world_size=size,

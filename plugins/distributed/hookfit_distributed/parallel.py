@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookfit import State, UsageError, World, hookimpl
+from hookfit import Batch, State, UsageError, World, hookimpl
 from hookfit.toolkit import check_number
 from hookfit_distributed import randomness
 from hookfit_distributed.checksum import checksum
@@ -117,7 +117,7 @@ class Parallel:
 
     # First, so that it gets the DataLoader itself, and not another plugin's wrapper.
     @hookimpl(tryfirst=True)
-    def transform_data(self, state: State, data: Iterable[Any]) -> Iterable[Any] | None:
+    def transform_data(self, state: State, data: Iterable[Batch]) -> Iterable[Batch] | None:
         if session := self._session(state):
             return session.sharding.share_of(state, data, self.shard.get(state.split))
         return None

@@ -65,7 +65,7 @@ def compare_loaders(state: State, loader: DataLoader[Any], expect_same: bool) ->
     readable = all(world.gather(indices is not None))
     if readable and differs(world, checksum(indices)) and _has_own_indices(world, loader):
         return Finding.DIFFERENT
-    if expect_same and not differs(world, _held_values(loader.dataset)):
+    if expect_same and not _hold_different_values(world, loader.dataset):
         return Finding.SAME
 
     chosen = world.gather(None if world.rank else _choose(loader, indices))[0]
@@ -73,7 +73,11 @@ def compare_loaders(state: State, loader: DataLoader[Any], expect_same: bool) ->
     # A real fault in the dataset comes up again in training, with its own traceback.
     with suppress(Exception), preserve_rng(state.device):
         loads = _load_as_the_loader_would(loader, chosen)
-    return _judge(world.gather(loads))
+    finding = _judge(world.gather(loads))
+    undecided = finding not in (Finding.SAME, Finding.DIFFERENT)
+    if undecided and _hold_different_values(world, loader.dataset):
+        return Finding.DIFFERENT
+    return finding
 
 
 @contextmanager
@@ -101,8 +105,8 @@ def _has_own_indices(world: World, loader: DataLoader[Any]) -> bool:
     return all(first == second for first, second in sums) and any(each != sums[0] for each in sums)
 
 
-def _held_values(dataset: object) -> int:
-    """A checksum of some rows of the lists and tensors that a dataset holds."""
+def _hold_different_values(world: World, dataset: object) -> bool:
+    """Compare some rows of the lists and tensors in the dataset, such as a Subset's indices."""
 
     def some_rows(value: object) -> object:
         if isinstance(value, (list, tuple, range)):
@@ -113,7 +117,8 @@ def _held_values(dataset: object) -> int:
 
     held = ((part, *getattr(part, "__dict__", {}).values()) for part in data_parts(dataset))
     kinds = (list, tuple, range, Tensor)
-    return checksum([some_rows(each) for each in chain(*held) if isinstance(each, kinds)])
+    rows = [some_rows(each) for each in chain(*held) if isinstance(each, kinds)]
+    return differs(world, checksum(rows))
 
 
 def _choose(loader: DataLoader[Any], indices: Sequence[Any] | None) -> list[Any]:

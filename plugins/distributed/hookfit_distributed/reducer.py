@@ -54,7 +54,7 @@ class Reducer:
 
     def unreached(self) -> list[Tensor]:
         """The parameters that the running backward pass will not reach. Call it from a hook."""
-        reaches = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+        reaches = torch._C._will_engine_execute_node
         return [
             p for p, node in zip(self._parameters, self._nodes, strict=True) if not reaches(node)
         ]

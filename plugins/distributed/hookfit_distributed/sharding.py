@@ -3,9 +3,9 @@
 import copy
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch.utils.data import (
     BatchSampler,
@@ -40,14 +40,14 @@ class Sharding:
         self._said: set[str] = set()
         self._steps = 0
 
-    def share_of(self, state: State, data: Any, shard: bool | None) -> Any:
+    def share_of(self, state: State, data: Iterable[Any], shard: bool | None) -> Iterable[Any]:
         """This process's batches. `shard` is the plugin's argument for this split."""
         world, self._print = state.world, state.print
         if _has_distributed_sampler(data, world.size):
             if state.split != "predict":
                 return _with_sampler(data, Unpadded(_sampler(data)), world.rank)
             # Predictions must come back in the dataset's order, so whole batches are dealt out.
-            data = _with_sampler(data, SequentialSampler(data.dataset), rank=0)
+            data = _with_sampler(data, SequentialSampler(data.dataset), rank=0)  # type: ignore[arg-type]
         elif shard is False:
             return data
         if self._is_divided(state, data, shard):
@@ -71,8 +71,8 @@ class Sharding:
         """Whether the data is known to be divided before its first epoch starts."""
         world, name = state.world, _name(state)
         declaring = [] if shard else _parts_that_declare_a_share(data, world.size)
-        # A stream cannot be read without using it up. A sampler may draw its share at random from
-        # all samples, so that comparing it would show nothing.
+        # Only a map-style dataset's claim is checked. Reading a stream would use it up, and a
+        # sampler may draw its share at random from all samples, so comparing it shows nothing.
         of_dataset = set(map(id, data_parts(data.dataset))) if _is_indexed(data) else set()
         if not of_dataset.issuperset(map(id, declaring)):
             return True
@@ -81,8 +81,10 @@ class Sharding:
             finding = Finding.DIFFERENT
         elif _is_indexed(data):
             finding = compare_loaders(state, data, expect_same=bool(shard))
+        elif _is_map_style(data) and compare_loaders(state, data, bool(shard)) is Finding.DIFFERENT:
+            finding = Finding.DIFFERENT  # A loader with its own __iter__.
         else:
-            finding = Finding.SAME
+            finding = Finding.SAME  # So far. A StreamCheck compares its batches as they are read.
 
         if finding is Finding.DIFFERENT and shard:
             raise UsageError(
@@ -142,19 +144,23 @@ def _name(state: State) -> str:
     return name + (f"{{{state.val_set!r}: ...}}" if state.val_set else "")
 
 
-def _is_indexed(data: Any) -> bool:
+def _is_map_style(data: object) -> TypeGuard[DataLoader[Any]]:
+    return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
+
+
+def _is_indexed(data: object) -> TypeGuard[DataLoader[Any]]:
     """Whether `data` is a loader that loads exactly the indices that its sampler yields."""
-    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+    if not _is_map_style(data):
         return False
     iterate = type(data).__iter__
     return iterate is DataLoader.__iter__ or iterate.__module__.startswith("torchdata.")
 
 
-def _sampler(loader: Any) -> Any:
+def _sampler(loader: DataLoader[Any]) -> Any:
     return getattr(loader.batch_sampler, "sampler", loader.sampler)
 
 
-def _has_distributed_sampler(data: Any, size: int) -> bool:
+def _has_distributed_sampler(data: object, size: int) -> TypeGuard[DataLoader[Any]]:
     return (
         _is_indexed(data)
         and type(data).__iter__ is DataLoader.__iter__
@@ -183,14 +189,14 @@ def _outline(data: object) -> object:
     return length(data)
 
 
-def _with_sampler(loader: Any, sampler: Any, rank: int) -> Any:
-    batches = loader.batch_sampler
+def _with_sampler(loader: DataLoader[Any], sampler: Any, rank: int) -> DataLoader[Any]:
+    batches: Any = loader.batch_sampler
     if batches is not None:
         batches = BatchSampler(sampler, batches.batch_size, batches.drop_last)
     return _copy_loader(loader, rank, sampler=sampler, batch_sampler=batches)
 
 
-def _copy_loader(loader: Any, rank: int, **parts: Any) -> Any:
+def _copy_loader(loader: DataLoader[Any], rank: int, **parts: object) -> DataLoader[Any]:
     """A copy of `loader` with other parts.
 
     A DataLoader refuses a new sampler once it is built, and a subclass's constructor may take any

@@ -144,3 +144,5 @@ def test_bad_options_are_named():
         FSDP("layers")
     with pytest.raises(UsageError, match=r"no option 'policy'.*mp_policy"):
         FSDP(policy=None)
+    with pytest.raises(UsageError, match="reshard_after_forward='false'"):
+        FSDP(reshard_after_forward="false")

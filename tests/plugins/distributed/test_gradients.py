@@ -1,5 +1,8 @@
 """Whatever a run trains stays equal in all processes, and equal to one process's."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +18,7 @@ from plugins.distributed.ranks import (
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
 from hookfit import finish, hookimpl, init, train_step
 from hookfit_distributed import DDP
@@ -290,3 +294,31 @@ def test_a_plugin_that_makes_one_backward_pass_for_each_part():
         assert state.model.spare.weight.grad is None
 
     compare(lambda: (Parts(), [run_backward], {"optimizer": adamw}))
+
+
+@on_ranks(2)
+def test_a_dropped_fit_is_freed_without_the_cycle_collector():
+    class Stream:
+        def __init__(self, x):
+            self.x = x
+
+        def __iter__(self):
+            return ((part, torch.zeros(len(part)).long()) for part in self.x.split(2))
+
+    plugin = DDP()
+
+    def run(make_data):
+        model, x = Parts(), torch.arange(96.0).view(16, 6)
+        state = quiet_fit(model, make_data(x), plugin, val=make_data(x), steps=6)
+        weight = model.head.weight
+        return list(map(weakref.ref, (weight, state.optimizers[0].state[weight]["exp_avg"], x)))
+
+    run(Stream)  # First imports leave garbage of their own.
+    gc.collect()
+    gc.disable()
+    for make_data in (
+        Stream,
+        lambda x: Stream(x.add_(rank())),
+        lambda x: DataLoader(TensorDataset(x, torch.zeros(16).long()), 2, shuffle=True),
+    ):
+        assert [each() is None for each in run(make_data)] == [True] * 3

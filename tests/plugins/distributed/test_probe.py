@@ -10,7 +10,14 @@ import pytest
 import torch
 from plugins.distributed.ranks import on_ranks, quiet_fit, rank
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, random_split
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    random_split,
+)
 
 from hookfit import HookfitWarning, UsageError, evaluate, hookimpl
 from hookfit_distributed import DDP
@@ -202,6 +209,19 @@ def test_shard_true_allows_noise_that_depends_on_the_rank_but_not_another_split(
     split, _ = random_split(Items(range(24)), [20, 4], torch.Generator().manual_seed(rank()))
     with pytest.raises(UsageError, match="shard=True, but data= differs"):
         trained_on(DataLoader(split, 3), DDP(shard=True))
+
+
+class OwnLoader(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+@on_ranks(2)
+def test_a_subset_is_a_share_also_in_any_loader_and_with_unseeded_noise():
+    mine = range(24)[rank() :: 2]
+    assert_each_once(OwnLoader(Subset(Items(range(24)), mine), 3))
+    assert_each_once(OwnLoader(Items(range(24)), 3))
+    assert_each_once(DataLoader(Subset(Items(range(24), unseeded_flip, lambda *_: 0), mine), 3))
 
 
 class Stream(IterableDataset):
