@@ -40,6 +40,10 @@ class Reducer:
         self._parameters = parameters
         self._sparse = {id(p) for p, each in zip(parameters, sparse, strict=True) if each}
         self._nodes = [get_gradient_edge(p).node for p in parameters]
+        # Release 0.1.0 had one more element in a bucket. With three or more processes, a bucket's
+        # length decides the order of the additions, so this keeps the results of its runs.
+        self._padding = parameters[0].new_zeros(1).requires_grad_()
+        parameters, sparse = [*parameters, self._padding], [*sparse, False]
         sizes = _DEFAULT_BUCKET_BYTES if bucket_mb is None else [int(bucket_mb * _MIB)]
         buckets, limits = dist._compute_bucket_assignment_by_size(parameters, sizes, sparse)  # type: ignore[attr-defined]
         # Reversed, because the last layers get their gradients first.
@@ -61,8 +65,8 @@ class Reducer:
 
     def add_zeros(self, parameters: Sequence[Tensor]) -> None:
         """Add zeros to these parameters' gradients, so that the reducer stops waiting for them."""
-        if parameters:
-            torch.autograd.backward(parameters, [self._zeros(p) for p in parameters])
+        parameters = [*parameters, self._padding]
+        torch.autograd.backward(parameters, [self._zeros(p) for p in parameters])
 
     def _zeros(self, parameter: Tensor) -> Tensor:
         if id(parameter) not in self._sparse:

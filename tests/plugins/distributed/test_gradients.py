@@ -282,7 +282,8 @@ def test_buckets_are_sent_during_backward_although_the_last_layer_is_unused():
     finish(state)
     names = [each.name for each in sorted(profile.events(), key=lambda e: e.time_range.start)]
     assert "c10d::allreduce_" in names[: names.index("aten::erfinv")]
-    assert names.count("c10d::allreduce_") == len(list(state.model.parameters()))
+    # One bucket for each parameter, and one for the reducer's padding.
+    assert names.count("c10d::allreduce_") == len(list(state.model.parameters())) + 1
 
 
 @on_ranks(2)
