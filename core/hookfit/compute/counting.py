@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hookfit.compute.labels import Labels
 from hookfit.compute.losses import IGNORED, LossTraits
 from hookfit.tensors.trees import leaves
 from hookfit.values.errors import HookfitWarning, UsageError
@@ -35,10 +36,16 @@ class BatchCounter:
     """
 
     def __init__(
-        self, traits: LossTraits, weight: WeightFunction | None, own_forward: bool, predicting: bool
+        self,
+        traits: LossTraits,
+        labels: Labels,
+        weight: WeightFunction | None,
+        own_forward: bool,
+        predicting: bool,
     ) -> None:
         self._traits, self._weight, self._own_forward = traits, weight, own_forward
-        self._predicting = predicting
+        self._labels, self._predicting = labels, predicting
+        self.counts_samples = False  # Whether a weight has been guessed from samples alone.
         self._to_inspect = _INSPECTED_BATCHES
         self._counts_labels = (
             traits.cross_entropy
@@ -69,20 +76,26 @@ class BatchCounter:
         if self._weight is not None:
             weight = _checked_weight(self._weight(batch))
             return Size(samples, weight, weight)
-        if target is None or traits.transcribes:
-            return Size(samples, samples, samples)
+        if target is None:
+            return self._by_samples(samples)
 
         known = not self._own_forward and (mapping or traits.cross_entropy)
         if self._to_inspect and target.is_cpu:
             self._to_inspect -= 1
             self._inspect(target, known, by_default=known and traits.is_default and not mapping)
         if not known or (mapping and target.is_floating_point()):
-            return Size(samples, samples, samples)
+            return self._by_samples(samples)
         if target.is_floating_point():  # Class probabilities: a mean over all but dimension 1.
             items = samples * target.shape[2:].numel()
             return Size(samples, items, items)
-        shifted = mapping and traits.shifts(target)
-        return Size(samples, *self._count(target[..., 1:] if shifted else target))
+        counted = self._labels.counted(target) if mapping else target
+        if counted is None:
+            return Size(samples, samples, samples)
+        return Size(samples, *self._count(counted.long()))
+
+    def _by_samples(self, samples: int) -> Size:
+        self.counts_samples = True
+        return Size(samples, samples, samples)
 
     def _count(self, target: Tensor) -> tuple[Number, Number]:
         traits = self._traits
@@ -165,7 +178,7 @@ def count_samples(batch: Batch, *, warn: bool) -> int:
         if not isinstance(batch, Mapping) and not isinstance(inner, (tuple, list)):
             return len(batch)
         batch = inner
-    if warn:
+    if warn and batch is not None:
         warnings.warn(
             "A batch holds no tensor or list to count its samples by, so each batch weighs the "
             "same. If they differ in size, pass weight=lambda batch: <its number of items>.",

@@ -1,4 +1,4 @@
-"""What can be known of a loss function, and of a Hugging Face model's own loss."""
+"""What can be known of a loss function before it has run."""
 
 import functools
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _THRESHOLDS: dict[object, float] = {
 class LossTraits:
     """Reads torch's losses, as functions, modules or partials. `None` is the default loss."""
 
-    def __init__(self, loss: object, model: nn.Module) -> None:
+    def __init__(self, loss: object) -> None:
         self.is_default = loss is None
         function = F.cross_entropy if loss is None else loss
         self.option: Callable[[str, object], Any] = functools.partial(getattr, loss)
@@ -33,25 +33,8 @@ class LossTraits:
             return isinstance(function, kind) if isinstance(kind, type) else function is kind
 
         self.cross_entropy = any(map(is_a, _CROSS_ENTROPIES))
+        self.is_given_cross_entropy = self.cross_entropy and loss is not None
         self.threshold = next((value for kind, value in _THRESHOLDS.items() if is_a(kind)), None)
         ignored = self.option("ignore_index", None)
         self.ignore_index = ignored if isinstance(ignored, int) else IGNORED
         self.reduction = self.option("reduction", "mean")
-
-        parts = list(model.modules())
-        configs = [getattr(part, "config", None) for part in parts]
-        self.encoder_decoder = any(getattr(each, "is_encoder_decoder", False) for each in configs)
-        # A decoder taken from an encoder-decoder, as BartForCausalLM is, wants its labels shifted.
-        halved = any(hasattr(each, "decoder_layers") for each in configs)
-        self._shifts = not (self.encoder_decoder or halved) and any(map(_generates_text, parts))
-        self.transcribes = any(type(part).__name__.endswith("ForCTC") for part in parts)
-
-    def shifts(self, labels: object) -> bool:
-        """Whether each position is scored against the next one's label."""
-        return self._shifts and getattr(labels, "ndim", 0) > 1
-
-
-def _generates_text(module: nn.Module) -> bool:
-    if type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")):
-        return True
-    return bool(getattr(type(module), "can_generate", lambda: False)())

@@ -5,15 +5,24 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hookfit.compute.counting import BatchCounter
+from hookfit.compute.labels import Labels
 from hookfit.compute.losses import LossTraits
+from hookfit.tensors import rng
+from hookfit.tensors.buffers import buffers_kept, with_buffers
+from hookfit.tensors.traces import generators_in
 from hookfit.tensors.trees import leaves, map_tensors
+from hookfit.tensors.weights import uncompiled
 from hookfit.values.errors import UsageError
 from hookfit.values.output import Output
 from hookfit.values.types import Batch, LossFunction, Number, Tree, WeightFunction
+
+# Class codes often have these types, and torch's cross-entropy refuses them.
+_SMALL_INTEGERS = frozenset((torch.int8, torch.int16, torch.int32))
 
 
 class Objective:
@@ -40,10 +49,21 @@ class Objective:
         self.named_modules = {k: v for k, v in self.given.items() if isinstance(v, nn.Module)}
         self.modules = list(self.named_modules.values())
         self.loss = None if forward is not None else F.cross_entropy if loss is None else loss
-        self.traits = traits = LossTraits(loss, model)
-        self.counter = BatchCounter(traits, weight, self.has_own_forward, predicting)
+        self.has_own_weights = weight is not None
+        self.traits = traits = LossTraits(loss)
+        self.labels = Labels(model, traits.ignore_index)
+        self.counter = BatchCounter(traits, self.labels, weight, self.has_own_forward, predicting)
+        self.must_probe = loss is not None and not self.labels.encoder_decoder
+        self.lacks_labels = False  # Whether the model has given a loss for a batch without labels.
         self._reduction: Literal["mean", "sum"] = "sum" if traits.reduction == "sum" else "mean"
         self._class_dim = 1 if traits.cross_entropy else None
+        # Whether a batch in which every target is ignored gives gradients of 0, and not NaN.
+        self.ignores_safely = (
+            traits.cross_entropy
+            and not (self.has_own_forward or self.has_own_weights)
+            and traits.option("weight", None) is None
+            and not traits.option("label_smoothing", 0)
+        )
         self._gives_scalar = traits.cross_entropy and traits.reduction != "none"
 
     @property
@@ -69,7 +89,7 @@ class Objective:
             inputs, target = batch if len(batch) == 2 else (batch[0], None)
         elif isinstance(batch, Mapping):
             return self._read_mapping(model, batch)
-        elif isinstance(batch, Tensor):
+        elif isinstance(batch, Tensor) or (self._predicting and batch is not None):
             inputs, target = batch, None
         else:
             raise unreadable(batch)
@@ -84,13 +104,17 @@ class Objective:
             prediction = getattr(prediction, "logits", prediction)
         if target is None or self._predicting:
             return Output(None, prediction, target)
+        if self._class_dim and getattr(target, "dtype", None) in _SMALL_INTEGERS:
+            target = target.long()
         loss = self.loss(prediction, target)  # type: ignore[misc]
         output = Output(loss, prediction, target, None, self._reduction, self._class_dim)
         return output if self._gives_scalar else reduced(output)
 
     def _read_mapping(self, model: nn.Module, batch: Mapping[str, Tree]) -> Output:
-        target, inputs = batch.get("labels"), batch
-        if self._own_loss is not None and not self.traits.encoder_decoder:
+        target: Tree = batch.get("labels")
+        self.ignores_safely = False  # The loss may be the model's own.
+        inputs = batch
+        if self._own_loss is not None and not self.labels.encoder_decoder:
             inputs = {key: value for key, value in batch.items() if key != "labels"}
         try:
             result = model(**inputs)
@@ -98,25 +122,54 @@ class Objective:
             if _accepts(model, inputs):
                 raise
             raise unreadable(batch) from error
-        read = result.get if isinstance(result, Mapping) else functools.partial(getattr, result)
-        loss, prediction = read("loss", None), read("logits", result)
+        loss, prediction = _loss_and_logits(result)
         if self._predicting:
             if prediction is result and hasattr(
                 result, "to_tuple"
             ):  # Leave out its loss and cache.
                 prediction = {key: value for key, value in result.items() if _is_batched(value)}
             return Output(None, prediction, target)
-        if self.traits.shifts(target):
-            prediction, target = prediction[..., :-1, :], target[..., 1:]  # type: ignore[index]
+        self.lacks_labels = loss is not None and target is None
+        if self.labels.can_observe(target):
+            self.labels.observe(loss, prediction, target)
+        prediction, target = self.labels.paired(prediction, target)
         # Logits of four dimensions are images, whose classes come first.
         class_dim = -1 if prediction is not result and getattr(prediction, "ndim", 4) < 4 else None
         if self._own_loss is None or target is None:
             return reduced(Output(loss, prediction, target, class_dim=class_dim))
+        if prediction is None:
+            raise UsageError("loss= needs logits, but the model returned none. Leave loss= out.")
         if self.traits.cross_entropy and prediction.shape[:-1] == target.shape:
             loss = self._own_loss(prediction.flatten(0, -2), target.flatten())
         else:
             loss = self._own_loss(prediction, target)
         return reduced(Output(loss, prediction, target, None, self._reduction, class_dim))
+
+    def probe(self, model: nn.Module, batch: Batch) -> None:
+        """With `loss=`, the model gets no labels. Give it them once, to see if it shifts them."""
+        labels: Tree = batch.get("labels") if isinstance(batch, Mapping) else None
+        self.must_probe = False
+        if not self.labels.can_observe(labels):
+            return
+        others = (each for key, each in batch.items() if key != "labels")
+        per_position = any(
+            getattr(each, "shape", ())[: labels.ndim] == labels.shape for each in others
+        )
+        if not per_position or not _accepts(uncompiled(model), batch):
+            return
+        generators = generators_in({"model": model}, skip=[])
+        devices = rng.devices_of(labels.device, [model])
+        with torch.no_grad(), rng.forked(devices, generators), buffers_kept(with_buffers([model])):
+            try:
+                loss, logits = _loss_and_logits(uncompiled(model)(**batch))
+            except (TypeError, ValueError, RuntimeError, IndexError):
+                return  # These labels suit only the caller's loss.
+            self.labels.observe(loss, logits, labels)
+
+
+def _loss_and_logits(result: Tree) -> tuple[Tree, Tree]:
+    read = result.get if isinstance(result, Mapping) else functools.partial(getattr, result)
+    return read("loss", None), read("logits", result)
 
 
 def _accepts(model: nn.Module, inputs: Mapping[str, Tree]) -> bool:
@@ -172,6 +225,12 @@ def detached(output: Output, weight: Number) -> Output:
 
 def unreadable(batch: Batch) -> UsageError:
     """The error for a batch that gives no loss."""
+    if batch is None:
+        return UsageError(
+            "A batch is None, as from a collate function that found it unusable. To leave it out, "
+            "wrap the loader in one that skips None; or, in training, raise hookfit.SkipStep from "
+            "a transform_batch hook."
+        )
     found, unpack = f"a {type(batch).__name__}", "x, y = ...  # from batch"
     if isinstance(batch, (tuple, list)):
         found += f" of length {len(batch)}"

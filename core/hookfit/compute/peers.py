@@ -77,9 +77,11 @@ class Lockstep:
     def share(self, window: Window, spare: Sequence[Batch]) -> Window:
         world = self._world
         spare = window.batches or spare
-        counts = [float(window.real * (rank == world.rank)) for rank in range(world.size)]
-        totals = self._sum([*counts, not spare, window.samples, float(window.weight)])
-        *counts, without_spare, samples, window.weight = totals
+        mine = [float(rank == world.rank) for rank in range(world.size)]
+        by_rank = [each * count for count in (window.real, window.fetched) for each in mine]
+        totals = self._sum([*by_rank, not spare, window.samples, float(window.weight)])
+        *by_rank, without_spare, samples, window.weight = totals
+        counts, window.fetched = by_rank[: world.size], int(max(by_rank[world.size :]))
         window.samples, window.processes = int(samples), world.size
         window.sizes = [Size(n, float(weight), float(scored)) for n, weight, scored in window.sizes]
         if without_spare and any(counts):  # A process that never had a batch borrows one.

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from hookfit.compute.optimizers import hyperparameters, load_optimizer
 from hookfit.compute.stepping import gradient_clearer, needs_closure, stepper
+from hookfit.tensors.modes import HasModes
 from hookfit.values.types import StateDict
 
 
@@ -28,6 +30,25 @@ class Updater:
         self._steppers = [None if needs_closure(each) else stepper(each) for each in optimizers]
         self.needs_closure = hooked or None in self._steppers
         self.first_hyperparameters = hyperparameters(optimizers)
+        self.with_modes = [cast(HasModes, each) for each in optimizers if _has_modes(each)]
+        self._switched: list[HasModes] = []
+
+    def start_training(self) -> None:
+        """Put the optimizers that have modes in train mode, and note those that were not."""
+        for optimizer in self.with_modes:
+            before = _flags(optimizer)
+            optimizer.train()
+            if _flags(optimizer) != before:
+                self._switched.append(optimizer)
+
+    @property
+    def changes_weights_at_the_end(self) -> bool:
+        return bool(self._switched)
+
+    def end_training(self) -> None:
+        """Put those optimizers back in eval mode, which gives the model the weights to use."""
+        while self._switched:
+            self._switched.pop().eval()
 
     def step(self, closure: Callable[..., Tensor] | None) -> None:
         for index, step in enumerate(self._steppers):
@@ -46,6 +67,15 @@ class Updater:
     def load_state_dict(self, saved: list[StateDict]) -> None:
         for optimizer, values in zip(self.optimizers, saved, strict=True):
             load_optimizer(optimizer, values)
+
+
+def _has_modes(optimizer: Optimizer) -> bool:
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def _flags(optimizer: object) -> list[bool]:
+    holders = [vars(optimizer), *getattr(optimizer, "param_groups", ())]
+    return [value for each in holders for value in each.values() if isinstance(value, bool)]
 
 
 def _next_loss(known: list[Tensor], closure: Callable[[], Tensor]) -> Tensor:

@@ -11,15 +11,21 @@ class Window:
     batches of weight 0 that let this process make as many backward passes as the others.
 
     Attributes:
+        fetched: How many batches were taken from the data, in the process that took the most.
         real: How many of the batches are not padding.
         samples: The total of samples.
         weight: The total of the items that the loss is a mean over.
         processes: How many processes average their gradients.
     """
 
-    __slots__ = ("batches", "processes", "real", "samples", "sizes", "weight")
+    __slots__ = ("batches", "fetched", "processes", "real", "samples", "sizes", "weight")
 
     def __init__(self, batches: list[Batch], counter: BatchCounter) -> None:
+        if len(batches) > 1:  # A collate function returns None for a batch that it cannot use.
+            usable = [batch for batch in batches if batch is not None]
+            self.fetched, batches = len(batches), usable or batches
+        else:
+            self.fetched = len(batches)
         self.batches, self.real, self.processes = batches, len(batches), 1
         self.sizes: list[Size] = []
         self.samples = 0

@@ -1,13 +1,21 @@
 """Turning the `data` and `val` arguments into re-iterables of batches."""
 
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    TensorDataset,
+)
 
+from hookfit.tensors.trees import leaves
 from hookfit.values.errors import UsageError
 from hookfit.values.types import Batches, NamedSets, Tree
 
@@ -85,6 +93,9 @@ class Batcher:
         """`data` as a dataset of samples, or None if it holds batches."""
         sized = self.batch_size is not None
         columns = (data,) if _is_array(data) else data
+        if sized and _is_nested(columns, may_be_batches=name != "data"):
+            self._check_lengths(list(leaves(columns)), name)
+            return cast(Dataset[Tree], self._stacked(columns))
         if isinstance(columns, (tuple, list) if sized else tuple) and columns:
             if not all(map(_is_array, columns)):
                 return None
@@ -103,11 +114,24 @@ class Batcher:
             )
         if not isinstance(columns, (tuple, list)):
             return data  # type: ignore[no-any-return]
-        tensors = [self._tensor(column) for column in columns]
-        lengths = [len(tensor) for tensor in tensors]
+        self._check_lengths(columns, name)
+        return TensorDataset(*map(self._tensor, columns))
+
+    @staticmethod
+    def _check_lengths(columns: Iterable[Sized], name: str) -> None:
+        lengths = list(map(len, columns))
         if len(set(lengths)) > 1:
-            raise UsageError(f"{name}= has tensors of lengths {lengths}. Give each a row a sample.")
-        return TensorDataset(*tensors)
+            raise UsageError(
+                f"{name}= has tensors of lengths {lengths}. Give each one row for each sample."
+            )
+
+    def _stacked(self, columns: Tree) -> Tree:
+        """A dataset whose samples are nested as the arrays are."""
+        if isinstance(columns, Mapping):
+            return StackDataset(**{key: self._stacked(each) for key, each in columns.items()})
+        if isinstance(columns, (tuple, list)):
+            return StackDataset(*map(self._stacked, columns))
+        return self._tensor(columns)
 
     def _tensor(self, column: Any) -> Tensor:
         if isinstance(column, Tensor):
@@ -122,6 +146,14 @@ class Batcher:
 
 def _is_array(value: object) -> bool:
     return hasattr(value, "__array__") and bool(getattr(value, "shape", None))
+
+
+def _is_nested(data: object, may_be_batches: bool) -> bool:
+    """Whether this is a tuple such as `((x1, x2), y)` or `({"ids": ids}, y)`."""
+    if not isinstance(data, tuple) or not all(map(_is_array, leaves(data))):
+        return False
+    arrays = sum(map(_is_array, data))
+    return arrays < len(data) and (arrays > 0 or not may_be_batches)
 
 
 def length(data: Any) -> int | None:

@@ -20,6 +20,7 @@ class Cursor:
         default: The feed that was given to `init`.
         feed: The feed in use. `train_epoch` may be given other data.
         batches_per_epoch: In the process that has the most. None for data without a length.
+        first_length: What `batches_per_epoch` was before the first epoch.
         position: How many of those batches have been trained on.
         cut_short: Whether a hook has raised `SkipEpoch` in this epoch.
     """
@@ -34,8 +35,11 @@ class Cursor:
 
     def use(self, feed: Feed | None) -> None:
         self.feed = feed
-        lengths = self._world.gather(None if feed is None else length(feed.data))
-        self.batches_per_epoch: int | None = None if None in lengths else max(lengths)
+        self.batches_per_epoch = self.first_length = self._length()
+
+    def _length(self) -> int | None:
+        lengths = self._world.gather(None if self.feed is None else length(self.feed.data))
+        return None if None in lengths else max(lengths)
 
     @property
     def _feed(self) -> Feed:
@@ -58,15 +62,20 @@ class Cursor:
         self.position, self.cut_short = 0, False
         self._feed.set_epoch(epoch)
 
-    def open(self) -> None:
-        """Make the data's iterator for this epoch."""
+    def open(self) -> bool:
+        """Make the data's iterator for this epoch. Return whether its length has changed."""
+        before, self.batches_per_epoch = self.batches_per_epoch, self._length()
         self._feed.open()
+        return self.batches_per_epoch != before
 
     def take(self, count: int) -> tuple[list[Batch], Sequence[Batch]]:
         """This process's next `count` batches or fewer, and the latest ones that it has had."""
         feed = self.feed
         assert feed is not None
         return feed.take(count), feed.latest
+
+    def undo_failed_take(self) -> bool:
+        return self._feed.undo_failed_take()
 
     def move(self, batches: int, *, cut_short: bool) -> None:
         self.position += batches
@@ -89,11 +98,14 @@ class Cursor:
     def load(self, saved: Snapshot) -> None:
         """Take over a saved position. The data is not read until `catch_up`."""
         self.position, self.cut_short = saved["progress"]["position"], saved["progress"]["cut"]
+        lengths = saved["setup"]["batches_per_epoch"], saved["progress"]["batches_per_epoch"]
+        if self.batches_per_epoch in lengths and None not in lengths:  # The data is the same.
+            self.first_length, self.batches_per_epoch = lengths
         positions = [process["data"] for process in saved["processes"]]
         self._to_replay = positions[self._world.rank % len(positions)]
         if len(positions) != self._world.size and positions[0] is not None:
             # The number of processes has changed. Go on from the same share of the epoch.
-            if self.batches_per_epoch and self.position == saved["setup"]["batches_per_epoch"]:
+            if self.batches_per_epoch and self.position == lengths[1]:
                 self.position = self.batches_per_epoch
             else:
                 taken = sum(each["taken"] for each in positions if each is not None)

@@ -8,7 +8,6 @@ from itertools import islice
 from typing import cast
 from weakref import WeakValueDictionary
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from hookfit.data.replay import Check, Replay
@@ -45,8 +44,8 @@ class Feed:
         may_jump: Whether the data's own `load_state_dict` may stand in for a replay.
     """
 
-    def __init__(self, given: Batches, data: Batches, device: torch.device, borrowed: bool) -> None:
-        self.given, self.data, self.device, self._borrowed = given, data, device, borrowed
+    def __init__(self, given: Batches, data: Batches, devices: rng.Devices, borrowed: bool) -> None:
+        self.given, self.data, self.devices, self._borrowed = given, data, devices, borrowed
         self.generators = rng.data_generators([given, data])
         self.passes = self.taken = 0
         self.latest: list[Batch] = []
@@ -59,6 +58,8 @@ class Feed:
         self._draws = False  # Whether fetching a batch draws from the global generators.
         self._edited = False  # Whether hooks change batches in place.
         self._check_each = False
+        self._rng_before: StateDict | None = None  # Set while a window is being fetched.
+        self._failed = False
         self._pass_name = ""
 
         iter_methods = (getattr(type(part), "__iter__", None) for part in data_parts(given))
@@ -85,7 +86,7 @@ class Feed:
     def open(self) -> None:
         """Start a pass."""
         start = {
-            "rng": rng.capture(self.device, self.generators),
+            "rng": rng.capture(self.devices, self.generators),
             "warm": any(loader._iterator is not None for loader in self.persistent),
             "keeper": None if self.stateful is None else deepcopy(self.stateful.state_dict()),
         }
@@ -142,15 +143,17 @@ class Feed:
         # Data that draws from the global generators shares them with dropout. To load this batch
         # again without running the model, a replay needs their states from just before it.
         if is_sparse or (self._draws and self.taken):
-            check["rng"] = rng.capture(self.device, self.generators if "loader" in check else {})
+            check["rng"] = rng.capture(self.devices, self.generators if "loader" in check else {})
+        self._rng_before = check.get("rng")
         window = list(islice(self._batches, count))
+        self._rng_before = None
         if not window:
             return window
         check["to"] = self.taken + len(window)
         if "loader" in check:
-            check["rng_after"] = rng.capture(self.device, self.generators)
+            check["rng_after"] = rng.capture(self.devices, self.generators)
         if is_sparse:
-            self._draws = self._draws or rng.moved_since(check["rng"], self.device)
+            self._draws = self._draws or rng.moved_since(check["rng"], self.devices)
         # A shuffle buffer that is replayed wrongly may still yield one right batch. Check several.
         recent = _RECENT if self._draws and self.has_custom_iter else 1
         if due or self._edited or recent > 1:
@@ -160,6 +163,13 @@ class Feed:
         self._recent_checks = [*checks, check][-recent:]
         self._check_each = self._draws or self._edited
         return window
+
+    def undo_failed_take(self) -> bool:
+        """After an error in `take`, go back to before it. Return whether a resume can go on."""
+        self._failed = True
+        if self._rng_before is not None:
+            rng.restore(self._rng_before, self.devices)
+        return self.taken > 0
 
     def close(self) -> None:
         self._batches = iter(())
@@ -182,12 +192,15 @@ class Feed:
         ]
 
     def state_dict(self, in_epoch: bool) -> StateDict:
-        jumps = self.may_jump and in_epoch and self._starts and not self._exhausted
+        jumps = (
+            self.may_jump and in_epoch and self._starts and not self._exhausted and not self._failed
+        )
         return {
             "taken": self.taken,
             "passes": self._passes(),
             "checks": self._saved_checks(),
-            "generators": rng.capture(self.device, self.generators),
+            # A fetch that failed has moved the data's generators. A replay brings them here.
+            "generators": {} if self._failed else rng.capture(self.devices, self.generators),
             "loader": cast(Stateful, self.data).state_dict() if jumps else None,
             "keeper": self.stateful.state_dict()
             if self.stateful is not None and self._starts
@@ -202,7 +215,7 @@ class Feed:
             return
         same_object = _stopped_at.get(saved["place"]) is self.given
         self._forget_stop()
-        with rng.forked(self.device):
+        with rng.forked(self.devices):
             replay = Replay(self, saved, epoch, progress)
             if not replay.run(in_epoch, same_object):
                 return

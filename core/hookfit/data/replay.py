@@ -58,7 +58,7 @@ class Replay:
             needless = same_object and not feed.persistent
             if needless or is_one_shot(feed.given) or saved["checks"] is None:
                 return True
-        before = rng.capture(feed.device, feed.generators), self._own_state()
+        before = rng.capture(feed.devices, feed.generators), self._own_state()
         if feed.persistent:
             self._restart_workers(warm=saved["passes"][0]["warm"])
             for back, start in zip(range(len(earlier), 0, -1), earlier, strict=True):
@@ -131,7 +131,7 @@ class Replay:
         feed.set_epoch(epoch)
         if position is not None:
             cast(Stateful, feed.data).load_state_dict(deepcopy(position))
-        rng.restore(start["rng"], feed.device, feed.generators)
+        rng.restore(start["rng"], feed.devices, feed.generators)
         self.batches, self.latest, self._read = iter(()), [], 0  # End the old workers first.
         self.batches = iter(feed.data)
 
@@ -154,7 +154,7 @@ class Replay:
     def _matches(self, check: Check) -> bool:
         self._read_to(check["from"])
         if "rng" in check:
-            rng.restore(check["rng"], self.feed.device)
+            rng.restore(check["rng"], self.feed.devices)
         self._read_to(check["to"])
         return self._read == check["to"] and same_batch(
             self.latest[0], check["marks"], forgive_edits=check.get("late", False)
@@ -178,7 +178,7 @@ class Replay:
         rng.restore_generators(trial["rng"], feed.generators)
         self._read = trial["from"]
         if not self._matches(trial) or rng.moved_since(
-            trial["rng_after"], feed.device, feed.generators
+            trial["rng_after"], feed.devices, feed.generators
         ):
             return False
         self._open(start, self.epoch, position)

@@ -1,6 +1,7 @@
 """Checking the arguments of `fit`, `evaluate` and `predict`."""
 
 import os
+import re
 import time
 from pathlib import Path
 
@@ -77,6 +78,11 @@ def resolve_run_dir(given: object, world: World) -> Path:
         return Path("runs", world.gather(name)[0])
     if not isinstance(given, (str, os.PathLike)):
         raise UsageError(f"run_dir={given!r} is not a path. Pass a string or a pathlib.Path.")
+    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(given)):  # Path() drops a second slash.
+        raise UsageError(
+            f"run_dir={str(given)!r} is a URL, and would become a local folder of that name. "
+            "Pass a local folder, or the path at which that storage is mounted."
+        )
     path = Path(given).expanduser()
     nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
     if world.rank == 0 and not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):

@@ -5,57 +5,98 @@ from math import isfinite
 import torch
 from torch import Tensor
 
-from hookfit.compute.gradients import zeroed_backward
+from hookfit.compute.gradients import (
+    largest_gradients,
+    refuse_per_sample_gradients,
+    zeroed_backward,
+)
 from hookfit.compute.objective import checked_output
 from hookfit.compute.window import Window
 from hookfit.engine.run import Run
 from hookfit.report.metrics import Term
+from hookfit.tensors.trees import read_numbers
 from hookfit.values.errors import NonFiniteLossError, UsageError
 from hookfit.values.output import Output
 from hookfit.values.state import State
 from hookfit.values.types import Batch, Number
 
+_ONLY_CPU = (torch.device("cpu"),)
 
-def backward(run: Run, state: State, output: Output, weight: Number, window: Window) -> Tensor:
-    """Scale a batch's loss to its share of the window, backpropagate it, and return it."""
-    loss = output.loss
+
+def backward(run: Run, state: State, output: Output, window: Window, index: int) -> Tensor:
+    """Scale the loss of the window's batch `index` to its share, backpropagate it and return it."""
+    loss, weight = output.loss, window.sizes[index].weight
     assert loss is not None
     if not loss.requires_grad:
         raise UsageError(
             f"The loss of step {state.step} has no gradient, so nothing would be trained. In loss= "
             "or forward=, look for .detach(), .item() or argmax; around fit, for torch.no_grad()."
         )
-    if type(weight) is not Tensor and not weight:
-        with zeroed_backward(loss):
+    is_split = window.processes > 1 or len(window.batches) > 1
+    if is_split:
+        _check_split(run, state, output, window, index)
+        loss = _scaled(output, weight, window)
+    if type(weight) is Tensor or not weight:
+        is_safe = run.objective.ignores_safely and "run_forward" not in run.dispatch.implemented
+        with zeroed_backward(loss, weight, is_safe):
             run.call.run_backward(state, loss)
-        return loss
-    if window.processes > 1 or len(window.batches) > 1:
-        # Processes average their gradients, so each multiplies its share by their number.
-        share: Number = window.processes
-        if output.reduction == "mean":
-            share = weight * window.processes / window.weight
-        if isinstance(share, Tensor):
-            loss = loss * share.nan_to_num().to(loss.dtype)
-        elif share != 1:
-            loss = loss * share
-    run.call.run_backward(state, loss)
+    else:
+        run.call.run_backward(state, loss)
+    if is_split and state.step == 1 and not index:
+        refuse_per_sample_gradients(state.parameters(), len(window.batches))
     return loss
 
 
+def _scaled(output: Output, weight: Number, window: Window) -> Tensor:
+    loss = output.loss
+    assert loss is not None
+    if not isinstance(weight, Tensor) and not weight:
+        return loss
+    # Processes average their gradients, so each multiplies its share by their number.
+    share: Number = window.processes
+    if output.reduction == "mean":
+        share = weight * window.processes / window.weight
+    if isinstance(share, Tensor):
+        return loss * share.nan_to_num().to(loss.dtype)
+    return loss if share == 1 else loss * share
+
+
+def _check_split(run: Run, state: State, output: Output, window: Window, index: int) -> None:
+    check, cursor = run.split_check, run.cursor
+    ends_epoch = state.in_epoch and cursor.position + window.fetched == cursor.batches_per_epoch
+    if check.is_due(state.step, ends_epoch):
+        # A plugin that brings a loss of its own, as for distillation, answers for its scale.
+        is_callers = "run_forward" not in run.dispatch.implemented
+        must_be_visible = is_callers and run.objective.counter.counts_samples
+        check.read(index, output, window.sizes[index], must_be_visible)
+        if not state.accumulating:
+            check.judge_if_free()
+
+
 def check_finite(run: Run, state: State, measured: list[Term]) -> None:
-    """Raise in every process if a loss of this step is NaN or infinite in any of them."""
+    """Raise in every process if a loss of this step is NaN or infinite in any of them.
+
+    The same goes for what hooks gave to `state.check_finite`. It waits for the device once.
+    """
     if not run.plan.check_finite:
         return run.peers.agree_to_skip()
-    bad_loss = None
+    others = run.life.to_check
+    if run.plan.check_gradients:
+        others = [*others, *largest_gradients(state.parameters())]
+    if others or run.traces.devices != _ONLY_CPU:
+        measured[:], others = read_numbers((measured, others))
+    problem = None
     for name, value, weight, _ in measured:
         if name == "loss" and not isfinite(value) and weight:
-            bad_loss = float(value)
-    if run.peers.any_failed(bad_loss is not None):
-        found = "not finite in another process" if bad_loss is None else bad_loss
+            problem = f"The loss is {float(value)}"
+    for name, value in others:
+        if problem is None and not isfinite(value):
+            problem = f"The loss is finite, but the {name} is {value}"
+    if run.peers.any_failed(problem is not None):
         raise NonFiniteLossError(
-            f"The loss is {found} at step {state.step} (epoch {state.epoch}), and that "
-            "update was not made. Check the batch and lower the learning rate; or raise SkipStep "
-            "from a hook, or pass check_finite=False, to carry on."
+            f"{problem or 'The loss is not finite in another process'} at step {state.step} "
+            f"(epoch {state.epoch}), and that update was not made. Check the batch and lower the "
+            "learning rate; or raise SkipStep from a hook, or pass check_finite=False, to carry on."
         )
 
 
@@ -85,9 +126,9 @@ class Closure:
         run, window = self._run, self._window
         run.updater.zero_grad()
         self._losses = []
-        for (state, batch), size in zip(self._passes, window.sizes, strict=True):
+        for index, (state, batch) in enumerate(self._passes):
             output = checked_output(run.call.run_forward(state, run.model, batch), batch)
-            self._keep(backward(run, state, output, size.weight, window))
+            self._keep(backward(run, state, output, window, index))
             del output  # Free this batch's graph before the next one is built.
         run.call.on_gradients(state)
 

@@ -56,7 +56,8 @@ def fit(model: M, data: Data, **options: "Unpack[Options]") -> State[M]:
         device: None for where the model is, "auto" for an accelerator if there is one, or any
             torch device.
         progress: Whether to show a bar and a line for each epoch.
-        check_finite: Whether to raise before an update whose loss is NaN or infinite.
+        check_finite: Whether to raise before an update whose loss is NaN or infinite. With
+            "gradients", the same goes for its gradients.
         resume: A State or a snapshot to continue from.
 
     Example:
@@ -173,7 +174,8 @@ def _choose_data(run: Run, state: State, data: Data | None) -> State:
     elif cursor.feed is not None and data is cursor.feed.given:
         feed = cursor.feed
     else:
-        feed = new_feed(run, state, run.batcher.batches(data, "data", shuffle=True), borrowed=True)
+        batches = run.batcher.batches(data, "data", shuffle=True)
+        feed = new_feed(run, state, batches, run.traces.devices, borrowed=True)
     if feed is None:
         raise UsageError("train_epoch() has no data. Pass it here, or to init(model, data).")
     if feed is cursor.feed:

@@ -57,7 +57,9 @@ def evaluate(
     scores: dict[str, float] = {}
     with open_session(model, objective, options, "val", settings) as (session, state):
         sets = transform_sets(session, state, given)
-        with rng.forked(state.device, rng.data_generators([*given.values(), *sets.values()])):
+        devices = rng.devices_of(state.device, [model])
+        generators = rng.data_generators([*given.values(), *sets.values()])
+        with rng.forked(devices, generators):
             without_training(
                 session, state, lambda state: scores.update(score(session, state, sets, "data"))
             )
@@ -95,7 +97,7 @@ def predict(
     def collect(state: State) -> None:
         # Undo the seed that a loader draws as it starts, but not the model's own draws: a model
         # that samples should give other samples in the next call.
-        with rng.forked(state.device):
+        with rng.forked((state.device,)):
             batches = iter(prepared)
         for output, _ in outputs(session, state, batches, length(prepared), "data"):
             parts.append(map_tensors(output.prediction, _copy_to_cpu))

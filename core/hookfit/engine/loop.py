@@ -18,6 +18,7 @@ from hookfit.compute.objective import checked_output, detached
 from hookfit.compute.window import Window
 from hookfit.engine import display
 from hookfit.engine.backward import Closure, backward, check_finite
+from hookfit.engine.forward import forward
 from hookfit.engine.records import emit_record
 from hookfit.engine.run import Run
 from hookfit.engine.validation import validate
@@ -39,7 +40,7 @@ def run_epoch(run: Run, state: State) -> State:
     display.begin_steps(run, state)
     while state.stop_reason is None and (window := _next_window(run, state)):
         state, outcome = _update(run, state, window, first_batch_index=run.cursor.position)
-        run.cursor.move(len(window.batches), cut_short=outcome == "epoch_skipped")
+        run.cursor.move(window.fetched, cut_short=outcome == "epoch_skipped")
         state = _end_step(run, state, outcome, from_cursor=True)
         display.show_step(run)
     run.progress.end()
@@ -64,8 +65,12 @@ def _start_epoch(run: Run, state: State) -> State:
     state = run.life.advance(state, epoch=state.epoch + 1, in_epoch=True, batch_index=0)
     run.meter.start_epoch(state.samples)
     run.cursor.rewind(state.epoch)
-    run.call.on_epoch_start(state)
-    run.cursor.open()
+    if "on_epoch_start" in run.dispatch.implemented:
+        with run.attributes.watching_epoch_start():
+            run.call.on_epoch_start(state)
+    length_has_changed = run.cursor.open()
+    if length_has_changed:
+        state = run.life.advance(state, **run.plan.totals_from(state, run.cursor))
     return state
 
 
@@ -73,8 +78,12 @@ def _next_window(run: Run, state: State) -> Window | None:
     """The batches of the next step, or None if the epoch is over."""
     if run.cursor.cut_short:
         return None
-    # Fetch even if no step is left: a loader may draw random numbers as it runs out.
-    batches, spare = run.cursor.take(run.plan.accumulate)
+    try:  # Fetch even if no step is left: a loader may draw random numbers as it runs out.
+        batches, spare = run.cursor.take(run.plan.accumulate)
+    except BaseException:
+        if run.cursor.undo_failed_take():
+            run.life.interrupt(state)
+        raise
     window = run.peers.share(Window(batches, run.objective.counter), spare)
     return window if window.batches and state.step < run.plan.last_step else None
 
@@ -99,10 +108,13 @@ def _update(
     try:
         state, measured = _compute_gradients(run, state, window, closure)
         check_finite(run, state, measured)
+        if run.audit.is_watching:
+            run.audit.see_step(state, window)
         run.life.commit_step()
         run.call.run_optimizer(state, closure)
     except SkipStep as skip:  # SkipEpoch is a kind of SkipStep.
         run.peers.check_all_skip(skip)
+        skip.__traceback__ = None  # Through a wrapper, it would form a cycle that holds the run.
         run.life.commit_step()
         state = run.life.advance(run.life.latest, accumulating=False)
         return state, "epoch_skipped" if isinstance(skip, SkipEpoch) else "step_skipped"
@@ -120,10 +132,10 @@ def _compute_gradients(
         if index:
             more = index + 1 < len(window.batches)
             state = run.life.advance(state, batch_index=state.batch_index + 1, accumulating=more)
-        size = window.sizes[index]
         batch = run.call.transform_batch(state, to_device(batch, state.device))
-        output = checked_output(run.call.run_forward(state, run.model, batch), batch)
-        loss = backward(run, state, output, size.weight, window)
+        output = checked_output(forward(run, state, batch, window), batch)
+        size = window.sizes[index]
+        loss = backward(run, state, output, window, index)
         if closure:
             closure.remember(state, batch, loss)
         if index < window.real:  # The rest is padding, which keeps this process in lockstep.
@@ -143,11 +155,12 @@ def _end_step(run: Run, state: State, outcome: Outcome, from_cursor: bool) -> St
     # After an epoch's last batch, _end_epoch validates. Do not validate twice.
     if run.val and run.plan.validates_at(state.step) and not (from_cursor and run.cursor.at_end):
         state = validate(run, state, "val", {})
-    return _boundary(run, state)
+    return boundary(run, state)
 
 
 def _end_epoch(run: Run, state: State) -> State:
     run.cursor.end_epoch()
+    run.audit.see_epoch_end()
     state = run.life.advance(state, in_epoch=False)
     with run.meter.closing_epoch(state.samples) as values:
         if run.val:
@@ -155,10 +168,10 @@ def _end_epoch(run: Run, state: State) -> State:
         else:
             state = emit_record(run, state, "epoch", values)
         run.call.on_epoch_end(state, run.cursor.cut_short)
-    return _boundary(run, state)
+    return boundary(run, state)
 
 
-def _boundary(run: Run, state: State) -> State:
+def boundary(run: Run, state: State) -> State:
     """After every step and every epoch: decide whether to stop, and let plugins save."""
     if reason := ask_to_stop(run, state) or run.plan.limit_reached(state, run.cursor):
         state = run.life.advance(state, stop_reason=reason)

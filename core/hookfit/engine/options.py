@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TypedDict, TypeVar
+from typing import Literal, TypedDict, TypeVar
 
 from hookfit.values.errors import did_you_mean
 from hookfit.values.state import State
@@ -39,7 +39,7 @@ class Options(TypedDict, total=False):
     run_dir: PathLike | None
     device: DeviceLike | None
     progress: bool
-    check_finite: bool
+    check_finite: bool | Literal["gradients"]
     resume: State | Mapping[str, Tree] | None
 
 

@@ -1,7 +1,7 @@
 """How long a run is, and when it logs and validates."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hookfit.data.cursor import Cursor
@@ -18,6 +18,7 @@ class Plan:
     val_every_steps: int | None
     log_every_steps: int | None
     check_finite: bool
+    check_gradients: bool
 
     @cached_property
     def is_open_ended(self) -> bool:
@@ -46,6 +47,24 @@ class Plan:
             "steps_per_epoch": per_epoch,
             "total_epochs": _least(epochs, epochs_of_steps),
             "total_steps": _least(self.steps, None if epochs is None else epochs * per_epoch),
+        }
+
+    def totals_from(self, state: State, cursor: Cursor) -> dict[str, int | None]:
+        """The totals if this epoch and all later ones have the length that the data has now."""
+        if not cursor.batches_per_epoch:
+            return self.totals(cursor, state.total_epochs or 1)
+        epochs_done = state.epoch - state.in_epoch
+        steps_done = state.step - state.in_epoch * math.ceil(cursor.position / self.accumulate)
+        epochs = state.total_epochs if self.is_open_ended else self.epochs
+        rest = replace(
+            self,
+            epochs=None if epochs is None else epochs - epochs_done,
+            steps=None if self.steps is None else self.steps - steps_done,
+        )
+        totals = rest.totals(cursor, default_epochs=1)
+        return totals | {
+            "total_epochs": epochs_done + (totals["total_epochs"] or 0),
+            "total_steps": steps_done + (totals["total_steps"] or 0),
         }
 
     def limit_reached(self, state: State, cursor: Cursor) -> str | None:

@@ -6,7 +6,6 @@ from typing import Literal
 from hookfit.engine.display import epoch_title
 from hookfit.engine.run import Run
 from hookfit.report.metrics import scalar
-from hookfit.tensors import rng
 from hookfit.values.errors import PluginError
 from hookfit.values.record import Record
 from hookfit.values.state import State
@@ -18,16 +17,19 @@ _ALWAYS = ("kind", "epoch", "step", "samples", "elapsed_s")
 
 def emit_record(run: Run, state: State, kind: Kind, values: Mapping[str, float]) -> State:
     """Call `transform_record` and `on_record`. All but `step` records join the history."""
+    run.split_check.judge()  # A record waits for the device and the other processes anyway.
+    if kind != "step":
+        run.metrics.accuracy_rule.review()
     counters = kind, state.epoch, state.step, state.samples, run.meter.elapsed_s
     record = Record(zip(_ALWAYS, counters, strict=True), **values)
     if "transform_record" in run.dispatch.implemented:
-        with rng.forked(state.device):
+        with run.traces.generators_kept(), run.traces.statistics_kept():
             record = _checked(run.call.transform_record(state, record))
     if kind != "step":
         state = run.life.advance(state, history=(*state.history, record))
     run.progress.expect_summary()
     if "on_record" in run.dispatch.implemented:
-        with rng.forked(state.device):
+        with run.traces.generators_kept(), run.traces.statistics_kept():
             run.call.on_record(state, record)
     if kind != "step":
         step = f"  step {state.step}" if kind == "val" else ""

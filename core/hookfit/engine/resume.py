@@ -9,6 +9,7 @@ from hookfit.compute.optimizers import hyperparameters
 from hookfit.engine.run import Run
 from hookfit.engine.snapshot import describe_setup, loose_parameters, snapshot, stateful_parts
 from hookfit.tensors import rng
+from hookfit.tensors.placement import back_to_devices
 from hookfit.tensors.trees import copy_to_cpu
 from hookfit.tensors.weights import set_weights
 from hookfit.values.errors import PluginError, ResumeError, ResumeWarning, warn_inexact
@@ -17,8 +18,8 @@ from hookfit.values.snapshot import VERSION, SavedSetup, Snapshot, migrate
 from hookfit.values.state import State
 from hookfit.values.types import StateDict, Stateful
 
-# Loading copies these into the live tensors, so the run keeps no reference to them.
-_ONLY_READ = ("model", "modules", "parameters")
+# Loading copies these, so the run keeps no reference to them.
+_ONLY_READ = ("model", "modules", "parameters", "history")
 _COMPARED = {
     "batch_size": "the batch size",
     "batches_per_epoch": "the number of batches an epoch",
@@ -63,22 +64,35 @@ def load(run: Run, state: State, saved: Snapshot) -> State:
     _load_weights(state, saved)
     run.updater.load_state_dict(saved["optimizers"])
     run.switches.load(saved["switches"])
+    run.cursor.load(saved)
+    run.meter.load(saved)
+    run.objective.labels.adopt([saved["progress"]["label_use"]])
+    run.life.owes_validation = saved["progress"]["owes_validation"]
 
     setup = describe_setup(run, state)
     reports_only = {*setup["reports_only"], *saved["setup"]["reports_only"]}
     shared, per_process = stateful_parts(run)
     mine = saved["processes"][state.world.rank % len(saved["processes"])]
-    _load_by_name(shared, saved["plugins"], reports_only)
-    _load_by_name(per_process, mine["objects"], reports_only)
+    for parts, states in ((shared, saved["plugins"]), (per_process, mine["objects"])):
+        placed = {
+            name: back_to_devices(each, mine["devices"].get(name, []), state.device)
+            for name, each in states.items()
+        }
+        _load_by_name(parts, placed, reports_only)
     _warn_of_other_setup(saved["setup"], setup)
     _warn_of_overruled_settings(state, saved["setup"], setup)
     run.updater.first_hyperparameters = saved["setup"]["hyperparameters"]
 
-    run.cursor.load(saved)
-    run.meter.load(saved)
-    restore_rng(state, saved)
+    run.attributes.load(mine["attributes"])
+    if lost := mine["attributes"]["lost"]:
+        warn_inexact(
+            f"the saved run changed {', '.join(lost[:4])}, which a snapshot cannot hold. Keep such "
+            "state in buffers, or return it from get_extra_state or state_dict."
+        )
+    _warn_of_rnn_dropout(state)
+    restore_rng(run, state, saved)
     progress = saved["progress"]
-    return run.life.advance(
+    state = run.life.advance(
         state,
         run_id=saved["run_id"],
         epoch=progress["epoch"],
@@ -89,11 +103,32 @@ def load(run: Run, state: State, saved: Snapshot) -> State:
         history=tuple(map(Record, saved["history"])),
         resumed=True,
     )
+    if run.cursor.batches_per_epoch == run.cursor.first_length:
+        return state
+    return run.life.advance(state, **run.plan.totals_from(state, run.cursor))
 
 
-def restore_rng(state: State, saved: Snapshot) -> None:
+def restore_rng(run: Run, state: State, saved: Snapshot) -> None:
     if state.world.rank < len(saved["processes"]):  # An added process keeps its generators.
-        rng.restore(saved["processes"][state.world.rank]["rng"], state.device)
+        rng.restore(saved["processes"][state.world.rank]["rng"], run.traces.devices)
+
+
+def restore_own_generators(run: Run, state: State, saved: Snapshot) -> None:
+    """Restore those inside the model, the loss and the plugins, which exist by `on_fit_start`."""
+    if state.world.rank < len(saved["processes"]):
+        run.traces.load_state_dict(saved["processes"][state.world.rank]["generators"])
+
+
+def _warn_of_rnn_dropout(state: State) -> None:
+    for name, module in state.model.named_modules():
+        has_dropout = (
+            isinstance(module, torch.nn.RNNBase) and module.dropout and module.num_layers > 1
+        )
+        if has_dropout and torch.backends.cudnn.is_acceptable(next(module.parameters())):
+            return warn_inexact(
+                f"cuDNN keeps the dropout state of the RNN {name!r} where it cannot be saved. Use "
+                "nn.Dropout between RNNs of one layer, or set torch.backends.cudnn.enabled = False."
+            )
 
 
 def _check_optimizers(state: State, saved: Snapshot) -> None:

@@ -15,20 +15,25 @@ from torch import nn
 
 from hookfit.compute.objective import Objective
 from hookfit.compute.peers import Peers
+from hookfit.compute.split_check import SplitCheck
 from hookfit.compute.updater import Updater
 from hookfit.data.batching import Batcher
 from hookfit.data.cursor import Cursor
+from hookfit.engine.audit import Audit
 from hookfit.engine.plan import Plan
 from hookfit.hooks.calls import Calls
 from hookfit.hooks.dispatch import Dispatch
+from hookfit.report.keys import RecordKeys
 from hookfit.report.meter import Meter
-from hookfit.report.metrics import Metrics
+from hookfit.report.metrics import Metrics, scalar
 from hookfit.report.progress import Progress
-from hookfit.tensors.modes import Switches
+from hookfit.tensors.attributes import Attributes
+from hookfit.tensors.switches import Switches
+from hookfit.tensors.traces import Traces
 from hookfit.values.errors import UsageError
 from hookfit.values.snapshot import Snapshot
 from hookfit.values.state import State, evolve
-from hookfit.values.types import Batches, NamedSets, Number, Split
+from hookfit.values.types import Batches, NamedSets, Number, Split, StateDict
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -55,15 +60,21 @@ class Run(Session):
     cursor: Cursor  # The place in the training data.
     batcher: Batcher  # For data that is given to train_epoch.
     switches: Switches  # What hooks have frozen or thawed.
+    attributes: Attributes  # What has changed in the model and is not in its state_dict.
+    traces: Traces  # The generators and buffers that validation and records must leave alone.
+    split_check: SplitCheck  # Warns if batches are weighed wrongly.
+    audit: Audit  # Warns if nothing is trained, or if the weights end as NaN.
+    keys: RecordKeys  # The keys that records can have.
     val: NamedSets  # After transform_data.
     val_given: tuple[Batches, ...]  # Before transform_data.
 
 
 Phase = Literal[
     "setup",  # Until every on_fit_setup has returned. evaluate and predict stay in this phase.
-    "between_steps",  # The only phase in which to take a snapshot, or to start a step or epoch.
+    "between_steps",  # A snapshot can be taken, and a step or an epoch can start.
     "gradients",  # In a step that has not reached the optimizers, and so could be tried again.
     "working",  # Anywhere else: reading data, updating, validating, making a record.
+    "interrupted",  # Validating or reading data has failed. The run ends with a whole snapshot.
     "ended",
 ]
 
@@ -75,6 +86,9 @@ class Lifecycle:
         run: None before the run is built and after it has ended.
         latest: The newest State. `finish` finds it here if an error kept it from being returned.
         inside_validation: While validating, the work that `run_validation` hooks wrap.
+        owes_validation: Whether the latest step's validation failed, so a resume must repeat it.
+        to_check: What hooks have given to `state.check_finite` in this step.
+        plain_history: The history as plain dicts, kept so that a snapshot need not copy it.
         final: Gives the snapshot of a run that has ended.
     """
 
@@ -86,6 +100,9 @@ class Lifecycle:
         self.run: Run | None = None
         self.cleanups: list[Callable[[], object]] = []
         self.inside_validation: Callable[[State], None] | None = None
+        self.owes_validation = False
+        self.to_check: list[tuple[str, Number]] = []
+        self.plain_history: list[StateDict] = []
         self.final: Callable[[], Snapshot] | None = None
 
     def advance(self, state: State, **changes: object) -> State:
@@ -101,7 +118,7 @@ class Lifecycle:
         self.phase = "between_steps"
 
     def start_step(self, state: State, **changes: object) -> State:
-        self.phase = "gradients"
+        self.phase, self.to_check = "gradients", []
         self.latest = state = evolve(state, changes)
         return state
 
@@ -113,6 +130,11 @@ class Lifecycle:
         """After an error, go back to the State before the step if it was not committed."""
         if self.phase == "gradients":
             self.latest, self.phase = before, "between_steps"
+            self.meter.undo_step()
+
+    def interrupt(self, whole: State, *, owes_validation: bool = False) -> None:
+        """After an error that has changed nothing: `whole` is the State to save and resume."""
+        self.latest, self.phase, self.owes_validation = whole, "interrupted", owes_validation
 
     def allowing_snapshot(self, hook: Callable[[State], object], state: State) -> None:
         """Call a hook from which plugins may call `snapshot`."""
@@ -128,6 +150,13 @@ class Lifecycle:
 
     def print(self, text: str, file: TextIO | None, summary: bool) -> None:
         self.progress.print(text, file, summary)
+
+    def check_finite(self, name: str, value: Number) -> None:
+        self.to_check.append((name, scalar(value, f"The value of state.check_finite({name!r})")))
+
+    def keys_instead_of(self, key: str) -> list[str]:
+        """The keys that records will have, if it is certain that `key` is not one of them."""
+        return [] if self.run is None or self.run.keys.may_have(key) else self.run.keys.known
 
     def release(self) -> None:
         """Break the reference cycles, so that dropping the last State frees the model at once."""

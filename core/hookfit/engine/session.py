@@ -15,13 +15,14 @@ from hookfit.engine.arguments import resolve_device, resolve_run_dir
 from hookfit.engine.options import Options
 from hookfit.engine.run import Lifecycle, Run, Session, lifecycle
 from hookfit.engine.snapshot import keep_final
-from hookfit.hooks.checks import Function
+from hookfit.hooks.checks import Function, warn_of_unlisted_hooks
 from hookfit.hooks.dispatch import Dispatch, Hooks
 from hookfit.hooks.rules import MAY_SKIP
 from hookfit.report.meter import Meter
 from hookfit.report.metrics import Metrics
 from hookfit.report.progress import Progress
 from hookfit.tensors.modes import remember_modes
+from hookfit.values.arguments import check_flag
 from hookfit.values.errors import PluginError, UsageError
 from hookfit.values.record import Record
 from hookfit.values.state import State
@@ -42,9 +43,12 @@ def open_session(
     An error, here or inside the `with` block, closes the session again.
     """
     device_was_given = options["device"] is not None
+    shows_progress = check_flag("progress", options["progress"])
     dispatch = Dispatch(options["plugins"], _own_work(device_was_given))
+    for argument, given in objective.given.items():
+        warn_of_unlisted_hooks(argument, given, dispatch.plugins.values())
     world = _find_world(dispatch, training=split == "train")
-    life = Lifecycle(Meter(world), Progress(options["progress"] and world.rank == 0))
+    life = Lifecycle(Meter(world), Progress(shows_progress and world.rank == 0))
     life.cleanups += [world.close, remember_modes([model])]
     try:
         device = resolve_device(options["device"], model, world)
@@ -198,11 +202,17 @@ def _ending(
     yield life.progress.close
     phase = life.phase
     # A snapshot needs all processes, and after an error the others may be gone.
-    if run and phase == "between_steps" and (error is None or life.latest.world.size == 1):
+    can_gather = error is None or (run and life.latest.world.size == 1)
+    if run and phase in ("between_steps", "interrupted") and can_gather:
         yield lambda: keep_final(run, life.latest)
     life.phase = "ended"
     if run and phase != "setup":
+        yield run.updater.end_training
         yield from run.dispatch.separate_calls("on_fit_end", life.latest, error)
+    if run and phase == "between_steps" and error is None:
+        yield run.split_check.judge
+        yield run.metrics.accuracy_rule.review
+        yield lambda: run.audit.see_end(life.latest)
     if run:
         yield run.cursor.close
     while life.cleanups:

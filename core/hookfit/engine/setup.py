@@ -10,25 +10,39 @@ from torch.optim import Optimizer
 
 from hookfit.compute import optimizers as optim
 from hookfit.compute.objective import Objective
+from hookfit.compute.split_check import SplitCheck
 from hookfit.compute.updater import Updater
-from hookfit.data.batching import Batcher, empty, is_one_shot
+from hookfit.data.batching import Batcher, empty, is_one_shot, length
 from hookfit.data.cursor import Cursor
 from hookfit.data.feed import Feed
 from hookfit.engine.arguments import check_callables, optional_count
-from hookfit.engine.loop import ask_to_stop
+from hookfit.engine.audit import Audit
+from hookfit.engine.loop import ask_to_stop, boundary
 from hookfit.engine.options import Options
 from hookfit.engine.plan import Plan
-from hookfit.engine.resume import find_snapshot, load, restore_rng, snapshot_to_resume
+from hookfit.engine.resume import (
+    find_snapshot,
+    load,
+    restore_own_generators,
+    restore_rng,
+    snapshot_to_resume,
+)
 from hookfit.engine.run import Run, Session
 from hookfit.engine.session import open_session
-from hookfit.engine.validation import transform_sets
-from hookfit.tensors.modes import Switches, remember_modes, start_training
-from hookfit.values.arguments import check_number
+from hookfit.engine.validation import transform_sets, validate
+from hookfit.report.keys import RecordKeys
+from hookfit.tensors.attributes import Attributes
+from hookfit.tensors.insides import data_parts
+from hookfit.tensors.modes import remember_modes, start_training
+from hookfit.tensors.rng import Devices
+from hookfit.tensors.switches import Switches
+from hookfit.tensors.traces import Traces
+from hookfit.values.arguments import check_flag, check_number
 from hookfit.values.errors import PluginError, ResumeWarning, UsageError
 from hookfit.values.record import Record
 from hookfit.values.snapshot import Snapshot
 from hookfit.values.state import State
-from hookfit.values.types import Batches, Data, NamedSets, OptimizerLike
+from hookfit.values.types import Batches, Data, NamedSets, OptimizerLike, has_state
 
 
 def set_up(model: nn.Module, data: Data | None, options: Options) -> State:
@@ -60,35 +74,73 @@ def set_up(model: nn.Module, data: Data | None, options: Options) -> State:
         optimizers = _make_optimizers(objective, state, options["optimizer"], original_parameters)
         state = session.life.advance(state, optimizers=optimizers)
         start_training([model, session.model, *state.modules.values()])
-        feed = None if batches is None else new_feed(session, state, batches)
-        session.life.run = run = Run(
-            **vars(session),
-            plan=plan,
-            updater=Updater(optimizers, hooked="run_optimizer" in session.dispatch.implemented),
-            batcher=batcher,
-            switches=Switches(),
-            val=transform_sets(session, replace(state, split="val"), val),
-            val_given=tuple(val.values()),
-            cursor=Cursor(feed, state.world),
-        )
-        if run.cursor.batches_per_epoch == 0:
-            raise empty("data")
+        run = _build_run(session, state, plan, batcher, batches, val, options["optimizer"])
         state = run.life.advance(state, **plan.totals(run.cursor, default_epochs=1))
         return _start(run, state, saved)
 
 
-def new_feed(session: Session, state: State, batches: Batches, *, borrowed: bool = False) -> Feed:
-    return Feed(batches, session.call.transform_data(state, batches), state.device, borrowed)
+def _build_run(
+    session: Session,
+    state: State,
+    plan: Plan,
+    batcher: Batcher,
+    batches: Batches | None,
+    val: NamedSets,
+    given_optimizer: OptimizerLike | None,
+) -> Run:
+    objective, dispatch = session.objective, session.dispatch
+    modules = {f"modules.{name}": module for name, module in state.modules.items()}
+    trained = {"model": state.model, **modules, **objective.given}
+    # What has a state_dict and is not a module saves its own attributes.
+    watched = {k: v for k, v in trained.items() if isinstance(v, nn.Module) or not has_state(v)}
+    per_epoch = {name: each for name, each in dispatch.plugins.items() if not has_state(each)}
+    per_epoch |= {f"data{index}": part for index, part in enumerate(data_parts(batches))}
+    traces = Traces(state.device, trained, dispatch.plugins, skip=[session.life, dispatch])
+    feed = None if batches is None else new_feed(session, state, batches, traces.devices)
+    is_factory = callable(given_optimizer) and not isinstance(given_optimizer, Optimizer)
+    session.life.run = run = Run(
+        **vars(session),
+        plan=plan,
+        updater=Updater(state.optimizers, hooked="run_optimizer" in dispatch.implemented),
+        val=transform_sets(session, replace(state, split="val"), val),
+        val_given=tuple(val.values()),
+        cursor=Cursor(feed, state.world),
+        batcher=batcher,
+        switches=Switches(),
+        attributes=Attributes(watched, per_epoch),
+        traces=traces,
+        split_check=SplitCheck(
+            state.world,
+            enabled=not objective.has_own_weights,
+            smoothing=bool(objective.traits.option("label_smoothing", 0)),
+        ),
+        audit=Audit(state, objective.named_modules if is_factory else {}),
+        keys=RecordKeys(session.metrics, val, dispatch.implemented, objective.has_own_forward),
+    )
+    if run.cursor.batches_per_epoch == 0:
+        raise empty("data")
+    for name, data in run.val.items():
+        if set(state.world.gather(length(data))) == {0}:
+            raise empty("val" if name is None else f"val[{name!r}]")
+    return run
+
+
+def new_feed(
+    session: Session, state: State, batches: Batches, devices: Devices, *, borrowed: bool = False
+) -> Feed:
+    return Feed(batches, session.call.transform_data(state, batches), devices, borrowed)
 
 
 def _make_plan(options: Options) -> Plan:
+    gradients = options["check_finite"] == "gradients"
     return Plan(
         epochs=optional_count("epochs", options["epochs"], at_least=0),
         steps=optional_count("steps", options["steps"], at_least=0),
         accumulate=check_number("accumulate", options["accumulate"], whole=True, at_least=1),
         val_every_steps=optional_count("val_every_steps", options["val_every_steps"]),
         log_every_steps=optional_count("log_every_steps", options["log_every_steps"]),
-        check_finite=bool(options["check_finite"]),
+        check_finite=gradients or check_flag("check_finite", options["check_finite"]),
+        check_gradients=gradients,
     )
 
 
@@ -101,7 +153,7 @@ def _settings(plan: Plan, batcher: Batcher, val: NamedSets) -> dict[str, object]
         "accumulate": plan.accumulate,
         "val_every_steps": plan.val_every_steps,
         "log_every_steps": plan.log_every_steps,
-        "check_finite": plan.check_finite,
+        "check_finite": "gradients" if plan.check_gradients else plan.check_finite,
         "validates": bool(val),
     }
 
@@ -158,6 +210,7 @@ def _make_optimizers(
 def _start(run: Run, state: State, saved: Snapshot | None) -> State:
     run.call.on_fit_setup(state)
     with run.life.working():
+        run.updater.start_training()  # Before loading, which overwrites the weights and the mode.
         saved = saved or find_snapshot(run, state)
         if saved is None:
             run.meter.start_clock()
@@ -165,12 +218,24 @@ def _start(run: Run, state: State, saved: Snapshot | None) -> State:
             state = load(run, state, saved)
     run.call.on_fit_start(state)
     run.switches.start(state.model)
-
-    reason = run.plan.limit_reached(state, run.cursor)
+    run.attributes.start(state.device)
+    run.audit.start(state)
     if saved is not None:
         # Restore the generators again: on_fit_start may have drawn random numbers.
-        restore_rng(state, saved)
-        if reason := reason or ask_to_stop(run, state):
+        restore_rng(run, state, saved)
+        restore_own_generators(run, state, saved)
+    run.traces.start()
+
+    if run.life.owes_validation:
+        with run.life.working():
+            run.life.owes_validation = False
+            return boundary(run, validate(run, state, "val", {}) if run.val else state)
+    reason = run.plan.limit_reached(state, run.cursor)
+    if saved is not None:
+        # A plugin's reason comes first, as it did when the saved run stopped.
+        if reason is None or saved["progress"]["stop_reason"] not in (None, "epochs", "steps"):
+            reason = ask_to_stop(run, state) or reason
+        if reason:
             _warn_of_finished_run(state, reason)
     if not (reason or run.dispatch.count("on_step_end", "on_epoch_start", "on_epoch_end")):
         optim.check_not_left_at_zero(state.optimizers)

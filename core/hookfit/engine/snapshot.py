@@ -3,10 +3,12 @@
 from functools import partial
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
 from hookfit.engine.run import Run, between_steps, lifecycle
 from hookfit.tensors import rng
+from hookfit.tensors.placement import devices_of
 from hookfit.tensors.trees import copy_to_cpu, map_tensors
 from hookfit.tensors.weights import is_sharded, live_weights, sample_weights, whole
 from hookfit.values.errors import UsageError, warn_inexact
@@ -18,8 +20,8 @@ from hookfit.values.types import Stateful, has_state
 def snapshot(state: State, *, copy: bool = True) -> Snapshot:
     """The whole run, for `resume=` or for a `get_snapshot` hook.
 
-    It can be taken between steps, in `on_fit_start` and `on_save_point`, and once a run has ended
-    without an error. With several processes, all must take it together.
+    It can be taken between steps, in `on_fit_start` and `on_save_point`, and once a run has ended,
+    unless an error ended it inside a step. With several processes, all must take it together.
 
     Args:
         state: The run's latest State.
@@ -40,8 +42,12 @@ def snapshot(state: State, *, copy: bool = True) -> Snapshot:
         )
     else:
         tree = life.final()
-    gathered: Snapshot = map_tensors(tree, whole)
-    return copy_to_cpu(gathered) if copy else gathered
+    # The history holds no tensors, and walking it would make each save slower than the last.
+    gathered: Snapshot = map_tensors(tree | {"history": []}, whole)
+    if copy:
+        gathered = copy_to_cpu(gathered)
+    gathered["history"] = [dict(each) for each in tree["history"]] if copy else [*tree["history"]]
+    return gathered
 
 
 def keep_final(run: Run, state: State) -> None:
@@ -51,6 +57,9 @@ def keep_final(run: Run, state: State) -> None:
     """
     try:
         tree = _capture(run, state)
+        if run.updater.changes_weights_at_the_end:
+            for key in ("model", "modules", "parameters"):
+                tree[key] = map_tensors(tree[key], torch.clone)
         run.life.final = partial(_warn_if_weights_changed, tree, _weight_sample(tree))
     except Exception as failure:
         if state.world.size > 1:
@@ -77,15 +86,26 @@ def _raise(failure: Exception) -> NoReturn:
 
 def _capture(run: Run, state: State) -> Snapshot:
     """The snapshot, holding the live tensors."""
-    generators = rng.capture(state.device)  # First, because a state_dict method could draw.
+    generators = rng.capture(run.traces.devices)  # First: a state_dict method could draw.
+    own_generators = run.traces.state_dict()
     shared, per_process = stateful_parts(run)
     recent, this_epoch = run.meter.saved_means()
+    plugins = {name: plugin.state_dict() for name, plugin in shared.items()}
+    objects = {name: part.state_dict() for name, part in per_process.items()}
+    uses_accelerator = state.device.type != "cpu"
+    history = run.life.plain_history
+    history += map(dict, state.history[len(history) :])
     process: SavedProcess = {
         "rng": generators,
         "data": run.cursor.state_dict(state.in_epoch),
         "recent": recent,
         "this_epoch": this_epoch,
-        "objects": {name: part.state_dict() for name, part in per_process.items()},
+        "objects": objects,
+        "generators": own_generators,
+        "attributes": run.attributes.state_dict(),
+        "devices": {name: devices_of(each) for name, each in (plugins | objects).items()}
+        if uses_accelerator
+        else {},
     }
     if state.world.size > 1:
         process = map_tensors(process, lambda tensor: tensor.detach().cpu())
@@ -99,19 +119,23 @@ def _capture(run: Run, state: State) -> Snapshot:
             "batch_index": state.batch_index,
             "in_epoch": state.in_epoch,
             "position": run.cursor.position,
+            "batches_per_epoch": run.cursor.batches_per_epoch,
             "cut": run.cursor.cut_short,
+            "owes_validation": run.life.owes_validation,
+            "stop_reason": state.stop_reason,
+            "label_use": run.objective.labels.finding,
             "lr": float(run.meter.lr),
             "elapsed_s": run.meter.elapsed_s,
             "validating_s": run.meter.validating_s,
         },
         "setup": describe_setup(run, state),
-        "history": [dict(record) for record in state.history],
+        "history": history,
         "model": live_weights(state.model),
         "modules": {name: live_weights(module) for name, module in state.modules.items()},
         "switches": run.switches.changed(state.model),
         "parameters": [parameter.detach() for parameter in loose_parameters(state)],
         "optimizers": run.updater.state_dict(),
-        "plugins": {name: plugin.state_dict() for name, plugin in shared.items()},
+        "plugins": plugins,
         "processes": state.world.gather(process),
     }
 
@@ -121,7 +145,7 @@ def describe_setup(run: Run, state: State) -> SavedSetup:
     plugins = run.dispatch.plugins.items()
     return {
         "batch_size": batch_size if isinstance(batch_size, int) else None,
-        "batches_per_epoch": run.cursor.batches_per_epoch,
+        "batches_per_epoch": run.cursor.first_length,
         "accumulate": run.plan.accumulate,
         "processes": state.world.size,
         "sharding": "on" if any(map(is_sharded, state.model.parameters())) else "off",

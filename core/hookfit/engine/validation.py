@@ -1,21 +1,25 @@
 """Passes without training: validation, and the work of `evaluate` and `predict`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from time import perf_counter
 
 import torch
+from torch import nn
 
 from hookfit.compute.counting import Size
 from hookfit.compute.objective import checked_output, detached
 from hookfit.compute.window import Window
 from hookfit.data.batching import empty, length
+from hookfit.data.sharing import position_kept
+from hookfit.engine.forward import forward
 from hookfit.engine.records import Kind, emit_record
 from hookfit.engine.run import Run, Session
 from hookfit.report.means import measure
 from hookfit.tensors import rng
-from hookfit.tensors.modes import remember_modes
+from hookfit.tensors.buffers import buffers_kept, with_buffers
+from hookfit.tensors.modes import HasModes, eval_mode
 from hookfit.tensors.trees import to_device
 from hookfit.values.output import Output
 from hookfit.values.state import State, evolve
@@ -23,34 +27,51 @@ from hookfit.values.types import Batch, NamedSets
 
 
 def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) -> State:
-    """Score every validation set, and emit one record with those scores and `values`."""
+    """Score every validation set, and emit one record with those scores and `values`.
 
-    def score_and_record(validating: State) -> None:
-        scores = score(run, validating, run.val, "val")
-        emit_record(run, state, kind, {**values, **{f"val/{k}": v for k, v in scores.items()}})
-
+    Modes, generators, buffers and the training data's position are left as they were.
+    """
     feed = run.cursor.feed
     training_data = [] if feed is None else [feed.given, feed.data]
-    generators = rng.data_generators([*training_data, *run.val_given, *run.val.values()])
-    with run.meter.validating(), rng.forked(state.device, generators):
-        without_training(run, replace(state, split="val"), score_and_record)
+    val_data = [*run.val_given, *run.val.values()]
+
+    def score_and_record(validating: State) -> None:
+        with position_kept(training_data, val_data), buffers_kept(with_buffers(_roots(run, state))):
+            scores = score(run, validating, run.val, "val")
+        emit_record(run, state, kind, {**values, **{f"val/{k}": v for k, v in scores.items()}})
+
+    run.traces.find_generators()
+    generators = rng.data_generators([*training_data, *val_data])
+    try:
+        with run.meter.validating(), run.traces.generators_kept(generators):
+            validating = replace(state, split="val")
+            without_training(run, validating, score_and_record, run.updater.with_modes)
+    except BaseException:
+        if run.life.latest is state:  # No plugin has seen the record, so a resume can make it.
+            whole = replace(state, in_epoch=True) if kind == "epoch" else state
+            run.life.interrupt(whole, owes_validation=kind == "val")
+        raise
     return run.life.latest
 
 
-def without_training(session: Session, state: State, work: Callable[[State], None]) -> None:
+def without_training(
+    session: Session,
+    state: State,
+    work: Callable[[State], None],
+    optimizers: Sequence[HasModes] = (),
+) -> None:
     """Do `work` inside the `run_validation` hooks, in eval mode and without gradients."""
-    roots = [session.model, state.model, *state.modules.values(), *session.objective.modules]
-    restore_modes = remember_modes(roots)
     session.life.inside_validation = work
     try:
-        for root in roots:
-            root.eval()
         # Not inference_mode: tensors that a model caches under it cannot be used in training.
-        with torch.no_grad():
+        with eval_mode(_roots(session, state), optimizers), torch.no_grad():
             session.call.run_validation(state)
     finally:
         session.life.inside_validation = None
-        restore_modes()
+
+
+def _roots(session: Session, state: State) -> list[nn.Module]:
+    return [session.model, state.model, *state.modules.values(), *session.objective.modules]
 
 
 def transform_sets(session: Session, state: State, sets: NamedSets) -> NamedSets:
@@ -69,8 +90,9 @@ def score(session: Session, state: State, sets: NamedSets, argument: str) -> dic
             for output, size in outputs(session, in_set, iter(data), length(data), label):
                 means.add(measure(output, size, metrics))
                 metrics.update(output)
-        for key, value in (means.read(state.world) | metrics.compute()).items():
+        for key, value in (means.read(state.world) | metrics.compute(state.world)).items():
             scores[key if name is None else f"{name}/{key}"] = value
+    metrics.accuracy_rule.review()
     return scores
 
 
@@ -93,7 +115,7 @@ def outputs(
                 batches = iter(())
             state = evolve(state, {"batch_index": done})
             batch = call.transform_batch(state, to_device(window.batches[0], state.device))
-            output = call.run_forward(state, session.model, batch)
+            output = forward(session, state, batch, window)
             output = output if predicting else checked_output(output, batch)
             if window.real:
                 yield output, window.sizes[0]

@@ -1,14 +1,14 @@
 """Finding each plugin's hooks, and refusing what pluggy would let pass in silence."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from hookfit.hooks.catalogue import plugin as build_plugin
 from hookfit.hooks.rules import RULES, rule_for
 from hookfit.values.arguments import check_state_methods
-from hookfit.values.errors import PluginError, did_you_mean
+from hookfit.values.errors import PluginError, did_you_mean, warn
 from hookfit.values.types import Plugins
 
 Function = Callable[..., Any]
@@ -93,6 +93,20 @@ def find_implementations(
             "members, a @hookimpl function named after its hook, or an installed plugin's name."
         )
     return found
+
+
+def warn_of_unlisted_hooks(argument: str, value: object, plugins: Iterable[object]) -> None:
+    """Warn if the object given as `loss=` or `forward=` has hooks that nothing would call."""
+    owner = getattr(value, "__self__", value)
+    listed = [getattr(each, "__self__", each) for each in plugins]
+    if inspect.isroutine(owner) or any(owner is each for each in listed):
+        return
+    for name, member in inspect.getmembers(type(owner)):
+        if isinstance(getattr(member, "hookfit_impl", None), dict):
+            return warn(
+                f"{argument} has the hook {name!r}, which is never called: only plugins' hooks "
+                "are. List the same object in plugins= as well."
+            )
 
 
 def check_replacements(implementations: list[Implementation]) -> None:

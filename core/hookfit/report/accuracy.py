@@ -18,7 +18,8 @@ def accuracy(
 ) -> Tensor:
     """The share of targets that the prediction gets right.
 
-    As a metric of `fit` or `evaluate`, it takes its options from the loss.
+    As a metric of `fit` or `evaluate`, it takes its options from the loss, and decides once for
+    the run what the scores are.
 
     Args:
         prediction: Class scores, shaped (N, C), (N, T, C) or (N, C, ...); one score for each
@@ -51,7 +52,7 @@ def count_right(
             return binary
         if (soft := are_probabilities(target, dim)) is False:
             return binary
-        classes = _tally(prediction.argmax(dim), target.argmax(dim), ignored)
+        classes = count_right_classes(prediction, target, dim)
         # Choose on the device, so that the host does not wait for it.
         return torch.where(soft, classes[0], binary[0]), torch.where(soft, classes[1], binary[1])  # type: ignore[arg-type]
     dims = {1, len(scores) - 1} if class_dim is None else {class_dim % len(scores)}
@@ -63,6 +64,15 @@ def count_right(
             "fit, name it with Output(class_dim=) or functools.partial(accuracy, class_dim=)."
         )
     return _tally(prediction.argmax(fitting[0]), target, ignored)
+
+
+def has_score_for_each_target(prediction: Tensor, target: Tensor) -> bool:
+    return prediction.numel() == target.numel() > 0 and prediction.is_floating_point()
+
+
+def count_right_classes(prediction: Tensor, target: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """`count_right` for targets that are class probabilities."""
+    return _tally(prediction.argmax(dim), target.argmax(dim), IGNORED)
 
 
 def _tally(answers: Tensor, target: Tensor, ignored: int) -> tuple[Tensor, Tensor]:

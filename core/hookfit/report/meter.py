@@ -1,5 +1,6 @@
 """A run's running means and its clock."""
 
+import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -22,7 +23,7 @@ class Meter:
     """Measures what goes into the records.
 
     Attributes:
-        lr: The learning rate that the latest step used.
+        lr: The learning rate that the latest step used. NaN if the optimizer chooses its own.
         validating_s: The seconds spent on validation, which `samples_per_s` leaves out.
     """
 
@@ -35,6 +36,7 @@ class Meter:
         self._recent = Means()  # Since the last `step` record.
         self._this_epoch = Means()
         self._pending: list[Term] = []
+        self._before_step = 0  # How many terms were pending as the latest step began.
         self._validation: Means | None = None
         self._epoch_is_closed = False
 
@@ -54,10 +56,17 @@ class Meter:
         self._this_epoch = Means(samples, self.elapsed_s - self.validating_s)
 
     def start_step(self, optimizer: Optimizer) -> None:
-        lr = optimizer.param_groups[0].get("lr")
-        self.lr = lr if type(lr) is float else torch.as_tensor(0.0 if lr is None else lr).clone()
+        lr = optimizer.param_groups[0].get("lr", 0.0)
+        self.lr = (
+            lr if type(lr) is float else torch.as_tensor(math.nan if lr is None else lr).clone()
+        )
         if len(self._pending) >= _MOST_PENDING:
             self._add_pending()
+        self._before_step = len(self._pending)
+
+    def undo_step(self) -> None:
+        """Forget what hooks have logged in a step that failed, because it may be tried again."""
+        del self._pending[self._before_step :]
 
     def add(self, terms: list[Term]) -> None:
         self._pending += terms

@@ -1,6 +1,7 @@
 """Metrics: functions of one batch, and objects that see a whole validation set."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeGuard, cast
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from hookfit.compute.counting import to_number
 from hookfit.compute.objective import Objective
-from hookfit.report.accuracy import accuracy, count_right
+from hookfit.report.accuracy import accuracy
 from hookfit.report.pooling import Pool
+from hookfit.report.scores import AccuracyRule, Unambiguous
 from hookfit.values.errors import UsageError
 from hookfit.values.output import Output
 from hookfit.values.types import BatchMetric, MetricsLike, Number, SetMetric, Tree
@@ -53,7 +55,8 @@ class Metrics:
             )
         self.of_batches: dict[str, BatchMetric] = {}
         self.of_sets: dict[str, SetMetric] = {}
-        self._traits, self._own_forward = objective.traits, objective.has_own_forward
+        self._objective = objective
+        self.accuracy_rule = AccuracyRule(objective.traits)
         for name, metric in (metrics or {}).items():
             if name == "loss" or not isinstance(name, str):
                 raise UsageError(f"metrics= has the name {name!r}. Use a string other than 'loss'.")
@@ -71,62 +74,95 @@ class Metrics:
         self.names = {*self.of_batches, *self.of_sets}
 
     def measure(self, output: Output, count: Number) -> list[Term]:
-        """The batch functions' values, each a mean over `count` items."""
-        if output.target is None and not self._own_forward:  # A plugin supplied the loss.
-            return []
-        prediction, target = _compared(output)
+        """The batch functions' values, each a mean over `count` items unless it has its own."""
+        if output.target is None and not (
+            self._objective.has_own_forward or self._objective.lacks_labels
+        ):
+            return []  # A plugin supplied the loss of an unlabelled batch.
+        prediction, target = self._compared(output)
         terms = []
         with torch.no_grad():
             for name, metric in self.of_batches.items():
                 if metric is accuracy:  # It leaves out ignored targets, so it has its own count.
                     if target is None:
                         raise UsageError("accuracy needs a target. Return Output(..., target=y).")
-                    options = output.class_dim, self._traits.ignore_index, self._traits.threshold
-                    right, counted = map(to_number, count_right(prediction, target, *options))
+                    right, counted = map(to_number, self.accuracy_rule.count_right(output))
                     terms.append((name, right, counted, True))
-                else:
-                    value = scalar(metric(prediction, target), f"The result of metrics[{name!r}]")
-                    terms.append((name, value, count, False))
+                    continue
+                result, what = metric(prediction, target), f"The result of metrics[{name!r}]"
+                value, items = (
+                    result if type(result) is tuple and len(result) == 2 else (result, None)
+                )
+                own_count = (
+                    count if items is None else scalar(items, f"The count in {what.lower()}")
+                )
+                terms.append((name, scalar(value, what), own_count, False))
         return terms
 
     def reset(self, world: World, device: torch.device) -> None:
-        self._pool = Pool(self.of_sets.values(), world, device)
+        classifying = [each for each in self.of_sets.values() if _classifies(each, all)]
+        others = [each for each in self.of_sets.values() if not _classifies(each, all)]
+        self._classes_first = any(_classifies(each, any) for each in self.of_sets.values())
+        self._pools = Pool(classifying, world, device), Pool(others, world, device)
+        self._unambiguous = Unambiguous() if classifying else None
 
     def update(self, output: Output) -> None:
-        if self.of_sets:
-            prediction, target = _compared(output)
-            if output.class_dim == -1 and prediction.ndim > 2 and self._want_classes_first():
-                prediction = prediction.movedim(-1, 1)
-            self._pool.update(prediction, target)
+        if not self.of_sets:
+            return
+        prediction, target = self._compared(output)
+        # torchmetrics' classification metrics expect (N, C, ...). Its Perplexity does not.
+        if output.class_dim == -1 and prediction.ndim > 2 and self._classes_first:
+            prediction = prediction.movedim(-1, 1)
+        for pair in self._unambiguous.add(prediction, target) if self._unambiguous else ():
+            self._pools[0].update(*pair)
+        self._pools[1].update(prediction, target)
 
-    def _want_classes_first(self) -> bool:
-        """torchmetrics' classification metrics expect (N, C, ...). Its Perplexity does not."""
-        parts = [
-            part for each in self.of_sets.values() for part in getattr(each, "modules", list)()
-        ]
-        return any(type(part).__module__.startswith("torchmetrics.classif") for part in parts)
-
-    def compute(self) -> dict[str, float]:
-        self._pool.join()
-        del self._pool
-        values = {}
+    def compute(self, world: World) -> dict[str, float]:
+        for pair in self._unambiguous.finish(world) if self._unambiguous else ():
+            self._pools[0].update(*pair)
+        for pool in self._pools:
+            pool.join()
+        del self._pools
+        values: dict[str, float] = {}
         for name, metric in self.of_sets.items():
-            result = metric.compute()
-            for part, value in (result if isinstance(result, Mapping) else {"": result}).items():
-                key = "/".join(filter(None, (name, part)))
-                values[key] = float(scalar(value, f"The result of metrics[{key!r}]"))
+            values |= _flattened(name, metric.compute())
         return values
+
+    def _compared(self, output: Output) -> tuple[Tree, Tree]:
+        prediction = output.prediction
+        if output.target is None and self._objective.lacks_labels:
+            raise UsageError(
+                "metrics= needs a target, but this batch has no 'labels'. Pass forward=, and "
+                "return hookfit.Output(loss, prediction=..., target=...) from it."
+            )
+        if prediction is None:
+            raise UsageError(
+                "metrics= needs a prediction, but the forward pass gave only a loss. Have forward= "
+                "return hookfit.Output(loss, prediction=..., target=...), or the model its logits."
+            )
+        return prediction.detach() if isinstance(prediction, Tensor) else prediction, output.target
+
+
+def _flattened(key: str, result: object) -> dict[str, float]:
+    """A set metric's result by record key. Values by class become `f1/0`, `f1/1` and so on."""
+    if isinstance(result, Mapping):
+        parts = list(result.items())
+    elif getattr(result, "ndim", 0) and math.prod(getattr(result, "shape", ())) > 1:
+        parts = list(enumerate(cast(Tensor, result).tolist()))
+    elif isinstance(result, list) and all(isinstance(each, (int, float)) for each in result):
+        parts = list(enumerate(result))
+    else:
+        return {key: float(scalar(result, f"The result of metrics[{key!r}]"))}
+    flat = (_flattened(f"{key}/{name}".strip("/"), value) for name, value in parts)
+    return {name: value for each in flat for name, value in each.items()}
+
+
+def _classifies(metric: SetMetric, quantifier: Callable[[Iterable[bool]], bool]) -> bool:
+    """Whether `any` or `all` of the metrics in it are torchmetrics' classification metrics."""
+    modules = metric.modules() if isinstance(metric, torch.nn.Module) else ()
+    origins = [type(each).__module__ for each in modules if not list(each.children())]
+    return bool(origins) and quantifier(x.startswith("torchmetrics.classif") for x in origins)
 
 
 def _is_whole_set(metric: object) -> TypeGuard[SetMetric]:
     return all(hasattr(metric, method) for method in ("update", "compute", "reset"))
-
-
-def _compared(output: Output) -> tuple[Tree, Tree]:
-    prediction = output.prediction
-    if prediction is None:
-        raise UsageError(
-            "metrics= needs a prediction, but forward= gave only a loss. "
-            "Return hookfit.Output(loss, prediction=..., target=...)."
-        )
-    return prediction.detach() if isinstance(prediction, Tensor) else prediction, output.target

@@ -1,10 +1,11 @@
 """Watching one value of the records, for plugins that act on the best so far."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from hookfit.values.errors import UsageError, did_you_mean
+from hookfit.values.record import Record
 from hookfit.values.state import State
 from hookfit.values.types import Tree
 
@@ -39,27 +40,43 @@ class Monitor:
             )
 
     def check(self, state: State) -> None:
-        """Raise, from `on_fit_setup`, if the key needs a validation that the run lacks."""
+        """Raise, from `on_fit_setup`, if it is already clear that no record will have the key."""
         if self.key.startswith("val/") and not state.settings["validates"]:
             raise UsageError(
                 f"monitor={self.key!r} needs validation data. Pass val=, or watch 'train/loss'."
             )
+        if known := state._life.keys_instead_of(self.key):
+            raise self._not_among(known)
 
     def read(self, state: State, record: Mapping[str, Tree]) -> float | None:
         """The value in a `val` or `epoch` record, once for each step. Otherwise None.
 
         Call it from `on_record`. A key that no record has had is an error that lists the others.
         """
+        return self._read(record, state.history[:-1])
+
+    def read_scheduled(self, state: State, record: Mapping[str, Tree]) -> float | None:
+        """Like `read`, but None for the extra validation that reaching `steps=` brings.
+
+        Use it to count validations, as for a patience. A run that stops at `steps=` and goes on
+        later then counts the same ones as a run that never stopped.
+        """
+        every = state.settings["val_every_steps"]
+
+        def is_scheduled(each: Mapping[str, Tree]) -> bool:
+            return each["kind"] != "val" or bool(every and each["step"] % every == 0)
+
+        if record["kind"] == "step" or not is_scheduled(record):
+            return None
+        return self._read(record, list(filter(is_scheduled, state.history[:-1])))
+
+    def _read(self, record: Mapping[str, Tree], earlier: Sequence[Record]) -> float | None:
         if record["kind"] == "step" or (record["kind"] == "val" and self._is_of_training()):
             return None
-        earlier = state.history[:-1]
         if record.get(self.key) is None:
             if any(self.key in each for each in earlier):
                 return None
-            raise UsageError(
-                f"monitor={self.key!r} is not in the records.{did_you_mean(self.key, record)} "
-                f"They have: {', '.join(key for key in record if key != 'kind')}."
-            )
+            raise self._not_among([key for key in record if key != "kind"])
         # Data without a length may be validated twice at one step: by val_every_steps, and again
         # when the epoch turns out to be over.
         if earlier and earlier[-1]["step"] == record["step"] and self.key in earlier[-1]:
@@ -71,6 +88,12 @@ class Monitor:
         if not math.isfinite(value):
             return False
         return best is None or (best - value if self.mode == "min" else value - best) > min_delta
+
+    def _not_among(self, keys: list[str]) -> UsageError:
+        return UsageError(
+            f"monitor={self.key!r} is not in the records.{did_you_mean(self.key, keys)} "
+            f"They have: {', '.join(keys)}."
+        )
 
     def _is_of_training(self) -> bool:
         return self.key.startswith("train/") or self.key in ("lr", "samples_per_s")

@@ -34,7 +34,7 @@ class Pool:
     def update(self, prediction: Tree, target: Tree) -> None:
         for metric in self._at_once:
             metric.update(prediction, target)
-        if self._at_the_end or (self._world.size > 1 and not self._kept):
+        if self._at_the_end or (self._at_once and self._world.size > 1 and not self._kept):
             self._kept.append(map_tensors((prediction, target), lambda t: t.to("cpu", copy=True)))
 
     def join(self) -> None:

@@ -1,6 +1,7 @@
 """What a run shows: a bar in a terminal or a notebook, and plain lines anywhere."""
 
 import importlib.util
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -115,7 +116,14 @@ class Progress:
     def write(self, text: str, file: TextIO | None = None) -> None:
         if self._bar is not None:
             self._bar.clear()
-        print(text, file=file or self._stream, flush=True)
+        stream = file or self._stream
+        try:
+            print(text, file=stream, flush=True)
+        except BrokenPipeError:
+            # The reader has gone, as tee does at Ctrl-C, and that must not cost the run its last
+            # save. Discard further output, as Python's documentation advises.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
         if self._bar is not None and self._pass is not None:
             self._bar.refresh()
 

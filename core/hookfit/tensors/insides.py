@@ -11,7 +11,6 @@ import torch
 T = TypeVar("T")
 
 _DATA_ATTRIBUTES = ("sampler", "batch_sampler", "dataset")
-_DEEPEST = 6
 _LONGEST_LIST = 64  # A longer list holds data, and not transforms or loaders.
 
 
@@ -37,17 +36,21 @@ def data_parts(*data: object, also: Iterable[str] = ()) -> list[Any]:
 
 
 def find_inside(
-    root: object, kind: type[T] | tuple[type[T], ...], *, skip: Iterable[object] = ()
+    root: object,
+    kind: type[T] | tuple[type[T], ...],
+    *,
+    skip: Iterable[object] = (),
+    depth: int = 6,
 ) -> dict[str, T]:
     """Every instance of `kind` that `root` is or holds, by attribute path such as `.sampler.rng`.
 
-    It follows any attribute, and lists, tuples and dicts of up to 64 items, six levels deep. It
-    runs no property, and does not look inside what it finds or inside the objects in `skip`.
+    It follows any attribute, and lists, tuples and dicts of up to 64 items, `depth` levels deep.
+    It runs no property, and does not look inside what it finds or inside the objects in `skip`.
 
     Example:
         loaders = find_inside(data, DataLoader).values()
     """
-    return dict(_search(root, kind, "", _DEEPEST, {id(each): each for each in skip}))
+    return dict(_search(root, kind, "", depth, {id(each): each for each in skip}))
 
 
 def _search(
@@ -67,7 +70,7 @@ def _search(
                 yield from _search(child, kind, f"{path}.{name}", depth - 1, seen)
 
 
-def find_generators(root: object, *, skip: Iterable[object] = ()) -> dict[str, Any]:
+def find_generators(root: object, *, skip: Iterable[object] = (), depth: int = 6) -> dict[str, Any]:
     """`find_inside` for the random number generators of torch, Python and NumPy.
 
     Example:
@@ -76,5 +79,5 @@ def find_generators(root: object, *, skip: Iterable[object] = ()) -> dict[str, A
     kinds: tuple[type, ...] = (torch.Generator, random.Random)
     if numpy := sys.modules.get("numpy.random"):
         kinds += (numpy.Generator, numpy.RandomState)
-    found: dict[str, object] = find_inside(root, kinds, skip=skip)
+    found: dict[str, object] = find_inside(root, kinds, skip=skip, depth=depth)
     return {path: each for path, each in found.items() if not isinstance(each, random.SystemRandom)}

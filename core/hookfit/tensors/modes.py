@@ -1,10 +1,25 @@
-"""Train and eval modes and frozen parameters, kept as the user set them."""
+"""Switching between train and eval mode, and back without a trace."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from hookfit.tensors.weights import plain_name
+from hookfit.tensors.trees import leaves
+
+_ROUNDING_STEPS = 32
+
+
+class HasModes(Protocol):
+    """An optimizer that keeps other weights for evaluation, as schedule-free ones do."""
+
+    def train(self) -> object: ...
+
+    def eval(self) -> object: ...
 
 
 def remember_modes(roots: Iterable[nn.Module]) -> Callable[[], None]:
@@ -27,43 +42,108 @@ def start_training(roots: Iterable[nn.Module]) -> None:
             root.train()
 
 
-class Switches:
-    """The `requires_grad` and `training` flags that hooks change in the course of a run.
+@contextmanager
+def eval_mode(roots: Sequence[nn.Module], optimizers: Sequence[HasModes] = ()) -> Iterator[None]:
+    """Put modules and optimizers in eval mode, and afterwards back as they were."""
+    restore_modes = remember_modes(roots)
+    writes = _Writes(_overriding_train(roots))
+    try:
+        with writes if writes.modules or optimizers else nullcontext():
+            for optimizer in optimizers:
+                optimizer.eval()
+            for root in roots:
+                root.eval()
+        yield
+    finally:
+        restore_modes()
+        for optimizer in optimizers:
+            optimizer.train()
+        writes.undo_rounding()
 
-    A resumed run does not repeat the hook that froze or thawed a layer, so it is given the result.
-    Flags that no hook changed stay as the caller set them.
+
+def train_mode(model: nn.Module) -> AbstractContextManager[object]:
+    """A context in which a model's weights are as they are in train mode.
+
+    Some adapters add themselves to a weight in `eval()`, and subtract themselves in `train()`.
+    Read and write live weights inside this context, so that it does not matter which mode the
+    model is in. For a model whose modules do not override `train`, it does nothing.
+
+    Example:
+        with train_mode(state.model):
+            kept = [parameter.detach().clone() for parameter in state.model.parameters()]
     """
-
-    def __init__(self) -> None:
-        self._loaded: dict[str, bool] = {}
-        self._first: dict[str, bool] = {}
-
-    def load(self, saved: dict[str, bool]) -> None:
-        """Take the flags of a snapshot. They are set in `start`."""
-        self._loaded = saved
-
-    def start(self, model: nn.Module) -> None:
-        """Call this after `on_fit_start`: note every flag, and then set the loaded ones."""
-        self._first = {name: getattr(*place) for name, place in _flags(model).items()}
-        for name, (owner, flag) in _flags(model).items():
-            if name in self._loaded:
-                setattr(owner, flag, self._loaded[name])
-
-    def changed(self, model: nn.Module) -> dict[str, bool]:
-        now = {
-            name: getattr(*place) for name, place in _flags(model).items() if name in self._first
-        }
-        return self._loaded | {
-            name: value
-            for name, value in now.items()
-            if name in self._loaded or value != self._first[name]
-        }
+    return switched_to_train(model)
 
 
-def _flags(model: nn.Module) -> dict[str, tuple[object, str]]:
-    owners = {"training": model.named_modules(), "requires_grad": model.named_parameters()}
-    return {
-        plain_name(f"{name}.{flag}").lstrip("."): (owner, flag)
-        for flag, named in owners.items()
-        for name, owner in named
-    }
+@contextmanager
+def switched_to_train(model: nn.Module) -> Iterator[list[Tensor]]:
+    """`train_mode`, which also gives the tensors that the switch has written to."""
+    writes = _Writes([each for each in _overriding_train([model]) if not each.training])
+    if not writes.modules:
+        yield []
+        return
+    restore_modes = remember_modes([model])
+    try:
+        with writes:
+            for module in writes.modules:
+                if not module.training:
+                    module.train()
+        yield [target for target, _ in writes.before]
+    finally:
+        restore_modes()
+        writes.undo_rounding()
+
+
+def _overriding_train(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    modules = (module for root in roots for module in root.modules())
+    return [each for each in modules if type(each).train is not nn.Module.train]
+
+
+class _Writes(TorchDispatchMode):
+    """Copies each tensor just before it is written to, so that untouched weights cost nothing."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        TorchDispatchMode.__init__(self)
+        self.modules = modules
+        self.before: list[tuple[Tensor, Tensor]] = []
+        # Assigning to `parameter.data` is not a write, and leaves the old tensor as it was.
+        parameters = (each for module in modules for each in module.parameters())
+        self._data = {each: each.data for each in parameters if _is_plain(each)}
+
+    def __torch_dispatch__(
+        self,
+        operator: Any,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        names = (argument.name for argument in operator._schema.arguments)
+        given = dict(zip(names, args, strict=False)) | dict(kwargs or {})
+        written = [given.get(each.name) for each in operator._schema.arguments if each.is_write]
+        for target in leaves(written):
+            if isinstance(target, Tensor) and target.is_floating_point() and not target.is_meta:
+                self.before.append((target, target.detach().clone()))
+        return operator(*args, **(kwargs or {}))
+
+    def undo_rounding(self) -> None:
+        """Switching back gives (w + d) - d, which is not quite w. Put w itself back.
+
+        A tensor that differs by more than rounding was changed on purpose, and is left alone.
+        """
+        moved = [(now, old) for now, old in self._data.items() if now.data_ptr() != old.data_ptr()]
+        for target, old in (*reversed(self.before), *moved):
+            if _differs_by_rounding(target.detach(), old):
+                target.data.copy_(old)
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    if is_lazy(parameter) or type(parameter) is not nn.Parameter:
+        return False
+    return parameter.is_floating_point() and parameter.layout == torch.strided
+
+
+def _differs_by_rounding(now: Tensor, old: Tensor) -> bool:
+    if (now.shape, now.dtype, now.device) != (old.shape, old.dtype, old.device) or not old.numel():
+        return False
+    limit = _ROUNDING_STEPS * torch.finfo(old.dtype).eps * old.abs().max()
+    return bool((now - old).abs().max() <= limit)

@@ -9,25 +9,45 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hookfit.tensors.insides import find_generators
 from hookfit.values.types import StateDict, Tree
 
 # Generators of torch, Python or NumPy, by name.
 Generators = Mapping[str, Any]
+# The device that batches go to, and then any others that the model uses.
+Devices = tuple[torch.device, ...]
 
-_NO_GENERATORS: Generators = {}
+NO_GENERATORS: Generators = {}
 _TWISTER = struct.Struct("<625I")
 
 
-def capture(device: torch.device, generators: Generators = _NO_GENERATORS) -> StateDict:
-    """The states of torch's, the device's, Python's and NumPy's generators, and of `generators`."""
+def devices_of(device: torch.device, modules: Iterable[nn.Module]) -> Devices:
+    """`device`, and every other accelerator that holds a part of these modules."""
+    tensors = (each for module in modules for each in (*module.parameters(), *module.buffers()))
+    others = {each.device for each in tensors if not each.is_cpu and not each.is_meta}
+    return device, *sorted(others - {device}, key=str)
+
+
+def _accelerators(devices: Devices) -> dict[str, torch.device]:
+    """By the name of their state. The first has no index in it, so it resumes on any index."""
+    named = {each.type if not n else str(each): each for n, each in enumerate(devices)}
+    return {name: each for name, each in named.items() if each.type not in ("cpu", "meta")}
+
+
+def capture(devices: Devices, generators: Generators = NO_GENERATORS) -> StateDict:
+    """The states of torch's, the devices', Python's and NumPy's generators, and of `generators`."""
     states: StateDict = {"torch": torch.get_rng_state(), "python": _packed(random.getstate())}
-    if device.type not in ("cpu", "meta"):
-        states[device.type] = torch.get_device_module(device).get_rng_state(device)
+    for name, device in _accelerators(devices).items():
+        states[name] = torch.get_device_module(device).get_rng_state(device)
     if numpy := sys.modules.get("numpy.random"):
         states["numpy"] = _packed(numpy.get_state(legacy=False))
+    return states | capture_generators(generators)
+
+
+def capture_generators(generators: Generators) -> StateDict:
+    states: StateDict = {}
     for name, generator in generators.items():
         if isinstance(generator, torch.Generator):
             states[name] = generator.get_state()
@@ -40,13 +60,14 @@ def capture(device: torch.device, generators: Generators = _NO_GENERATORS) -> St
     return states
 
 
-def restore(
-    states: StateDict, device: torch.device, generators: Generators = _NO_GENERATORS
-) -> None:
+def restore(states: StateDict, devices: Devices, generators: Generators = NO_GENERATORS) -> None:
     torch.set_rng_state(states["torch"])
     random.setstate(_unpacked(states["python"]))
-    if device.type in states:
-        torch.get_device_module(device).set_rng_state(states[device.type], device)
+    for name, device in _accelerators(devices).items():
+        module = torch.get_device_module(device)
+        # On CUDA, setting even the same state makes cuDNN reseed the dropout inside an RNN.
+        if name in states and not torch.equal(module.get_rng_state(device), states[name]):
+            module.set_rng_state(states[name], device)
     if "numpy" in states:
         importlib.import_module("numpy.random").set_state(_unpacked(states["numpy"]))
     restore_generators(states, generators)
@@ -63,24 +84,31 @@ def restore_generators(states: StateDict, generators: Generators) -> None:
             generator.set_state(state)
 
 
+def differing(now: StateDict, then: StateDict) -> set[str]:
+    """The names of the generators that have been drawn from between two captures."""
+    return {
+        name
+        for name, state in now.items()
+        if name in then
+        and not (
+            torch.equal(state, then[name]) if isinstance(state, Tensor) else state == then[name]
+        )
+    }
+
+
 def moved_since(
-    states: StateDict, device: torch.device, generators: Generators = _NO_GENERATORS
+    states: StateDict, devices: Devices, generators: Generators = NO_GENERATORS
 ) -> bool:
-    """Whether a generator has been drawn from since `states` were captured."""
-    return any(
-        not torch.equal(now, states[name]) if isinstance(now, Tensor) else now != states[name]
-        for name, now in capture(device, generators).items()
-        if name in states
-    )
+    return bool(differing(capture(devices, generators), states))
 
 
 @contextmanager
-def forked(device: torch.device, generators: Generators = _NO_GENERATORS) -> Iterator[None]:
-    states = capture(device, generators)
+def forked(devices: Devices, generators: Generators = NO_GENERATORS) -> Iterator[None]:
+    states = capture(devices, generators)
     try:
         yield
     finally:
-        restore(states, device, generators)
+        restore(states, devices, generators)
 
 
 def preserve_rng(
@@ -94,7 +122,7 @@ def preserve_rng(
         with preserve_rng(state.device):
             sample = state.model.generate(prompt, do_sample=True)
     """
-    return forked(torch.device(device), data_generators([data]))
+    return forked((torch.device(device),), data_generators([data]))
 
 
 def data_generators(roots: Iterable[object]) -> Generators:

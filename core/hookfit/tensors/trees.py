@@ -74,6 +74,18 @@ def _copy_to_cpu(copies: dict[object, Tensor], value: Tree) -> Tree:
     return copy.deepcopy(value) if rebuilt is value else rebuilt
 
 
+def read_numbers(tree: T) -> T:
+    """`tree` with each scalar tensor as a float. The host waits once for each device."""
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for leaf in leaves(tree):
+        if isinstance(leaf, Tensor):
+            by_device.setdefault(leaf.device, []).append(leaf)
+    numbers: dict[int, float] = {}
+    for tensors in by_device.values():
+        numbers.update(zip(map(id, tensors), torch.stack(tensors).tolist(), strict=True))
+    return cast(T, map_tensors(tree, lambda tensor: numbers[id(tensor)]))
+
+
 def leaves(value: Tree) -> Iterator[Tree]:
     """Everything inside `value` that is not itself a container, in order."""
     if isinstance(value, Mapping):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from hookfit.tensors.modes import switched_to_train
 from hookfit.tensors.trees import leaves
 from hookfit.values.errors import ResumeError
 from hookfit.values.types import StateDict, Tree
@@ -20,7 +21,8 @@ def get_weights(model: nn.Module) -> StateDict:
 
     Names lose what `torch.compile` and DDP add, and lazy tensors without a shape are left out.
     Sharded tensors are gathered, so all processes must call this together. The others are the
-    live tensors, not copies.
+    live tensors, not copies. Weights that change with `eval()`, as a merging adapter's do, are
+    given as they are in train mode, and are copies.
 
     Example:
         best = {name: tensor.clone() for name, tensor in get_weights(state.model).items()}
@@ -34,6 +36,11 @@ def set_weights(model: nn.Module, weights: Mapping[str, Tree]) -> None:
     Example:
         set_weights(state.model, best)
     """
+    with switched_to_train(model):
+        _load(model, weights)
+
+
+def _load(model: nn.Module, weights: Mapping[str, Tree]) -> None:
     live = model.state_dict()
     names = _plain_names(model, live)
     resizable = _resizable_buffers(model)
@@ -91,9 +98,18 @@ def _resizable_buffers(model: nn.Module) -> set[str]:
 
 def live_weights(model: nn.Module) -> StateDict:
     """Like `get_weights`, but sharded tensors stay sharded."""
-    live = model.state_dict()
+    with switched_to_train(model) as written:
+        live = model.state_dict()
+        addresses = set(map(_address, written))
+        for key, value in live.items() if addresses else ():
+            if isinstance(value, Tensor) and not is_lazy(value) and _address(value) in addresses:
+                live[key] = value.clone()  # Switching back will write to it again.
     names = _plain_names(model, live)
     return {name: live[key] for name, key in names.items() if not is_lazy(live[key])}
+
+
+def _address(tensor: Tensor) -> int:
+    return 0 if tensor.is_sparse else local(tensor).untyped_storage().data_ptr()
 
 
 def _plain_names(model: nn.Module, keys: Mapping[str, Tree]) -> dict[str, str]:
@@ -123,15 +139,20 @@ def sample_weights(weights: Tree) -> str:
     """
     values = []
     for each in leaves(weights):
-        local = each.to_local() if is_sharded(each) else each
-        if type(local) is Tensor and local.layout == torch.strided and not local.is_meta:
-            values.append(local.flatten()[:: local.numel() // _SAMPLED + 1].tolist())
+        part = local(each)
+        if type(part) is Tensor and part.layout == torch.strided and not part.is_meta:
+            values.append(part.flatten()[:: part.numel() // _SAMPLED + 1].tolist())
     return repr(values)
 
 
 def is_sharded(value: object) -> bool:
     """Whether `value` is a DTensor. Importing that class would be slow."""
     return hasattr(value, "placements")
+
+
+def local(value: Tree) -> Tree:
+    """This process's shard of a sharded tensor. Anything else, as it is."""
+    return value.to_local() if is_sharded(value) else value
 
 
 def whole(value: Tree) -> Tree:

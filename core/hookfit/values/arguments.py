@@ -88,3 +88,15 @@ def check_state_methods(what: str, value: object, error: type[UsageError]) -> No
     for has, lacks in (methods, methods[::-1]):
         if hasattr(value, has) and not hasattr(value, lacks):
             raise error(f"{what} has {has} but no {lacks}, so it would not be resumed. Add that.")
+
+
+def check_flag(name: str, value: object, *, owner: str = "") -> bool:
+    """Return `value` as a bool. Text is refused, because Python takes "false" for True.
+
+    Example:
+        self.warmup = check_flag("warmup", warmup, owner="EMA")
+    """
+    if isinstance(value, str):
+        found = f"{owner}({name}={value!r})" if owner else f"{name}={value!r}"
+        raise UsageError(f"{found} is text. Pass True or False, without quotes.")
+    return bool(value)

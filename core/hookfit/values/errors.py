@@ -22,7 +22,7 @@ class ResumeError(UsageError):
 
 
 class NonFiniteLossError(HookfitError, FloatingPointError):
-    """The loss was NaN or infinite. The parameters are as the step before left them."""
+    """A loss or gradient was NaN or infinite. The parameters are as the step before left them."""
 
 
 class HookfitWarning(UserWarning):
@@ -39,6 +39,10 @@ class SkipStep(Exception):
 
 class SkipEpoch(SkipStep):
     """Raise from `transform_batch` to `on_gradients` to drop this update and end the epoch."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, HookfitWarning, stacklevel=2)
 
 
 def warn_inexact(cause: str) -> None:

@@ -20,7 +20,11 @@ class SavedProgress(TypedDict):
     batch_index: int
     in_epoch: bool
     position: int
+    batches_per_epoch: int | None
     cut: bool
+    owes_validation: bool
+    stop_reason: str | None
+    label_use: str | None
     lr: float
     elapsed_s: float
     validating_s: float
@@ -48,6 +52,14 @@ class SavedMeans(TypedDict):
     seconds: float
 
 
+class SavedAttributes(TypedDict):
+    """Plain attributes and non-persistent buffers that the run has changed."""
+
+    values: dict[str, StateDict]  # By the path of the object, and then by name.
+    devices: list[str]
+    lost: list[str]  # Those that changed and cannot be saved.
+
+
 class SavedProcess(TypedDict):
     """What differs from one process to the next."""
 
@@ -56,6 +68,9 @@ class SavedProcess(TypedDict):
     recent: SavedMeans
     this_epoch: SavedMeans
     objects: dict[str, StateDict]
+    generators: StateDict  # Those inside the model, the loss and the plugins.
+    attributes: SavedAttributes
+    devices: dict[str, list[str]]  # Where the tensors in `plugins` and `objects` were.
 
 
 class Snapshot(TypedDict):
@@ -82,4 +97,15 @@ def migrate(tree: Mapping[str, Tree]) -> Snapshot:
         # The id is derived from the counters, so every resume from this snapshot gets the same.
         counters = repr(saved.get("progress")).encode()
         saved["run_id"] = hashlib.sha256(counters).hexdigest()[:32]
+        if {"progress", "setup", "processes"} <= saved.keys():
+            saved["progress"] = {
+                "batches_per_epoch": saved["setup"]["batches_per_epoch"],
+                "owes_validation": False,
+                "stop_reason": None,
+                "label_use": None,
+                **saved["progress"],
+            }
+            attributes: SavedAttributes = {"values": {}, "devices": [], "lost": []}
+            added = {"generators": {}, "attributes": attributes, "devices": {}}
+            saved["processes"] = [added | process for process in saved["processes"]]
     return cast(Snapshot, saved | {"version": VERSION})

@@ -32,6 +32,10 @@ class _Life(Protocol):
 
     def print(self, text: str, file: TextIO | None, summary: bool) -> None: ...
 
+    def check_finite(self, name: str, value: Number) -> None: ...
+
+    def keys_instead_of(self, key: str) -> list[str]: ...
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class State(Generic[M]):
@@ -48,7 +52,8 @@ class State(Generic[M]):
         hooks: Calls hooks by name, custom ones too: `state.hooks.on_thing(state=state)`.
         settings: The run's plain arguments, such as `accumulate` and `batch_size`.
         run_dir: Where plugins write. It may not exist yet.
-        run_id: A random name for the run, the same in every process and after every resume.
+        run_id: A random name for the run, the same in every process. From `on_fit_start` on, a
+            resumed run has the one of its snapshot.
         split: "train", "val" or "predict".
         val_set: The name of the validation set in use, where there are named ones.
         accumulating: Whether more batches follow before this step's update.
@@ -113,6 +118,14 @@ class State(Generic[M]):
     def log(self, name: str, value: Number, weight: Number = 1) -> None:
         """Report a number. Records hold its weighted mean as `train/<name>` or `val/<name>`."""
         self._life.log(self.split, name, value, weight)
+
+    def check_finite(self, name: str, value: Number) -> None:
+        """From `on_gradients`: stop before the update if this scalar is NaN or infinite.
+
+        It is read together with the step's loss, so it adds no wait for the device. The error is
+        a `NonFiniteLossError` that says `name`. With `check_finite=False` nothing is checked.
+        """
+        self._life.check_finite(name, value)
 
     def print(self, text: str, *, file: TextIO | None = None, summary: bool = False) -> None:
         """Print above the progress bar, on rank 0 only.

@@ -1,4 +1,5 @@
 import gc
+import math
 import sys
 import weakref
 
@@ -378,4 +379,4 @@ def test_optimizers_without_a_rate_or_outside_the_model():
         loss=lambda prediction, target: F.cross_entropy(prediction * scale, target),
         optimizer=lambda model: [Adafactor(model.parameters()), torch.optim.SGD([scale], 0.1)],
     )
-    assert scale != 1 and state.history[0]["lr"] == 0
+    assert scale != 1 and math.isnan(state.history[0]["lr"])

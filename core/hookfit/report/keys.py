@@ -1,0 +1,60 @@
+"""Which keys a run's records can have, as far as that is known before the first step."""
+
+from collections.abc import Collection
+from itertools import permutations
+
+from hookfit.report.metrics import Metrics
+from hookfit.values.errors import UsageError
+
+_OF_TRAINING = ("epoch", "step", "samples", "elapsed_s", "lr", "samples_per_s")
+# The hooks from which `state.log` adds a `val/` key.
+_LOG_IN_VALIDATION = {"transform_batch", "run_forward", "on_batch_end"}
+_LOG_IN_TRAINING = {
+    *_LOG_IN_VALIDATION,
+    *("on_fit_start", "on_epoch_start", "run_backward", "on_gradients", "run_optimizer"),
+    *("on_step_end", "get_stop_reason", "on_save_point"),
+}
+
+
+class RecordKeys:
+    """
+    Args:
+        sets: The names of the validation sets. A single set has the name None.
+        hooks: The hooks that plugins implement.
+        own_forward: Whether the caller gave `forward=`, whose `logs` add keys.
+
+    Attributes:
+        known: The keys that every `epoch` record will have.
+    """
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        sets: Collection[str | None],
+        hooks: Collection[str],
+        own_forward: bool,
+    ) -> None:
+        prefixes = ["val/" if name is None else f"val/{name}/" for name in sets]
+        self.known = [*_OF_TRAINING, *(f"train/{name}" for name in ("loss", *metrics.of_batches))]
+        names = ["loss", *metrics.of_batches, *filter(None, metrics.of_sets)]
+        self.known += [prefix + name for prefix in prefixes for name in names]
+        for outer, inner in permutations(prefixes, 2):
+            for key in (outer + name for name in names if inner.startswith(outer)):
+                if key.startswith(inner):
+                    raise UsageError(
+                        f"The record key {key!r} would stand for a metric of the set "
+                        f"{outer[4:-1]!r}, but reads as one of the set {inner[4:-1]!r}. Rename one."
+                    )
+
+        # Any key that starts with one of these may appear.
+        self._open = ["train/"]
+        self._open += [f"{each}{name}/" for each in prefixes for name in metrics.of_sets]
+        if own_forward or "" in metrics.of_sets or _LOG_IN_VALIDATION.intersection(hooks):
+            self._open += prefixes
+        if "transform_record" in hooks:
+            self._open.append("")
+        if not own_forward and not _LOG_IN_TRAINING.intersection(hooks):
+            self._open.remove("train/")
+
+    def may_have(self, key: str) -> bool:
+        return key in self.known or key.startswith(tuple(self._open))

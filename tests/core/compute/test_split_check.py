@@ -1,0 +1,187 @@
+"""A split step is the joined step, or a warning says why not; and right programs get none."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from hookfit import HookfitWarning, Output, fit, hookimpl
+from reference import make_batches, make_model, sgd
+
+
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        return value / 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2
+
+
+def tokens(scores, y):
+    """The loss of each position, shaped (samples, positions), and 0 where it is ignored."""
+    return F.cross_entropy(scores.transpose(1, 2), y, reduction="none")
+
+
+def flat(scores, y, **options):
+    return F.cross_entropy(scores.flatten(0, 1), y.flatten(), **options)
+
+
+def decay(model):
+    return sum(each.square().sum() + each.norm() for each in model.parameters())
+
+
+# Means over the samples, however they are written.
+BY_SAMPLE = {
+    "mean": lambda m, s, y: tokens(s, y).mean(),
+    "mse": lambda m, s, y: F.mse_loss(s, torch.ones_like(s)),
+    "l1 and huber": lambda m, s, y: F.l1_loss(s, s.detach() + 1) + F.huber_loss(s, 0 * s.detach()),
+    "sum over size": lambda m, s, y: tokens(s, y).sum() / len(y),
+    "sum times 1/size": lambda m, s, y: tokens(s, y).sum() * (1 / len(y)),
+    "mean, then sum": lambda m, s, y: s.square().mean(0).sum(),
+    "mean of means": lambda m, s, y: s.square().mean(0).mean(),
+    "by sequence": lambda m, s, y: (tokens(s, y).sum(1) / (y >= 0).sum(1)).mean(),
+    "python loop": lambda m, s, y: sum(map(F.cross_entropy, s, y)) / len(y),
+    "stacked": lambda m, s, y: torch.stack(list(map(F.cross_entropy, s, y))).mean(),
+    "batchmean": lambda m, s, y: F.kl_div(s, torch.ones_like(s), reduction="batchmean"),
+    "with decay": lambda m, s, y: tokens(s, y).mean() + 0.1 * decay(m),
+    "learnt scale": lambda m, s, y: tokens(s, y).mean() * m.bias.exp().sum(),
+}
+OTHERS = {
+    "tokens": lambda m, s, y: flat(s, y),
+    "smoothed": lambda m, s, y: flat(s, y, label_smoothing=0.1),
+    "class weights": lambda m, s, y: flat(s, y, weight=s.new_tensor([1, 2, 5])),
+    "own mask": lambda m, s, y: tokens(s, y).sum() / (y >= 0).sum(),
+    "mask times 1/n": lambda m, s, y: tokens(s, y).sum() * (1 / (y >= 0).sum()),
+    "shares": lambda m, s, y: (tokens(s, y) * ((y >= 0) / (y >= 0).sum())).sum(),
+    "selected": lambda m, s, y: tokens(s, y)[y >= 0].mean(),
+    "sum": lambda m, s, y: flat(s, y, reduction="sum"),
+    "half a sum": lambda m, s, y: 0.3 * s.square().sum(),
+    "sum of means": lambda m, s, y: s.square().mean((1, 2)).sum(),
+    "mean and sum": lambda m, s, y: tokens(s, y).mean() + s.square().sum(),
+    "two counts": lambda m, s, y: flat(s, y) + s.square().mean(),
+    "root": lambda m, s, y: s.square().mean().sqrt(),
+    "dice": lambda m, s, y: 1 - s.sigmoid()[..., 0].sum() / s.sigmoid().sum(),
+    "variance": lambda m, s, y: s.var(),
+    "max": lambda m, s, y: tokens(s, y).max(),
+    "custom function": lambda m, s, y: Halved.apply(flat(s, y)),
+    "checkpointed": lambda m, s, y: checkpoint(flat, s, y, use_reentrant=False),
+}
+# How a batch is packed, how it is unpacked, and whether its first dimension is the samples.
+LAYOUTS = {
+    "pair": (lambda x, y: (x, y), lambda b: b, True),
+    "mapping": (lambda x, y: {"y": y, "x": x}, lambda b: (b["x"], b["y"]), True),
+    "time-major": (
+        lambda x, y: (x.transpose(0, 1), y.T),
+        lambda b: (b[0].transpose(0, 1), b[1].T),
+        False,
+    ),
+    "table first": (lambda x, y: (torch.ones(7), x, y), lambda b: b[1:], False),
+}
+
+
+def gap_and_warnings(loss, layout, sizes, seed, **options):
+    """How far a split step is from the joined one by hand, and what hookfit said."""
+    pack, unpack, _ = LAYOUTS[layout]
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(sum(sizes), 5, 6, generator=generator, dtype=torch.float64)
+    y = torch.randint(3, (sum(sizes), 5), generator=generator)
+    y[:, 1:][torch.rand(sum(sizes), 4, generator=generator) < 0.4] = -100
+
+    def forward(model, batch):
+        x, y = unpack(batch)
+        return loss(model, model(x), y)
+
+    def new_model():
+        torch.manual_seed(0)
+        return nn.Linear(6, 3).double()
+
+    joined, split = new_model(), new_model()
+    forward(joined, pack(x, y)).backward()
+    sgd(joined).step()
+    data = list(map(pack, x.split(sizes), y.split(sizes)))
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        options |= {"forward": forward, "accumulate": len(sizes), "progress": False}
+        fit(split, data, optimizer=sgd, **options)
+    messages = [str(each.message) for each in said if "joined" in str(each.message)]
+    return (split.weight - joined.weight).abs().max().item(), messages
+
+
+splits = st.lists(st.integers(1, 6), min_size=2, max_size=4)
+
+
+@settings(max_examples=300)
+@given(
+    name=st.sampled_from([*BY_SAMPLE, *OTHERS]),
+    layout=st.sampled_from(list(LAYOUTS)),
+    sizes=splits,
+    seed=st.integers(0, 99),
+)
+def test_a_split_step_is_the_joined_one_or_a_warning_asks_for_weight(name, layout, sizes, seed):
+    gap, messages = gap_and_warnings((BY_SAMPLE | OTHERS)[name], layout, sizes, seed)
+    assert gap < 1e-7 or (len(messages) == 1 and "weight=" in messages[0])
+
+
+@settings(max_examples=150)
+@given(
+    name=st.sampled_from(list(BY_SAMPLE)), layout=st.sampled_from(["pair", "mapping"]), sizes=splits
+)
+def test_a_mean_over_samples_gets_no_warning(name, layout, sizes):
+    assume(name != "sum times 1/size" or max(sizes) > 1)  # A sum times 1 cannot be told from a sum.
+    gap, messages = gap_and_warnings(BY_SAMPLE[name], layout, sizes, seed=0)
+    assert gap < 1e-7 and not messages
+
+
+def test_the_advice_works():
+    options = {"weight": lambda batch: (batch[1] != -100).sum()}
+    gap, messages = gap_and_warnings(OTHERS["own mask"], "time-major", [2, 5], 0, **options)
+    assert gap < 1e-12 and not messages
+
+    def summed(model, scores, y):
+        return Output(scores.square().mean(-1).sum(), reduction="sum")
+
+    model = make_model()
+    fit(model, make_batches(2, 3), forward=lambda m, b: summed(m, m(b[0]), b[1]), accumulate=2)
+
+
+def test_a_regulariser_in_a_summed_loss_would_count_once_for_each_batch():
+    def forward(model, batch):
+        return Output(model(batch[0]).square().sum() + decay(model), reduction="sum")
+
+    with pytest.warns(HookfitWarning, match="not a sum over the batch"):
+        fit(make_model(), make_batches(2, 2), forward=forward, accumulate=2, progress=False)
+
+
+def test_a_short_batch_at_the_end_of_a_long_epoch_is_checked():
+    data = [(x.T, y) for x, y in make_batches(*[4] * 41, 2)]
+    with pytest.warns(HookfitWarning, match="Step 21 .* weighed as 6, 6, .* over 4, 2 items"):
+        fit(make_model(), data, forward=lambda m, b: F.cross_entropy(m(b[0].T), b[1]), accumulate=2)
+
+
+def test_targets_that_a_hook_masks_in_a_later_epoch():
+    @hookimpl
+    def transform_batch(state, batch):
+        if state.epoch == 9 and state.accumulating:
+            return batch[0], batch[1].masked_fill(torch.arange(4) > 0, -100)
+
+    with pytest.warns(HookfitWarning, match="Step 27 "):
+        fit(make_model(), make_batches(*[4] * 6), accumulate=2, epochs=9, plugins=[transform_batch])
+
+
+def test_a_batch_that_is_none_is_left_out_of_its_window():
+    first, second, third = make_batches(4, 2, 3)
+    options = {"optimizer": sgd, "accumulate": 2, "progress": False}
+    state = fit(make_model(), [first, None, second, third], **options)
+    expected = fit(make_model(), [first], **options)
+    expected = fit(expected.model, [second, third], **options | {"optimizer": expected.optimizers})
+    torch.testing.assert_close(
+        state.model.state_dict(), expected.model.state_dict(), rtol=0, atol=0
+    )
+    assert (state.step, state.samples) == (2, 9)
