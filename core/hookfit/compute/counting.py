@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hookfit.compute.labels import Labels
 from hookfit.compute.losses import IGNORED, LossTraits
-from hookfit.tensors.trees import leaves
+from hookfit.tensors.trees import leaves, to_device
 from hookfit.values.errors import HookfitWarning, UsageError
 from hookfit.values.types import Batch, Number, WeightFunction
 
@@ -74,14 +74,13 @@ class BatchCounter:
         else:
             samples = target.shape[0]
         if self._weight is not None:
-            weight = _checked_weight(self._weight(batch))
+            weight = self._own_weight(batch)
             return Size(samples, weight, weight)
         if target is None:
             return self._by_samples(samples)
 
         known = not self._own_forward and (mapping or traits.cross_entropy)
-        if self._to_inspect and target.is_cpu:
-            self._to_inspect -= 1
+        if self._may_inspect(target):
             self._inspect(target, known, by_default=known and traits.is_default and not mapping)
         if not known or (mapping and target.is_floating_point()):
             return self._by_samples(samples)
@@ -92,6 +91,22 @@ class BatchCounter:
         if counted is None:
             return Size(samples, samples, samples)
         return Size(samples, *self._count(counted.long()))
+
+    def _may_inspect(self, tensor: Tensor) -> bool:
+        """Look at the first few batches; on a device, where looking means waiting, at only one."""
+        if not self._to_inspect or tensor.is_meta:
+            return False
+        self._to_inspect = self._to_inspect - 1 if tensor.is_cpu else 0
+        return True
+
+    def _own_weight(self, batch: Batch) -> Number:
+        assert self._weight is not None
+        weight = self._weight(batch)
+        if not isinstance(weight, Tensor) or weight.is_cpu or weight.numel() != 1:
+            return _checked_weight(weight)
+        if self._may_inspect(weight):
+            _checked_weight(weight)
+        return to_number(weight.reshape(()))
 
     def _by_samples(self, samples: int) -> Size:
         self.counts_samples = True
@@ -105,7 +120,7 @@ class BatchCounter:
         class_weights = traits.option("weight", None) if traits.cross_entropy else None
         if class_weights is None:
             return count, count
-        target = target.to(class_weights.device, non_blocking=target.is_cpu).long()
+        target = to_device(target, class_weights.device)
         # An index out of range is left for the loss to report.
         picked = class_weights[target.clamp(0, len(class_weights) - 1)]
         return to_number((picked * (target != traits.ignore_index)).sum()), count

@@ -12,6 +12,8 @@ from hookfit.tensors.weights import sharded_like
 from hookfit.values.errors import HookfitWarning, UsageError
 from hookfit.values.types import OptimizerLike, StateDict
 
+# torch offers no public way to ask where its fused kernels exist.
+_FUSING_DEVICES = ("cpu", "cuda", "xpu")
 _FACTORY = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3)"
 
 
@@ -34,7 +36,7 @@ def build_optimizers(given: OptimizerLike | None, model: nn.Module) -> tuple[Opt
 
 
 def _can_fuse(parameter: Tensor) -> bool:
-    if not parameter.is_floating_point() or parameter.device.type not in ("cpu", "cuda"):
+    if not parameter.is_floating_point() or parameter.device.type not in _FUSING_DEVICES:
         return False
     if is_lazy(parameter):
         return True

@@ -70,7 +70,10 @@ class Lockstep:
         may_stop: Whether any process has a `get_stop_reason` hook.
     """
 
-    def __init__(self, world: World, *, may_skip: bool = False, may_stop: bool = False) -> None:
+    def __init__(
+        self, world: World, device: torch.device, *, may_skip: bool = False, may_stop: bool = False
+    ) -> None:
+        self._device = device
         self._world, self._may_skip, self._may_stop = world, may_skip, may_stop
         self._deferred: type[SkipStep] | None = None
 
@@ -79,11 +82,15 @@ class Lockstep:
         spare = window.batches or spare
         mine = [float(rank == world.rank) for rank in range(world.size)]
         by_rank = [each * count for count in (window.real, window.fetched) for each in mine]
-        totals = self._sum([*by_rank, not spare, window.samples, float(window.weight)])
-        *by_rank, without_spare, samples, window.weight = totals
+        weight, on_device = window.weight, isinstance(window.weight, Tensor)
+        host_weight = 0.0 if on_device else float(weight)
+        totals = self._sum([*by_rank, not spare, window.samples, host_weight, on_device])
+        *by_rank, without_spare, samples, window.weight, any_on_device = totals
+        if any_on_device:  # Reading such a weight would make the host wait, so sum it there.
+            own = weight if isinstance(weight, Tensor) else torch.zeros((), device=self._device)
+            window.weight = window.weight + world.sum(own.float())
         counts, window.fetched = by_rank[: world.size], int(max(by_rank[world.size :]))
         window.samples, window.processes = int(samples), world.size
-        window.sizes = [Size(n, float(weight), float(scored)) for n, weight, scored in window.sizes]
         if without_spare and any(counts):  # A process that never had a batch borrows one.
             offers = world.gather(to_device(spare[-1:], torch.device("cpu")))
             spare = spare or next(offer for offer in offers if offer)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hookfit.values.arguments import check_number, check_state_methods
-from hookfit.values.errors import UsageError
+from hookfit.values.errors import UsageError, warn
 from hookfit.values.types import DeviceLike
 from hookfit.values.world import World
 
@@ -57,6 +57,11 @@ def resolve_device(given: DeviceLike | None, model: nn.Module, world: World) -> 
     if device.type in ("cpu", "meta"):
         return torch.device(device.type)
     if world.device is not None and world.device.type == device.type:
+        if given is not None and device.index not in (None, world.device.index):
+            warn(
+                f"device={given!r} is overruled: each process needs a device of its own, and this "
+                f"one's is {world.device}. Pass device={device.type!r}."
+            )
         return world.device
     if given is None:
         return device

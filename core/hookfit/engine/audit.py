@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from hookfit.compute.optimizers import parameters_of
 from hookfit.compute.window import Window
+from hookfit.tensors.trees import read_numbers
 from hookfit.tensors.weights import local, plain_name, sample_weights
 from hookfit.values.errors import warn
 from hookfit.values.state import State
@@ -107,4 +108,5 @@ def _not_finite(parameters: Sequence[Tensor]) -> list[Tensor]:
     """The trainable parameters that hold NaN or infinity."""
     trainable = [each for each in parameters if each.requires_grad and not is_lazy(each)]
     readable = [each for each in trainable if not each.is_meta and each.layout == torch.strided]
-    return [each for each in readable if not local(each).isfinite().all()]
+    finite = read_numbers([local(each).isfinite().all() for each in readable])
+    return [each for each, is_finite in zip(readable, finite, strict=True) if not is_finite]

@@ -53,7 +53,7 @@ def open_session(
     try:
         device = resolve_device(options["device"], model, world)
         metrics = Metrics(options["metrics"], device, objective)
-        life.meter.reserve(metrics.names)
+        life.meter.prepare(device, metrics.names)
         training = split == "train"
         life.latest = state = State(
             model=model,
@@ -84,7 +84,7 @@ def open_session(
             model=transformed,
             objective=objective,
             metrics=metrics,
-            peers=_make_peers(dispatch, world, training),
+            peers=_make_peers(dispatch, world, device, training),
             meter=life.meter,
             progress=life.progress,
         )
@@ -144,11 +144,11 @@ def _find_world(dispatch: Dispatch, training: bool) -> World:
     return World()
 
 
-def _make_peers(dispatch: Dispatch, world: World, training: bool) -> Peers:
+def _make_peers(dispatch: Dispatch, world: World, device: torch.device, training: bool) -> Peers:
     if world.size == 1:
         return Alone()
     if not training:
-        return Lockstep(world)
+        return Lockstep(world, device)
     mine = [dispatch.count(*MAY_SKIP), *map(dispatch.count, ("get_stop_reason", "on_gradients"))]
     skips, stops, gradient_hooks = zip(*world.gather(mine), strict=True)
     if len(set(gradient_hooks)) > 1:
@@ -156,7 +156,7 @@ def _make_peers(dispatch: Dispatch, world: World, training: bool) -> Peers:
             "The processes have different on_gradients hooks. Give each the same plugins, "
             "and check state.world.rank inside a hook."
         )
-    peers = Lockstep(world, may_skip=any(skips), may_stop=any(stops))
+    peers = Lockstep(world, device, may_skip=any(skips), may_stop=any(stops))
     dispatch.skips.defer = peers.defer
 
     def agree_before_on_gradients(plugin: str, hook: str, function: Function) -> Function:

@@ -1,5 +1,6 @@
 """Running means, exact however the batches were sized."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -33,6 +34,7 @@ class Means:
     def __init__(self, samples: int = 0, seconds: float = 0.0) -> None:
         self.sums: dict[str, tuple[Number, Number]] = {"loss": (0.0, 0.0)}
         self.samples, self.seconds = samples, seconds
+        self._shown: Tensor | None = None
 
     def add(self, terms: Iterable[Term]) -> None:
         sums = self.sums
@@ -47,7 +49,7 @@ class Means:
             sums[name] = old_total + total, old_weight + weight
 
     def totals(self) -> list[tuple[str, float, float]]:
-        return [(name, float(total), float(weight)) for name, (total, weight) in self.sums.items()]
+        return [(name, float(total), float(n)) for name, (total, n) in self.sums.items()]
 
     def add_totals(self, totals: Iterable[tuple[str, float, float]]) -> None:
         self.add((name, total, weight, True) for name, total, weight in totals)
@@ -59,12 +61,20 @@ class Means:
             joined.add_totals(totals)
         return {name: total / n if n else float("nan") for name, total, n in joined.totals()}
 
-    def loss_if_ready(self) -> float | None:
-        """This process's mean loss, unless reading it would wait for the device."""
+    def loss_without_waiting(self) -> float | None:
+        """This process's mean loss. If that is on a device, the mean as of the previous call."""
         total, weight = self.sums["loss"]
-        if isinstance(total, Tensor) or isinstance(weight, Tensor) or not weight:
+        if not isinstance(total, Tensor) and not isinstance(weight, Tensor):
+            return total / weight if weight else None
+        mean = torch.as_tensor(total / weight)
+        if mean.is_meta:
             return None
-        return total / weight
+        if self._shown is None:
+            self._shown = torch.full((), math.nan, device="cpu")
+            self._shown = self._shown if mean.is_mps else self._shown.pin_memory()
+        shown = self._shown.item()  # It is NaN until the first copy has arrived.
+        self._shown.copy_(mean.float(), non_blocking=True)
+        return None if math.isnan(shown) else shown
 
     def state_dict(self) -> SavedMeans:
         return {"terms": self.totals(), "samples": self.samples, "seconds": self.seconds}

@@ -30,6 +30,7 @@ class Meter:
     def __init__(self, world: World) -> None:
         self._world = world
         self._metric_names: Collection[str] = ()
+        self._accelerator: torch.device | None = None
         self.lr: Number = 0.0
         self.validating_s = 0.0
         self._began = perf_counter()
@@ -44,9 +45,10 @@ class Meter:
     def elapsed_s(self) -> float:
         return perf_counter() - self._began
 
-    def reserve(self, metric_names: Collection[str]) -> None:
-        """Keep `log` from using the names of the run's metrics."""
+    def prepare(self, device: torch.device, metric_names: Collection[str]) -> None:
+        """Say which device to time, and which names `log` must not use."""
         self._metric_names = metric_names
+        self._accelerator = None if device.type in ("cpu", "meta") else device
 
     def start_clock(self) -> None:
         self._began = perf_counter()
@@ -111,6 +113,7 @@ class Meter:
     @contextmanager
     def validating(self) -> Iterator[None]:
         """Count the time inside as validation."""
+        self._wait_for_device()
         began = perf_counter()
         yield
         self.validating_s += perf_counter() - began
@@ -127,16 +130,22 @@ class Meter:
     def loss_to_show(self) -> float | None:
         """The mean loss of the validation set in use, or else of this epoch."""
         self._add_pending()
-        return (self._validation or self._this_epoch).loss_if_ready()
+        return (self._validation or self._this_epoch).loss_without_waiting()
 
     def _values(self, means: Means, samples: int) -> dict[str, float]:
         self._add_pending()
+        self._wait_for_device()
         seconds = self.elapsed_s - self.validating_s - means.seconds
         return {
             "lr": float(self.lr),
             "samples_per_s": (samples - means.samples) / max(seconds, 1e-9),
             **{f"train/{name}": value for name, value in means.read(self._world).items()},
         }
+
+    def _wait_for_device(self) -> None:
+        """The host runs ahead of the device, whose remaining work belongs to the time so far."""
+        if self._accelerator is not None:
+            torch.accelerator.synchronize(self._accelerator)
 
     def _add_pending(self) -> None:
         self._recent.add(self._pending)

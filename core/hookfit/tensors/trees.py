@@ -5,8 +5,10 @@ torch's pytree would skip dataclasses and dict subclasses, and add 12% to a smal
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import TypeVar, cast
 
 import torch
@@ -15,6 +17,10 @@ from torch import Tensor
 from hookfit.values.types import Batch, Tree
 
 T = TypeVar("T")
+
+# A non-blocking copy to the CPU could be read before it has arrived. One to MPS could read its
+# source after that was freed.
+_COPIES_MUST_BLOCK = ("cpu", "mps")
 
 
 def map_children(value: Tree, change: Callable[[Tree], Tree]) -> Tree:
@@ -100,7 +106,9 @@ def leaves(value: Tree) -> Iterator[Tree]:
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    """Move a batch, keeping its types at any depth. An object's own `.to` is preferred.
+    """Move a batch, keeping its types at any depth. The given batch stays where it is.
+
+    An object's own `.to` is preferred, and is called on a shallow copy.
 
     Example:
         batch = to_device({"image": image, "names": ["a", "b"]}, state.device)
@@ -112,9 +120,39 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
                 return kind([to_device(item, device) for item in batch])
         return batch
     if isinstance(batch, Tensor):
-        # A non-blocking copy to the CPU could be read before it has arrived.
-        return batch.to(device, non_blocking=device.type != "cpu")
+        return batch.to(device, non_blocking=device.type not in _COPIES_MUST_BLOCK)
     if callable(getattr(kind, "to", None)):
-        moved = batch.to(device)
-        return batch if moved is None else moved
+        return _moved_by_its_own_method(batch, device)
     return map_children(batch, lambda item: to_device(item, device))
+
+
+def _moved_by_its_own_method(batch: Batch, device: torch.device) -> Batch:
+    options = {}
+    if device.type != "cpu":
+        # Many such methods work in place, and would leave the caller's whole dataset on the device.
+        batch = _copy_without_tensors(batch)
+        if device.type not in _COPIES_MUST_BLOCK and _takes_non_blocking(type(batch).to):
+            options = {"non_blocking": True}
+    moved = batch.to(device, **options)
+    return batch if moved is None else moved
+
+
+def _copy_without_tensors(value: Tree) -> Tree:
+    """Copy an object with a `to` method and the containers inside it. The tensors are shared."""
+    if isinstance(value, Tensor):
+        return value
+    if not callable(getattr(type(value), "to", None)) or isinstance(value, tuple):
+        return map_children(value, _copy_without_tensors)
+    new = copy.copy(value)
+    attributes = getattr(new, "__dict__", {})
+    for name, each in attributes.items():
+        if type(each) in (dict, list):
+            attributes[name] = _copy_without_tensors(each)
+    return new
+
+
+@cache
+def _takes_non_blocking(method: Callable[..., object]) -> bool:
+    with suppress(ValueError):  # A method that is written in C may have no signature.
+        return "non_blocking" in inspect.signature(method).parameters
+    return False

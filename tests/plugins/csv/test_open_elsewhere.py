@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from open_elsewhere import Holder
 
 from hookfit import UsageError, fit, hookimpl, snapshot
 from hookfit_csv import table
+from open_elsewhere import Holder
 from reference import Records, StopAt, make_batches, make_model
 
 PATH, PENDING = Path("run/metrics.csv"), Path("run/metrics.pending.csv")

@@ -5,7 +5,6 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
-from open_elsewhere import Holder
 from PIL import Image
 
 from hookfit import (
@@ -22,6 +21,7 @@ from hookfit import (
 )
 from hookfit_plot import Plot, live, plot_history
 from hookfit_plot.steps import MOST_POINTS, StepCurves
+from open_elsewhere import Holder
 from reference import (
     ROOT,
     Records,

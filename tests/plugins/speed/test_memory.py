@@ -19,7 +19,7 @@ def prefetch_on_the_cpu(state, data):
 
 PLUGINS = {
     "bf16": AMP,
-    "fp16": lambda: AMP("fp16", init_scale=16),
+    "fp16": lambda: AMP("fp16", init_scale=2.0**20),
     "channels-last": ChannelsLast,
     "compile": lambda: Compile(backend="eager"),
     "fast-batches": FastBatches,

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from open_elsewhere import Holder
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from hookfit import HookfitWarning, UsageError, World, evaluate, fit, hookimpl, snapshot
 from hookfit_tensorboard import TensorBoard, marks
+from open_elsewhere import Holder
 from reference import (
     Records,
     StopAt,
