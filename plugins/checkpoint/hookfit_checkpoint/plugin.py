@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hookfit import HookfitWarning, Monitor, Record, State, UsageError, hookimpl, snapshot
-from hookfit.toolkit import check_listed_once, check_number
+from hookfit.toolkit import check_flag, check_listed_once, check_number
 from hookfit_checkpoint import lock, origin, store
 from hookfit_checkpoint.ranks import run_and_share
 from hookfit_checkpoint.saver import Saver
@@ -81,8 +81,8 @@ class Checkpoint:
             )
         self.monitor = None if monitor is None else Monitor(monitor, mode)
         self.keep_best, self.resume = keep_best, resume
-        self.trainable_only = _flag("trainable_only", trainable_only)
-        self.background = _flag("background", background)
+        self.trainable_only = check_flag("trainable_only", trainable_only, owner="Checkpoint")
+        self.background = check_flag("background", background, owner="Checkpoint")
         self._saver: Saver
 
     @property
@@ -269,12 +269,6 @@ def _place(state: State) -> tuple[int, int, bool]:
 
 def _say(state: State, text: str) -> None:
     state.print(text, file=sys.stderr)
-
-
-def _flag(name: str, value: object) -> bool:
-    if isinstance(value, (str, bytes)):  # bool("false") is True.
-        raise UsageError(f"Checkpoint({name}={value!r}) is text. Pass True or False.")
-    return bool(value)
 
 
 def _count_or_none(name: str, value: object) -> int | None:

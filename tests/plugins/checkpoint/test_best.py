@@ -144,7 +144,32 @@ def test_a_damaged_file_is_named_at_a_resume_and_set_aside(scored):
     assert not BEST.exists()
 
 
-@pytest.mark.xfail(reason="the engine cannot do its part yet")
+class Merging(torch.nn.Linear):
+    """An adapter that `eval()` adds into the frozen weight."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(6, 3)
+        self.weight.requires_grad_(False)
+        self.delta = torch.nn.Parameter(torch.zeros(3, 6))
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data.add_(self.delta.data, alpha=-1 if mode else 1)
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + self.training * x @ self.delta.T
+
+
+@pytest.mark.parametrize("options", [{}, {"trainable_only": True}, {"background": True}])
+def test_an_adapter_that_merges_in_eval_mode_scores_as_it_did(train, options):
+    state = train(Checkpoint(monitor="val/loss", **options), model=Merging())
+    load_weights(model := Merging(), BEST)
+    score = evaluate(model, make_loader(6), progress=False)["loss"]
+    assert score == pytest.approx(min(record["val/loss"] for record in state.history), abs=1e-6)
+
+
 def test_a_schedule_free_optimizer_gives_the_weights_that_were_scored(train):
     schedulefree = pytest.importorskip("schedulefree")
 

@@ -28,7 +28,6 @@ def assert_goes_on_exactly(train, **options):
     assert timeless(resumed.history) == timeless(unbroken.history)
 
 
-@pytest.mark.xfail(reason="the engine cannot do its part yet")
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("step", [3, 4, 9])
 def test_an_error_in_validation(train, saved_steps, capsys, background, step):
@@ -45,28 +44,26 @@ def test_an_error_in_validation(train, saved_steps, capsys, background, step):
     assert_goes_on_exactly(train, val_every_steps=4)
 
 
-class Failing(list):
-    """Batches, of which one cannot be read."""
+class Failing:
+    """Three batches, of which one cannot be read."""
 
-    fails_at = None
+    def __init__(self, fails_at):
+        self.fails_at = fails_at
 
     def __iter__(self):
-        for index, batch in enumerate(super().__iter__()):
+        for index, batch in enumerate(make_batches(4, 4, 4)):
             if index == self.fails_at:
                 raise OSError("The file is gone")
             yield batch
 
 
-@pytest.mark.xfail(reason="the engine cannot do its part yet")
 @pytest.mark.parametrize(("index", "saved"), [(0, []), (2, [2])])
 def test_an_error_in_the_data(train, saved_steps, index, saved):
-    data = Failing(make_batches(4, 4, 4))
-    data.fails_at = index
     with pytest.raises(OSError, match="is gone"):
-        train(data=data)
+        train(data=Failing(index))
     assert saved_steps() == saved
     if saved:
-        assert_goes_on_exactly(train, data=Failing(make_batches(4, 4, 4)))
+        assert_goes_on_exactly(train, data=Failing(None))
 
 
 def test_an_error_in_a_loop_of_ones_own(saved_steps):
@@ -122,7 +119,6 @@ def large_batch(samples):
     return samples[0], "x" * 2**20
 
 
-@pytest.mark.xfail(reason="the engine cannot do its part yet")
 def test_a_worker_that_dies_in_validation_with_a_batch_half_sent(train, saved_steps):
     def forward(model, batch):
         (x, y), _ = batch
@@ -177,7 +173,6 @@ def test_a_loader_gets_its_own_context_back():
     assert data.multiprocessing_context is context
 
 
-@pytest.mark.xfail(reason="the engine cannot do its part yet")
 def test_a_signal_that_also_closed_the_output(saved_steps):
     code = """
         import os, signal, sys

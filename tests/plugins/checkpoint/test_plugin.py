@@ -401,15 +401,15 @@ def test_dropped_fits_free_their_tensors_without_the_cycle_collector(train, opti
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(6, 29), torch.nn.Linear(29, 3))
         model[0].requires_grad_(False)
-        train(checkpoint, model=model, epochs=epochs, run_dir=str(epochs))
-        load_weights(model, str(epochs))
+        train(checkpoint, model=model, epochs=epochs)
+        load_weights(model, "run")
 
     checkpoint = Checkpoint(monitor="val/loss", **options)
     run(1)  # Imports leave garbage of their own.
     gc.collect()
     gc.disable()
     try:
-        run(2)
+        run(2)  # It resumes.
         assert live_tensors() == 0
     finally:
         gc.enable()
