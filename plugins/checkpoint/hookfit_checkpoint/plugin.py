@@ -111,8 +111,8 @@ class Checkpoint:
     # First, so that run_dir exists and is locked before any other plugin writes there.
     @hookimpl(tryfirst=True)
     def on_fit_setup(self, state: State) -> None:
-        if self.monitor:
-            self.monitor.check(state)
+        if self.monitor and self.monitor.key.startswith("val/") and not state.settings["validates"]:
+            self.monitor.check(state)  # Raises. The rest of the check waits for the history.
         check_listed_once(
             state,
             Checkpoint,
@@ -159,6 +159,9 @@ class Checkpoint:
     # Last, to see the model after other hooks have frozen its layers or loaded weights.
     @hookimpl(trylast=True)
     def on_fit_start(self, state: State) -> None:
+        # A resumed run may no longer compute a key that its history has. It keeps its best.
+        if self.monitor and not any(self.monitor.key in record for record in state.history):
+            self.monitor.check(state)
         if self._origin:
             state.print(f"Resumed at {self._origin}.", file=sys.stderr)
         if self.trainable_only:

@@ -413,3 +413,9 @@ def test_dropped_fits_free_their_tensors_without_the_cycle_collector(train, opti
         assert live_tensors() == 0
     finally:
         gc.enable()
+
+
+def test_a_misspelt_monitor_is_named_before_the_first_step(train):
+    with pytest.raises(UsageError, match="Did you mean 'val/loss'"):
+        train(Checkpoint(monitor="val/los", mode="min"), model=(model := make_model()))
+    assert_same_weights(model, make_model())
