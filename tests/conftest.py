@@ -6,6 +6,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import stand_in
+from stand_in.parent import InChild, child
+
 # The models are tiny, and threads would only fight the other test processes.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
@@ -33,9 +36,32 @@ def pytest_configure():
         )
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+@pytest.fixture
+def device():
+    """The name of an accelerator: CUDA where there is one, else the stand-in."""
+    return "cuda" if torch.cuda.is_available() else stand_in.NAME
+
+
+# First, so that `-m cuda` sees the markers that are added here.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    has_cuda, is_the_child = torch.cuda.is_available(), hasattr(torch, stand_in.NAME)
+    for index, item in enumerate(items):
+        if takes_the_device(item):
+            item.add_marker("cuda")
+            if not has_cuda and not is_the_child:
+                items[index] = InChild.replacing(item)
+        elif item.get_closest_marker("cuda") and not has_cuda:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def takes_the_device(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return "device" in getattr(item, "fixturenames", ()) and "device" not in parameters
+
+
+def pytest_unconfigure():
+    child.close()
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,71 @@
+"""The stand-in is as strict as CUDA. Where there is a GPU, these tests check that claim on it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from stand_in.parent import child
+from stand_in.waits import count_waits
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="CI has torch 2.13")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the device tests run on CUDA")
+def test_ci_does_not_skip_the_device_tests():
+    assert child.problem is None
+
+
+def test_it_is_the_accelerator(device):
+    assert torch.accelerator.current_accelerator().type == device
+    assert type(torch.ones(2, device=device)) is torch.Tensor
+
+
+def test_it_does_not_mix_with_the_cpu(device):
+    ones = torch.ones(3, device=device)
+    assert (ones * torch.tensor(2.0)).tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="same device"):
+        ones + torch.ones(3)
+    with pytest.raises(RuntimeError):
+        torch.zeros(()).add_(ones.sum())
+    with pytest.raises(TypeError, match="numpy"):
+        ones.numpy()
+
+
+def test_it_has_its_own_generator(device):
+    torch.manual_seed(3)
+    on_cpu = torch.get_rng_state()
+    first, second = torch.rand(4, device=device), torch.rand(4, device=device)
+    assert torch.equal(torch.get_rng_state(), on_cpu) and not torch.equal(first, second)
+    torch.manual_seed(3)
+    assert torch.equal(torch.rand(4, device=device), first)
+
+
+def test_modules_keep_their_parameters_and_can_be_copied(device):
+    model = nn.Linear(2, 2)
+    weight = model.weight
+    assert model.to(device).weight is weight
+    other = copy.deepcopy(model)
+    assert torch.equal(other.weight, weight) and other.weight.data_ptr() != weight.data_ptr()
+
+
+OPERATIONS = {
+    "item": (1, lambda x: x.sum().item()),
+    "if": (1, lambda x: bool(x.any())),
+    "tolist": (1, lambda x: x.tolist()),
+    "mask": (1, lambda x: x[x > 0]),
+    "nonzero": (1, lambda x: x.nonzero()),
+    "blocking copy": (1, lambda x: torch.ones(2).to(x.device)),
+    "non-blocking copy": (0, lambda x: torch.ones(2).to(x.device, non_blocking=True)),
+    "arithmetic": (0, lambda x: x.where(x > 0, 0).mul(2).sum()),
+    "indices": (0, lambda x: x[x.argsort()]),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_waits_are_counted(device, name):
+    expected, operation = OPERATIONS[name]
+    x = torch.tensor([1.0, -1.0, 2.0], device=device)
+    with count_waits(device) as waits:
+        operation(x)
+    assert len(waits) == expected and all(__file__ in each for each in waits)

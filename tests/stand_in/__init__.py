@@ -1,0 +1,17 @@
+"""A torch device that computes on the CPU and is as strict as a GPU.
+
+Its tensors are plain `torch.Tensor`s with real values. As on CUDA, they do not mix with CPU
+tensors, the host cannot read their memory, and they draw from a generator of their own.
+
+    memory       CPU memory that torch takes for the device's
+    kernels      The device's operators
+    backend      Registering the device with torch
+    distributed  What DDP and FSDP need besides
+    waits        Counting the times that the host would wait
+    parent       Collecting the tests that take the `device` fixture, to run them in a child process
+    child        That process
+
+Importing these modules changes nothing. `backend.install()` changes torch until the process ends.
+"""
+
+NAME = "standin"

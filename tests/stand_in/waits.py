@@ -1,0 +1,51 @@
+"""Counting the times that the host waits for the device, on the stand-in or on CUDA."""
+
+import contextlib
+import os
+import traceback
+import warnings
+
+import torch
+
+_NOT_THE_CALLER = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
+_open_lists = []
+
+
+def note_wait(cause):
+    """The stand-in calls this wherever CUDA would make the host wait."""
+    if not _open_lists:
+        return
+    for frame, line in traceback.walk_stack(None):
+        if not frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
+            for waits in _open_lists:
+                waits.append(f"{frame.f_code.co_filename}:{line} ({cause})")
+            return
+
+
+@contextlib.contextmanager
+def count_waits(device):
+    """Gives a list that, after the block, names the line of code that caused each wait."""
+    with _on_cuda() if torch.device(device).type == "cuda" else _on_the_stand_in() as waits:
+        yield waits
+
+
+@contextlib.contextmanager
+def _on_the_stand_in():
+    _open_lists.append([])
+    try:
+        yield _open_lists[-1]
+    finally:
+        _open_lists.pop()
+
+
+@contextlib.contextmanager
+def _on_cuda():
+    waits, message = [], "called a synchronizing CUDA operation"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", message)
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    waits += [f"{each.filename}:{each.lineno}" for each in caught if message in str(each.message)]
