@@ -1,5 +1,6 @@
 """A pytest session with the stand-in installed, which runs the tests that its parent names.
 
+Its arguments are pytest's.
 Each line of its input is a test's node ID. Each line of its output is JSON: first "ready", and
 then an outcome and a text for each test.
 """
@@ -15,28 +16,23 @@ from stand_in import backend
 
 
 class RunOnRequest:
-    """A pytest plugin that collects a file when one of its tests is first asked for."""
+    """A pytest plugin that runs each collected test when it is asked for, and not before."""
 
     def __init__(self, requests, answers):
         self._requests, self._answers = requests, answers
-        self._items, self._reports = {}, []
-
-    def pytest_collection(self):
-        return True
+        self._reports, self._collection_errors = [], []
 
     def pytest_runtestloop(self, session):
+        items = {item.nodeid: item for item in session.items}
         self._answer("ready")
         for line in self._requests:
-            self._reports.clear()
-            node_id = json.loads(line)
-            if node_id not in self._items:
-                found = session.perform_collect([node_id.partition("::")[0]])
-                self._items.update({item.nodeid: item for item in found})
-            if node_id in self._items:
-                session.config.hook.pytest_runtest_protocol(
-                    item=self._items[node_id], nextitem=None
-                )
-            self._answer(self._result())
+            if item := items.get(json.loads(line)):
+                self._reports.clear()
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+                self._answer(self._result())
+            else:
+                problem = "The stand-in's process did not collect this test."
+                self._answer(["failed", "\n".join([problem, *self._collection_errors])])
         return True
 
     def pytest_runtest_logreport(self, report):
@@ -44,7 +40,7 @@ class RunOnRequest:
 
     def pytest_collectreport(self, report):
         if report.failed:
-            self._reports.append(report)
+            self._collection_errors.append(report.longreprtext)
 
     def _result(self):
         for report in self._reports:
@@ -56,8 +52,6 @@ class RunOnRequest:
                 return "xfailed", report.wasxfail
             if report.skipped:
                 return "skipped", report.longrepr[2].removeprefix("Skipped: ")
-        if not self._reports:
-            return "failed", "The stand-in's process did not collect a test of this name."
         return "passed", ""
 
     def _answer(self, value):

@@ -19,6 +19,7 @@ class Child:
 
     def __init__(self):
         self._process = None
+        self.files = {_TESTS / "devices" / "test_stand_in.py"}  # What it collects as it starts.
 
     @functools.cached_property
     def problem(self):
@@ -54,9 +55,10 @@ class Child:
         self._log = Path(self._folder.name, "log")
         environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
         paths = [str(_TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+        arguments = [f"--basetemp={self._folder.name}/tests", *sorted(self.files)]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "stand_in.child", f"--basetemp={self._folder.name}/tests"],
+                [sys.executable, "-m", "stand_in.child", *arguments],
                 cwd=_TESTS.parent,
                 env=environment | {"PYTHONPATH": os.pathsep.join(paths)},
                 stdin=subprocess.PIPE,
@@ -85,6 +87,7 @@ class InChild(pytest.Item):
         item = cls.from_parent(test.parent, name=test.name)
         item._place = test.reportinfo()
         item.own_markers.extend(test.own_markers)
+        child.files.add(test.path)
         return item
 
     def runtest(self):
