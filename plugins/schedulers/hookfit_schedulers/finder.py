@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from hookfit import Record, State, UsageError, fit, hookimpl, preserve_rng
+from hookfit import Data, Record, State, UsageError, fit, hookimpl, preserve_rng
 from hookfit.toolkit import check_number
 from hookfit_schedulers import groups
 from hookfit_schedulers.plateau import Plateau
@@ -44,7 +44,7 @@ class LRCurve:
 
 def find_lr(
     model: nn.Module,
-    data: Any,
+    data: Data,
     *,
     start: float = 1e-6,
     end: float = 10.0,

@@ -79,7 +79,7 @@ class Plateau:
     # Last, so that other hooks still find the record's own rate in the optimizer.
     @hookimpl(trylast=True)
     def on_record(self, state: State, record: Record) -> None:
-        if (value := self.monitor.read(state, record)) is not None:
+        if (value := self.monitor.read_scheduled(state, record)) is not None:
             for scheduler in self.schedulers:
                 # torch would accept an infinite score as the best, and nothing could beat it.
                 scheduler.step(value if math.isfinite(value) else math.nan)

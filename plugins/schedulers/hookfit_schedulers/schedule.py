@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch.optim import Optimizer, lr_scheduler
 
 from hookfit import ResumeWarning, State, UsageError, hookimpl
+from hookfit.toolkit import check_flag
 from hookfit_schedulers import groups
 from hookfit_schedulers.plateau import Plateau
 from hookfit_schedulers.resumable import ResumableScheduler
@@ -113,19 +114,12 @@ class Schedule:
 
     @hookimpl
     def on_epoch_start(self, state: State) -> None:
-        # The total changes if this epoch has another length, or if train_epoch extends the run.
-        if self._total_for(state) != self._total:
-            change = self._resume(state, self.state_dict())
-            if change and self._count:
-                advice = (
-                    "It is fitted again, without a warning, whenever the run's length changes. "
-                    "For one smooth curve, give it the run's real total_steps=."
-                )
-                self._watch.warn("refitted", f"{change} {advice}", ResumeWarning)
+        self._refit(state)  # Each train_epoch extends a run that was given no limit.
 
     # Last, so that other hooks still find the rate that this step used.
     @hookimpl(trylast=True)
     def on_step_end(self, state: State, skipped: bool) -> None:
+        self._refit(state)  # The engine learns an epoch's length only after on_epoch_start.
         if skipped:
             self._check_skips(state)
             return
@@ -147,6 +141,17 @@ class Schedule:
         if finished and self._total and self.interval == "step":
             cause = "its epochs had fewer steps than the data's length said"
             self._watch.check_end(self._count, self._total, cause)
+
+    def _refit(self, state: State) -> None:
+        """Fit the curve to the run's total, if that has changed."""
+        if self._total_for(state) != self._total:
+            change = self._resume(state, self.state_dict())
+            if change and self._count:
+                advice = (
+                    "It is fitted again, without a warning, whenever the run's length changes. "
+                    "For one smooth curve, give it the run's real total_steps=."
+                )
+                self._watch.warn("refitted", f"{change} {advice}", ResumeWarning)
 
     def _check_skips(self, state: State) -> None:
         if self.interval != "step" or state.total_steps is None:
@@ -267,6 +272,6 @@ def _needs_total(factory: Any, kwargs: Mapping[str, Any]) -> bool:
         ) from None
     for name, value in kwargs.items():
         default = getattr(signature.parameters.get(name), "default", None)
-        if isinstance(default, bool) and isinstance(value, str):
-            raise UsageError(f"{name}={value!r} is text, which counts as true. Pass True or False.")
+        if isinstance(default, bool):
+            check_flag(name, value)
     return needed

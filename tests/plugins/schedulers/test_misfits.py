@@ -52,6 +52,31 @@ def test_epochs_that_are_cut_short_are_pointed_out():
         train(WarmupCosine(), skip(lambda state: state.batch_index == 4, SkipEpoch))
 
 
+class Curriculum:
+    def __init__(self, *lengths):
+        self.lengths, self.length = lengths, lengths[0]
+
+    def set_epoch(self, epoch):
+        self.length = self.lengths[epoch]
+
+    def __len__(self):
+        return self.length
+
+    def __iter__(self):
+        return iter(DATA[: self.length])
+
+
+@pytest.mark.parametrize("lengths", [(2, 4, 7, 10), (10, 7, 6, 6), (3, 3, 3, 9)])
+def test_a_curve_follows_epochs_that_change_their_length(lengths):
+    total = sum(lengths)
+    smooth = train(WarmupCosine(0, total_steps=total), data=Curriculum(*lengths))[1]
+    with pytest.warns(HookfitWarning, match="total_steps was.*run's length changes") as said:
+        rates = train(WarmupCosine(0), data=Curriculum(*lengths))[1]
+    assert len(said) == 1
+    assert len(rates) == total and min(rates) > 0
+    assert rates[1 - lengths[-1] :] == smooth[1 - lengths[-1] :]
+
+
 class WrongLength(list):
     def __len__(self):
         return 6
