@@ -1,12 +1,14 @@
 """The moving averages of a model's tensors."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hookfit.toolkit import train_mode
 from hookfit_recipes.buffers import (
     VALUES_NEEDED,
     is_declared_running_statistic,
@@ -68,12 +70,13 @@ class Averages:
         self._by_place = {}
         for place in dict.fromkeys(places.values()):
             live, average = place.read(), known.get(place)
-            if average is not None and average.value.shape == live.shape:
-                self._by_place[place] = (
-                    average if attached and average.fits(live) else _moved_to(live, average)
-                )
-            elif start_new:
-                self._by_place[place] = _start(place)
+            if average is None or average.value.shape != live.shape:
+                if start_new:
+                    self._by_place[place] = _start(place)
+            elif attached and average.fits(live):
+                self._by_place[place] = average
+            else:  # It was just loaded, or the model has moved to another device.
+                self._by_place[place] = _moved_to(live, average)
         self._by_name = {
             name: self._by_place[place] for name, place in places.items() if place in self._by_place
         }
@@ -91,15 +94,19 @@ class Averages:
             elif len(average.observed) + 1 == VALUES_NEEDED:
                 average.observed = None
 
-    @torch.no_grad()
     def update(self, model: nn.Module, decay: float) -> None:
-        pairs = self._current_pairs()
-        if pairs is None:
+        if not self._is_current():
             self.follow(model)
-            pairs = [(average, place.read()) for place, average in self._by_place.items()]
+        assert self._live is not None
+        # A frozen part may be in eval mode during training. Switching it is slow, so only do that
+        # if its weights depend on the mode.
+        with train_mode(model) if self._live.merged_names() else nullcontext(), torch.no_grad():
+            self._update(model, decay)
+
+    def _update(self, model: nn.Module, decay: float) -> None:
         averages, values = [], []
-        for average, live in pairs:
-            target, value = local(average.value), local(live)
+        for place, average in self._by_place.items():
+            target, value = local(average.value), local(place.read())
             if average.copied:
                 target.copy_(value)
             elif value.dtype == target.dtype:
@@ -116,16 +123,15 @@ class Averages:
             for place, average in self._undecided:
                 average.observed = [*(average.observed or ()), local(place.read()).clone()]
 
-    def _current_pairs(self) -> list[tuple[Average, Tensor]] | None:
-        """Each average with the model's tensor, or None if the model has changed."""
+    def _is_current(self) -> bool:
+        """Whether the model has the same tensors, shapes and devices as at the last `follow`."""
         if self._live is None or not self._live.are_current():
-            return None
-        pairs = [(average, place.read()) for place, average in self._by_place.items()]
-        return pairs if all(average.fits(live) for average, live in pairs) else None
+            return False
+        return all(average.fits(place.read()) for place, average in self._by_place.items())
 
     def _catch_up(self) -> None:
         """Follow the model if it has changed since the last update."""
-        if self._live is not None and self._current_pairs() is None:
+        if self._live is not None and not self._is_current():
             self.follow(self._live.model)
 
     @property

@@ -14,6 +14,9 @@ from hookfit import State, UsageError, hookimpl
 class Clip:
     """Clip each step's gradients, and log their norm before clipping as `train/grad_norm`.
 
+    A NaN or infinite gradient raises `NonFiniteLossError` before the update, unless the run has
+    `check_finite=False`.
+
     Args:
         max_norm: Scale the gradients of all optimizers together down to this norm. With
             `math.inf` the norm is only logged.
@@ -59,7 +62,11 @@ class Clip:
 
         norm = self._total_norm([each for each in by_mesh.values() if each], state.device)
         state.log("grad_norm", norm)
-        if self.max_norm is not None and self.max_norm < math.inf:
+        scales = self.max_norm is not None and self.max_norm < math.inf
+        # Clamping alone turns an infinite element into a finite one, but leaves NaN as it is.
+        only_clamps = self.value is not None and not scales
+        state.check_finite("gradient norm", norm.clamp(max=1) if only_clamps else norm)
+        if self.max_norm is not None and scales:
             clip_grads_with_norm_(dense_parameters, self.max_norm, norm)
             if local_values:
                 scale = (self.max_norm / (norm + 1e-6)).clamp(max=1.0)

@@ -18,8 +18,7 @@ from hookfit import (
     hookimpl,
     set_weights,
 )
-from hookfit.toolkit import check_number, plain_name
-from hookfit_recipes.flags import check_flag
+from hookfit.toolkit import check_flag, check_number, plain_name
 
 
 class EarlyStop:
@@ -63,6 +62,9 @@ class EarlyStop:
         self._bad_validations = 0
         self._best_weights: dict[str, Any] | None = None
         self._lazy_names: set[str] = set()
+        # Reaching `steps=` brings a validation that a longer run would not have. If it is the best,
+        # this holds the best before it, which applies again if the run goes on.
+        self._if_continued: dict[str, Any] | None = None
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
@@ -74,19 +76,50 @@ class EarlyStop:
 
     @hookimpl
     def on_record(self, state: State, record: Record) -> None:
-        if (value := self.monitor.read(state, record)) is None:
-            return
+        scheduled = self.monitor.read_scheduled(state, record)
+        if scheduled is not None:
+            self._forget_extra_validation()
+            improved = self._consider(state, scheduled)
+            self._bad_validations = 0 if improved else self._bad_validations + 1
+        elif (value := self.monitor.read(state, record)) is not None:
+            before = self._progress()
+            if self._consider(state, value):
+                self._if_continued = before
+
+    @hookimpl
+    def on_step_end(self) -> None:
+        self._forget_extra_validation()
+
+    def _consider(self, state: State, value: float) -> bool:
+        """Take `value` as the best if it improves on that, and say whether it does."""
         if change := self._model_change(state.model):
             _warn(f"EarlyStop starts afresh at step {state.step}: {change}.")
             self.best = self.best_step = self._best_weights = None
-            self._bad_validations = 0
-        if self.monitor.improves(value, self.best, self.min_delta):
-            self.best, self.best_step, self._bad_validations = value, state.step, 0
-            if self.restore_best:
-                # on_record runs inside run_validation, so with EMA this copies the averages.
-                self._best_weights = _copy_weights(state.model)
-        else:
-            self._bad_validations += 1
+        if not self.monitor.improves(value, self.best, self.min_delta):
+            return False
+        self.best, self.best_step = value, state.step
+        if self.restore_best:
+            # on_record runs inside run_validation, so with EMA this copies the averages.
+            self._best_weights = _copy_weights(state.model)
+        return True
+
+    def _forget_extra_validation(self) -> None:
+        if self._if_continued is not None:
+            self._set_progress(self._if_continued)
+            self._if_continued = None
+
+    def _progress(self) -> dict[str, Any]:
+        return {
+            "best": self.best,
+            "best_step": self.best_step,
+            "waited": self._bad_validations,
+            "weights": self._best_weights,
+        }
+
+    def _set_progress(self, saved: Mapping[str, Any]) -> None:
+        self.best, self.best_step = saved["best"], saved["best_step"]
+        self._bad_validations = saved["waited"]
+        self._best_weights = saved["weights"] if self.restore_best else None
 
     @hookimpl
     def get_stop_reason(self) -> str | None:
@@ -133,14 +166,10 @@ class EarlyStop:
         return f"the model {changes[0]}, so the best weights, of step {self.best_step}, do not fit"
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "monitor": self.monitor.key,
-            "mode": self.monitor.mode,
-            "best": self.best,
-            "best_step": self.best_step,
-            "waited": self._bad_validations,
-            "weights": self._best_weights,
-        }
+        saved = {"monitor": self.monitor.key, "mode": self.monitor.mode, **self._progress()}
+        if self._if_continued is not None:
+            saved["if_continued"] = self._if_continued
+        return saved
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if Monitor(saved["monitor"], saved["mode"]) != self.monitor:
@@ -148,9 +177,8 @@ class EarlyStop:
         elif self.restore_best and saved["best"] is not None and saved["weights"] is None:
             cause = "kept no weights for restore_best"
         else:
-            self.best, self.best_step = saved["best"], saved["best_step"]
-            self._bad_validations = saved["waited"]
-            self._best_weights = saved["weights"] if self.restore_best else None
+            self._set_progress(saved)
+            self._if_continued = saved.get("if_continued")
             return
         message = f"EarlyStop starts afresh: in the saved run it {cause}."
         warnings.warn(message, ResumeWarning, stacklevel=2)

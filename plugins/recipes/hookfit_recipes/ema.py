@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import State, UsageError, get_weights, hookimpl, set_weights
-from hookfit.toolkit import check_number
+from hookfit.toolkit import check_flag, check_number, train_mode
 from hookfit_recipes.averages import Averages
-from hookfit_recipes.flags import check_flag
 from hookfit_recipes.live import LiveTensors, overwrite, whole
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -44,7 +43,7 @@ class EMA:
         self._model = None if model is None else weakref.ref(model)
         self._averages = Averages()
         self._updates = 0
-        self._final_checksums: dict[str, int] | None = None
+        self._final_checksums: dict[str, int | None] | None = None
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -110,34 +109,59 @@ class EMA:
     def _applies_to(self, model: nn.Module) -> bool:
         if not self._updates or self._trained() is not model:
             return False
+        if (final := self._final_checksums) is None:
+            return True
         # If the caller has loaded other weights since training ended, score those instead.
-        return self._final_checksums is None or self._final_checksums == _checksums(model)
+        now = _checksums(model)
+        return now.keys() == final.keys() and all(
+            each is None or final[name] in (None, each) for name, each in now.items()
+        )
 
 
 @contextmanager
 def _swapped(model: nn.Module, averages: Mapping[str, Tensor]) -> Iterator[None]:
-    """Give the model the averages, and afterwards its own weights again, bit for bit."""
+    """Give the model the averages, and afterwards its own weights again."""
     live = LiveTensors(model)
     names = {place: name for name, place in live.places.items() if name in averages}
-    own = {name: place.read().detach().clone() for place, name in names.items()}
 
     def write(values: Mapping[str, Tensor]) -> None:
         live.refresh()
-        for name in own:
+        for name in names.values():
             overwrite(live.places[name].read(), values[name])
 
-    try:
-        write(averages)
-        yield
-    finally:
-        write(own)
+    # Write in train mode and score in eval mode, so that an adapter merges its averaged weights.
+    for_scoring = _modes(model)
+    with train_mode(model):
+        for_writing = _modes(model)
+        own = {name: place.read().detach().clone() for place, name in names.items()}
+        try:
+            write(averages)
+            _set_modes(for_scoring)
+            yield
+        finally:
+            _set_modes(for_writing)
+            write(own)
 
 
-def _checksums(model: nn.Module) -> dict[str, int]:
-    """Sum each weight's bits as integers, which gives the same on any device and layout."""
-    sums = {}
-    for name, place in LiveTensors(model).places.items():
-        if (value := whole(place.read().detach())).is_floating_point():
+def _modes(model: nn.Module) -> dict[nn.Module, bool]:
+    return {module: module.training for module in model.modules()}
+
+
+def _set_modes(modes: Mapping[nn.Module, bool]) -> None:
+    for module, training in modes.items():
+        if module.training != training:
+            module.train(training)
+
+
+def _checksums(model: nn.Module) -> dict[str, int | None]:
+    """Sum each weight's bits as integers, which gives the same on any device and layout.
+
+    A weight that an adapter has merged into gets None, since unmerging does not restore its bits.
+    """
+    live = LiveTensors(model)
+    sums: dict[str, int | None] = dict.fromkeys(live.merged_names())
+    for name, place in live.places.items():
+        if name not in sums and (value := whole(place.read().detach())).is_floating_point():
             integers = _INTEGER_OF_SIZE.get(value.element_size(), torch.int64)
             sums[name] = int(value.reshape(-1).view(integers).sum())
     return sums

@@ -30,10 +30,10 @@ class Place:
         return hash((id(self.owner), self.attribute))
 
     def read(self) -> Tensor:
-        if isinstance(self.owner, Tensor):
-            return self.owner
-        buffer: Tensor = getattr(self.owner, self.attribute)
-        return buffer
+        owner: Any = self.owner
+        # This runs for every tensor in every step, and Module.__getattr__ is slow.
+        tensor: Tensor = owner._buffers[self.attribute] if self.attribute else owner
+        return tensor
 
 
 class LiveTensors:
@@ -66,6 +66,26 @@ class LiveTensors:
         }
         self._lazy = [each for each in everything.values() if is_lazy(each)]
         self._members = self._list_members()
+        self._overriding = [
+            each for each in self._modules if type(each).train is not nn.Module.train
+        ]
+        self._merged: tuple[list[nn.Module], set[str]] = [], set()
+
+    def merged_names(self) -> set[str]:
+        """The tensors that differ from train mode now, because an adapter has merged into them."""
+        in_eval = [each for each in self._overriding if not each.training]
+        if in_eval != self._merged[0]:
+            # get_weights gives a copy for such a tensor, and the tensor itself for any other.
+            weights = get_weights(self.model) if in_eval else {}
+            tensors = {name: place.read() for name, place in self.places.items() if name in weights}
+            unsharded = {name: each for name, each in tensors.items() if local(each) is each}
+            names = {
+                name
+                for name, each in unsharded.items()
+                if each.data_ptr() != weights[name].data_ptr()
+            }
+            self._merged = in_eval, names
+        return self._merged[1]
 
     def are_current(self) -> bool:
         """Whether no module, parameter or buffer has come or gone since `refresh`."""
@@ -78,7 +98,7 @@ class LiveTensors:
         for module in self._modules:
             members += map(id, module._modules.values())
             if module._parameters:
-                members += module._parameters
+                members += module._parameters.keys()  # A scripted module's dict has no __iter__.
                 members += map(id, module._parameters.values())
             if module._buffers:
                 members += [name for name, each in module._buffers.items() if each is not None]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookfit import Output, State, UsageError, hookimpl
+from hookfit import Batch, Output, State, UsageError, hookimpl
 from hookfit.toolkit import check_number
 
 
@@ -42,7 +42,7 @@ class Mixup:
 
     # Last, so that the blend is made of inputs that other hooks have converted and augmented.
     @hookimpl(trylast=True)
-    def transform_batch(self, state: State, batch: Any) -> Any:
+    def transform_batch(self, state: State, batch: Batch) -> Batch:
         if not state.training:
             return None
         paired = isinstance(batch, (tuple, list))

@@ -1,6 +1,7 @@
 """EMA and restore_best on models with special buffers, and on models that change in mid-run."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -237,3 +238,13 @@ def test_restore_best_leaves_a_model_that_changed_after_the_last_validation(chan
 def test_a_flag_given_as_text_is_refused(make):
     with pytest.raises(UsageError, match=r"='false'.*True or False"):
         make()
+
+
+def test_a_scripted_model():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.simplefilter("ignore", FutureWarning)
+        scripted = torch.jit.script(make_model(norm=True))
+    train(scripted, ema := EMA(0.75), EarlyStop(restore_best=True))
+    train(make_model(norm=True), expected := EMA(0.75))
+    torch.testing.assert_close(ema.weights, expected.weights)

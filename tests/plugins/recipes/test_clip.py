@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
-from hookfit import UsageError, fit, hookimpl
+from hookfit import NonFiniteLossError, UsageError, fit, hookimpl
 from hookfit_recipes import Clip
+from hookfit_speed import AMP
 from reference import Records, assert_same_weights, joined, make_batches, make_model, sgd
 
 DATA = make_batches(4, 4, 2, 6)
@@ -97,3 +98,42 @@ def test_it_does_not_wait_for_the_device():
 def test_a_limit_is_needed(options):
     with pytest.raises(UsageError, match="Clip has"):
         Clip(**options)
+
+
+def spoil(value):
+    """Puts `value` into one gradient of step 3. The loss stays finite."""
+
+    @hookimpl
+    def on_batch_end(state):
+        if state.step == 3:
+            state.model[0].bias.grad[0] = value
+
+    return on_batch_end
+
+
+@pytest.mark.parametrize(
+    ("options", "value"),
+    [
+        ({"max_norm": 1.0}, math.nan),
+        ({"max_norm": 1.0, "value": 0.1}, math.inf),
+        ({"max_norm": 1.0, "norm_type": math.inf}, math.nan),
+        ({"max_norm": math.inf}, -math.inf),
+        ({"value": 0.1}, math.nan),
+    ],
+)
+def test_a_gradient_that_is_not_finite_stops_the_run_before_the_update(options, value):
+    model = make_model()
+    with pytest.raises(NonFiniteLossError, match=r"gradient norm.* step 3"):
+        train(Clip(**options), spoil(value), model=model)
+    assert_same_weights(model, train(Clip(**options), steps=2)[0])
+
+
+def test_what_is_not_stopped():
+    clamped = train(Clip(value=0.1), spoil(math.inf))[0]
+    assert_same_weights(clamped, train(Clip(value=0.1), spoil(5.0))[0])
+    assert train(Clip(1.0), spoil(math.nan), check_finite=False)[0][0].bias.isnan().any()
+
+    amp = AMP("fp16", init_scale=256)
+    model = fit(make_model(), DATA, plugins=[Clip(1.0), amp, spoil(math.inf)], progress=False).model
+    assert amp.scale == 128
+    assert all(each.isfinite().all() for each in model.parameters())
