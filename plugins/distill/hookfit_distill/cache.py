@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookfit import ResumeWarning, State, to_device
+from hookfit import Batch, ResumeWarning, State, to_device
 from hookfit_distill import samples
 from hookfit_distill.samples import DIGEST_BYTES, uncacheable
 
@@ -59,7 +59,7 @@ class Cache:
         self._size = 0
         self._full = False
 
-    def answer(self, state: State, batch: Any, ask: Callable[[Any], list[Any]]) -> list[Tensor]:
+    def answer(self, state: State, batch: Batch, ask: Callable[[Batch], list[Any]]) -> list[Tensor]:
         """The result of `ask(batch)`. Only the samples that are not cached are passed to `ask`."""
         shared, keys = samples.digests(batch)
         table = self._tables.get(shared)
@@ -148,7 +148,7 @@ def _layout(parts: list[Any], count: int) -> list[tuple[str, list[int]]]:
 
 
 def _ask_deterministically(
-    ask: Callable[[Any], list[Any]], batch: Any, device: torch.device
+    ask: Callable[[Batch], list[Any]], batch: Batch, device: torch.device
 ) -> list[Any]:
     before = _generator_states(device)
     parts = ask(batch)

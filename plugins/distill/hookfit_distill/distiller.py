@@ -1,19 +1,27 @@
 """One run's distillation: from the two models' outputs to the loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hookfit import Output, State, UsageError
+from hookfit import Batch, Output, State, UsageError
 from hookfit_distill.divergences import Divergence
 from hookfit_distill.features import Features
 from hookfit_distill.layer_outputs import LayerOutputs
 from hookfit_distill.losses import blend, check_predictions, no_labels_error
 from hookfit_distill.positions import PositionWeights, classes_last, find_class_dim
-from hookfit_distill.task import attention_mask, is_encoder_decoder, is_shifted, read_task
+from hookfit_distill.scores import observe_scores
+from hookfit_distill.task import (
+    attention_mask,
+    is_encoder_decoder,
+    is_labelled_with_its_input,
+    is_shifted,
+    predicts_next_token,
+    read_task,
+)
 from hookfit_distill.teachers import Teachers, check_vocabularies, prediction_of
 
 
@@ -47,6 +55,11 @@ class Distiller:
         )
         # Check once that the predictions are logits of classes, unless class_dim= says so.
         self._must_check_logits = not self._formula.elementwise and settings.class_dim is None
+        self._must_check_positions = (
+            settings.teacher_forward is None
+            and state.loss is not None
+            and any(map(predicts_next_token, settings.teachers))
+        )
         if settings.loss is None:
             self._check_models(state)
         self.student_layers = LayerOutputs(state.model, settings.features, "the student")
@@ -64,6 +77,28 @@ class Distiller:
         if self._must_check_logits and self._task.kind == "values":
             raise self._not_logits_error("the task's loss= is one for plain values")
 
+    def _observe_scores(self, prediction: Tensor, output: Output) -> None:
+        found = observe_scores(prediction, output)
+        if found == "probabilities":
+            raise UsageError(
+                f"divergence={self._settings.divergence!r} compares logits, but the student's "
+                "prediction holds probabilities. Have both models give their scores before the "
+                "sigmoid or softmax, or pass divergence='mse'."
+            )
+        if found == "binary":
+            self._formula, self._must_check_logits = replace(self._formula, binary=True), False
+
+    def _check_positions(self, batch: Batch, output: Output) -> None:
+        """Refuse to compare a teacher's logits for token i + 1 with the student's for token i."""
+        self._must_check_positions = False
+        if is_labelled_with_its_input(batch, output.target):
+            raise UsageError(
+                "The teacher predicts the next token at each position, but the student's "
+                "predictions are paired with the labels in another way, as under prompt tuning. "
+                "Pass teacher_forward=, and line its logits up with the student's there: position "
+                "i must predict labels[:, i]."
+            )
+
     def _check_targets(self, target: Any, prediction: Tensor, dim: int | None) -> None:
         self._must_check_logits = False
         floats = isinstance(target, Tensor) and target.is_floating_point()
@@ -80,7 +115,7 @@ class Distiller:
 
     def with_loss(
         self,
-        batch: Any,
+        batch: Batch,
         output: Output,
         predictions: list[Any],
         student_features: list[Tensor],
@@ -90,10 +125,14 @@ class Distiller:
         settings, hard, summed = self._settings, output.loss, output.reduction == "sum"
         shifted = is_shifted(batch, output.target)
         prediction = prediction_of(output)
+        if self._must_check_positions:
+            self._check_positions(batch, output)
         if shifted:
             predictions = [_shifted_like(prediction, each) for each in predictions]
         if settings.loss is None:
             check_predictions(predictions, prediction)
+            if self._must_check_logits and self._task.kind is None:
+                self._observe_scores(prediction, output)
         input_mask = mask = attention_mask(batch)
         if self._encoder_decoder:
             mask = attention_mask(batch, "decoder_attention_mask")

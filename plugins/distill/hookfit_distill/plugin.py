@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hookfit import Output, State, UsageError, hookimpl
+from hookfit import Batch, Output, State, UsageError, hookimpl
 from hookfit.toolkit import check_listed_once, check_number
 from hookfit_distill.arguments import check_class_dim, check_formula, teacher_shares
 from hookfit_distill.cache import warn_inexact
@@ -111,7 +111,7 @@ class Distill:
 
     # Neither first nor last: this must run inside AMP's autocast, and see the loss that Mixup made.
     @hookimpl(wrapper=True)
-    def run_forward(self, state: State, batch: Any) -> Generator[None, Output, Output]:
+    def run_forward(self, state: State, batch: Batch) -> Generator[None, Output, Output]:
         if not state.training:
             return (yield)
         if self._distiller is None:

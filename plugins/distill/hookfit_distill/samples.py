@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from hookfit import UsageError
+from hookfit import Batch, UsageError
 
 DIGEST_BYTES = 32
 _PLAIN = (str, bytes, int, float, type(None))
 
 
-def digests(batch: Any) -> tuple[str, list[bytes]]:
+def digests(batch: Batch) -> tuple[str, list[bytes]]:
     """A digest of what the samples share (shapes, dtypes, options), and one of each sample."""
     found: list[tuple[str, Any]] = []
     _map_leaves(batch, lambda path, leaf: found.append((path, leaf)))
@@ -39,7 +39,7 @@ def digests(batch: Any) -> tuple[str, list[bytes]]:
     return shared.hexdigest(), [digest.digest() for digest in samples]
 
 
-def select(batch: Any, indices: list[int], count: int) -> Any:
+def select(batch: Batch, indices: list[int], count: int) -> Any:
     """The samples at `indices` of a batch that has `count`, in containers of the same types."""
 
     def pick(path: str, leaf: Any) -> Any:

@@ -8,6 +8,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hookfit import Batch
+
 IGNORED = -100
 
 _KINDS: dict[str, tuple[tuple[type, ...], tuple[Any, ...]]] = {
@@ -56,14 +58,30 @@ def is_encoder_decoder(model: nn.Module) -> bool:
     return any(getattr(config, "is_encoder_decoder", False) for config in configs)
 
 
-def attention_mask(batch: Any, name: str = "attention_mask") -> Tensor | None:
+def predicts_next_token(model: nn.Module) -> bool:
+    """Whether it is a decoder-only language model of Transformers."""
+    return bool(getattr(model, "can_generate", bool)()) and not is_encoder_decoder(model)
+
+
+def is_labelled_with_its_input(batch: Batch, target: object) -> bool:
+    """Whether each target that counts is the input token at its own position."""
+    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if not (isinstance(tokens, Tensor) and isinstance(target, Tensor)):
+        return False
+    if tokens.shape != target.shape:
+        return False
+    counted = target != IGNORED
+    return bool(counted.any() & ((tokens == target) | ~counted).all())
+
+
+def attention_mask(batch: Batch, name: str = "attention_mask") -> Tensor | None:
     """The (N, T) mask of a mapping, or of a mapping that is the `x` of `(x, y)`."""
     inputs = batch[0] if isinstance(batch, (tuple, list)) and batch else batch
     mask = inputs.get(name) if isinstance(inputs, Mapping) else None
     return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
 
-def is_shifted(batch: Any, target: Any) -> bool:
+def is_shifted(batch: Batch, target: object) -> bool:
     """Whether the engine cut the last position off the prediction, as it does for a decoder."""
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     if not isinstance(labels, Tensor) or not isinstance(target, Tensor) or target.ndim != 2:

@@ -1,14 +1,17 @@
 """Running the teachers: in eval mode, without gradients, and on the run's device."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hookfit import Output, State, UsageError, preserve_rng
+from hookfit import Batch, Output, State, UsageError, preserve_rng
+from hookfit.toolkit import uncompiled
 from hookfit_distill.cache import Cache, teacher_digest
 from hookfit_distill.layer_outputs import LayerOutputs
 from hookfit_distill.task import is_encoder_decoder
@@ -54,7 +57,7 @@ class Teachers:
         _move(models, state)
         self.cache = Cache(cache_bytes, teacher_digest(root, layers)) if cache_bytes else None
 
-    def answer(self, state: State, batch: Any) -> tuple[list[Any], list[Tensor]]:
+    def answer(self, state: State, batch: Batch) -> tuple[list[Any], list[Tensor]]:
         """Each teacher's prediction, and the output of each of the layers."""
         if self._default_forward:
             batch = self._without_labels(batch)
@@ -72,7 +75,7 @@ class Teachers:
         torch.clear_autocast_cache()
         return parts[: len(self._models)], parts[len(self._models) :]
 
-    def _without_labels(self, batch: Any) -> Any:
+    def _without_labels(self, batch: Batch) -> Batch:
         if isinstance(batch, (tuple, list)) and len(batch) == 2:
             return (batch[0],)
         if isinstance(batch, Mapping) and not self._needs_labels:
@@ -86,12 +89,12 @@ class Teachers:
             model.eval()
         return restore
 
-    def _ask(self, state: State, batch: Any) -> list[Any]:
+    def _ask(self, state: State, batch: Batch) -> list[Any]:
         in_train_mode = self._shared or any(model.training for model in self._models)
         restore = self._to_eval_mode() if in_train_mode else None
         try:
             with self._layers.recording() as layers:
-                results = [(self._forward or state.forward)(each, batch) for each in self._models]
+                results = [self._call(state, each, batch) for each in self._models]
         except IndexError as error:
             raise UsageError(
                 f"The teacher failed on a batch: {error}. If it has fewer classes or a smaller "
@@ -101,6 +104,22 @@ class Teachers:
             if restore:
                 restore()
         return [*map(prediction_of, results), *layers]
+
+    def _call(self, state: State, teacher: nn.Module, batch: Batch) -> object:
+        labels = batch.get("labels") if isinstance(batch, Mapping) else None
+        if not self._default_forward or getattr(labels, "ndim", 0) < 2:
+            return (self._forward or state.forward)(teacher, batch)
+        # state.forward learns from the first model that it sees whether labels are shifted. That
+        # must be the student, whose Output then tells how to cut the teacher's logits.
+        wants_labels = state.loss is F.cross_entropy and _takes_labels(teacher)
+        if not (wants_labels or is_encoder_decoder(teacher)):
+            batch = {key: value for key, value in batch.items() if key != "labels"}
+        result = teacher(**batch)
+        return result.get("logits", result) if isinstance(result, Mapping) else result
+
+
+def _takes_labels(model: nn.Module) -> bool:
+    return "labels" in inspect.signature(uncompiled(model).forward).parameters
 
 
 def prediction_of(result: Any) -> Any:

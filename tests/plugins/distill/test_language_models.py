@@ -103,3 +103,47 @@ def test_mismatched_vocabularies():
         run(gpt2(8), [pad(TEXTS)], plugins=[Distill(teacher)])
     cut = Distill(teacher, teacher_forward=lambda model, batch: model(**batch).logits[..., :23])
     assert run(gpt2(8), [pad(TEXTS)], plugins=[cut]).history[0]["train/soft_loss"] > 0
+
+
+class Bigram(torch.nn.Embedding):
+    """Nothing but its loss shows whether it shifts its labels. With `shift=None` it has no loss."""
+
+    def __init__(self, shift, seed):
+        torch.manual_seed(seed)
+        super().__init__(23, 23)
+        self.shift = shift
+
+    def forward(self, input_ids, attention_mask, labels=None):
+        logits = super().forward(input_ids)
+        if labels is None or self.shift is None:
+            return {"logits": logits}
+        scored, targets = logits[:, : logits.shape[1] - self.shift], labels[:, self.shift :]
+        return {"loss": F.cross_entropy(scored.flatten(0, 1), targets.flatten()), "logits": logits}
+
+
+@pytest.mark.parametrize("teacher_shift", [None, 0, 1])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_student_alone_decides_whether_labels_are_shifted(shift, teacher_shift):
+    student, teacher = Bigram(shift, 0), Bigram(teacher_shift, 1)
+    tokens = torch.cat([text[: len(text) - shift] for text in TEXTS])
+    p, log_q = teacher.weight[tokens].softmax(1), student.weight[tokens].log_softmax(1)
+    expected = F.kl_div(log_q, p, reduction="batchmean").item()
+    record = run(student, [pad(TEXTS)], plugins=[Distill(teacher, temperature=1)]).history[0]
+    assert record["train/soft_loss"] == pytest.approx(expected)
+
+
+def test_a_student_with_virtual_prompt_tokens_needs_a_teacher_forward():
+    peft = pytest.importorskip("peft")
+
+    def student():
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        return peft.get_peft_model(gpt2(8), config)
+
+    def lined_up(teacher, batch):
+        return teacher(**batch).logits.roll(1, dims=1)
+
+    batch = pad(TEXTS)
+    batch["labels"][:, 0] = -100
+    with pytest.raises(UsageError, match=r"prompt tuning.*teacher_forward="):
+        run(student(), [batch], plugins=[Distill(gpt2(8, 1))])
+    assert run(student(), [batch], plugins=[Distill(gpt2(8, 1), teacher_forward=lined_up)]).step

@@ -276,3 +276,28 @@ def test_a_teacher_that_merges_an_adapter_in_eval_mode_gets_it_back():
     run(make_model(), DATA, plugins=[Distill(teacher)])
     assert not teacher[0].merged
     assert_same_weights(teacher, before, atol=1e-6)
+
+
+def test_multi_label_logits_are_told_from_the_loss_of_a_forward_of_ones_own():
+    def forward(model, batch):
+        logits = model(batch[0])
+        return Output(F.binary_cross_entropy_with_logits(logits, batch[1]), logits, batch[1])
+
+    # Each row has one label, so the targets alone look like probabilities of classes.
+    teacher, data = make_model(5), [(x, F.one_hot(y, 3).float()) for x, y in DATA]
+    known = run(make_model(), data, loss=nn.BCEWithLogitsLoss(), plugins=[Distill(teacher)])
+    found = run(make_model(), data, forward=forward, plugins=[Distill(teacher)])
+    assert_same_weights(found.model, known.model)
+
+
+@pytest.mark.parametrize(
+    "squash", [lambda z: z.sigmoid()[:, 0], lambda z: 1 / (1 + (-z[:, 0]).exp())]
+)
+def test_probabilities_are_not_taken_for_logits(squash):
+    def forward(model, batch):
+        chance, target = squash(model(batch[0])), (batch[1] == 0).float()
+        return Output(F.binary_cross_entropy(chance, target), chance, target)
+
+    with pytest.raises(UsageError, match="holds probabilities"):
+        run(make_model(), DATA, forward=forward, plugins=[Distill(make_model(5))])
+    run(make_model(), DATA, forward=forward, plugins=[Distill(make_model(5), divergence="mse")])
