@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import repeat
 from typing import Any, cast
 
 import torch
@@ -17,7 +18,7 @@ from torch.utils.data import (
 
 from hookfit.tensors.trees import leaves
 from hookfit.values.errors import UsageError
-from hookfit.values.types import Batches, NamedSets, Tree
+from hookfit.values.types import Batch, Batches, NamedSets, Tree
 
 _HOLD_OUT_SEED = 0
 
@@ -154,6 +155,11 @@ def _is_nested(data: object, may_be_batches: bool) -> bool:
         return False
     arrays = sum(map(_is_array, data))
     return arrays < len(data) and (arrays > 0 or not may_be_batches)
+
+
+def iterate(data: Batches) -> Iterator[Batch]:
+    """`iter(data)`, made safe to loop over in pieces: a loader may restart in each `__iter__`."""
+    return map(next, repeat(iter(data)))
 
 
 def length(data: Any) -> int | None:

@@ -62,11 +62,14 @@ class Cursor:
         self.position, self.cut_short = 0, False
         self._feed.set_epoch(epoch)
 
-    def open(self) -> bool:
-        """Make the data's iterator for this epoch. Return whether its length has changed."""
+    def length_has_changed(self) -> bool:
+        """Read the data's length again. `set_epoch` or a hook may have changed it."""
         before, self.batches_per_epoch = self.batches_per_epoch, self._length()
-        self._feed.open()
         return self.batches_per_epoch != before
+
+    def open(self) -> None:
+        """Make the data's iterator for this epoch."""
+        self._feed.open()
 
     def take(self, count: int) -> tuple[list[Batch], Sequence[Batch]]:
         """This process's next `count` batches or fewer, and the latest ones that it has had."""

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from hookfit.data.batching import iterate
 from hookfit.data.replay import Check, Replay
 from hookfit.report.progress import Progress
 from hookfit.tensors import rng
@@ -97,7 +98,7 @@ class Feed:
         self._windows = self._next_sparse = 0
         self.passes += 1
         self._forget_stop()
-        self._batches = iter(self.data)
+        self._batches = iterate(self.data)
 
     def _passes(self) -> list[StateDict]:
         progress = {"taken": self.taken, "exhausted": self._exhausted}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 from torch.utils.data import DataLoader
 
-from hookfit.data.batching import is_one_shot, length
+from hookfit.data.batching import is_one_shot, iterate, length
 from hookfit.report.progress import Progress
 from hookfit.tensors import rng
 from hookfit.tensors.fingerprint import fingerprint, same_batch
@@ -52,7 +52,7 @@ class Replay:
             warn_inexact("a loader with in_order=False hands out batches as they happen to come.")
             self.checks = []
         if in_epoch and same_object and is_one_shot(feed.data):
-            self.batches = iter(feed.data)
+            self.batches = iterate(feed.data)
             return True
         if not in_epoch:
             needless = same_object and not feed.persistent
@@ -133,7 +133,7 @@ class Replay:
             cast(Stateful, feed.data).load_state_dict(deepcopy(position))
         rng.restore(start["rng"], feed.devices, feed.generators)
         self.batches, self.latest, self._read = iter(()), [], 0  # End the old workers first.
-        self.batches = iter(feed.data)
+        self.batches = iterate(feed.data)
 
     def _repeat(self, start: StateDict, epoch: int, checks: list[Check]) -> int | None:
         """Read a pass again as far as it went. Return the number of a batch that differs."""

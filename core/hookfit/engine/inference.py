@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from hookfit.compute.objective import Objective
 from hookfit.compute.peers import gather_in_order
-from hookfit.data.batching import Batcher, length
+from hookfit.data.batching import Batcher, iterate, length
 from hookfit.engine.arguments import check_callables, optional_count
 from hookfit.engine.options import Options
 from hookfit.engine.session import close, open_session
@@ -98,7 +98,7 @@ def predict(
         # Undo the seed that a loader draws as it starts, but not the model's own draws: a model
         # that samples should give other samples in the next call.
         with rng.forked((state.device,)):
-            batches = iter(prepared)
+            batches = iterate(prepared)
         for output, _ in outputs(session, state, batches, length(prepared), "data"):
             parts.append(map_tensors(output.prediction, _copy_to_cpu))
 

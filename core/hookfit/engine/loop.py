@@ -65,11 +65,17 @@ def _start_epoch(run: Run, state: State) -> State:
     state = run.life.advance(state, epoch=state.epoch + 1, in_epoch=True, batch_index=0)
     run.meter.start_epoch(state.samples)
     run.cursor.rewind(state.epoch)
+    state = _with_current_totals(run, state)
     if "on_epoch_start" in run.dispatch.implemented:
         with run.attributes.watching_epoch_start():
             run.call.on_epoch_start(state)
-    length_has_changed = run.cursor.open()
-    if length_has_changed:
+        state = _with_current_totals(run, state)
+    run.cursor.open()
+    return state
+
+
+def _with_current_totals(run: Run, state: State) -> State:
+    if run.cursor.length_has_changed():
         state = run.life.advance(state, **run.plan.totals_from(state, run.cursor))
     return state
 

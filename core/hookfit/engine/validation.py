@@ -11,7 +11,7 @@ from torch import nn
 from hookfit.compute.counting import Size
 from hookfit.compute.objective import checked_output, detached
 from hookfit.compute.window import Window
-from hookfit.data.batching import empty, length
+from hookfit.data.batching import empty, iterate, length
 from hookfit.data.sharing import position_kept
 from hookfit.engine.forward import forward
 from hookfit.engine.records import Kind, emit_record
@@ -34,10 +34,11 @@ def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) ->
     feed = run.cursor.feed
     training_data = [] if feed is None else [feed.given, feed.data]
     val_data = [*run.val_given, *run.val.values()]
+    scores: dict[str, float] = {}
 
     def score_and_record(validating: State) -> None:
         with position_kept(training_data, val_data), buffers_kept(with_buffers(_roots(run, state))):
-            scores = score(run, validating, run.val, "val")
+            scores.update(score(run, validating, run.val, "val"))
         emit_record(run, state, kind, {**values, **{f"val/{k}": v for k, v in scores.items()}})
 
     run.traces.find_generators()
@@ -47,7 +48,7 @@ def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) ->
             validating = replace(state, split="val")
             without_training(run, validating, score_and_record, run.updater.with_modes)
     except BaseException:
-        if run.life.latest is state:  # No plugin has seen the record, so a resume can make it.
+        if not scores:  # No plugin has seen the record, so a resume can make it.
             whole = replace(state, in_epoch=True) if kind == "epoch" else state
             run.life.interrupt(whole, owes_validation=kind == "val")
         raise
@@ -87,7 +88,7 @@ def score(session: Session, state: State, sets: NamedSets, argument: str) -> dic
         metrics.reset(state.world, state.device)
         with session.meter.scoring_set() as means:
             in_set = replace(state, val_set=name)
-            for output, size in outputs(session, in_set, iter(data), length(data), label):
+            for output, size in outputs(session, in_set, iterate(data), length(data), label):
                 means.add(measure(output, size, metrics))
                 metrics.update(output)
         for key, value in (means.read(state.world) | metrics.compute(state.world)).items():

@@ -65,12 +65,11 @@ class Attributes:
 
     @contextmanager
     def watching_epoch_start(self) -> Iterator[None]:
-        holders = self._per_epoch_holders()
-        before = {path: dict(_values(holder)) for path, holder in holders.items()}
+        before = {path: dict(_values(each)) for path, each in self._per_epoch_holders().items()}
         yield
-        for path, holder in holders.items():
+        for path, holder in self._per_epoch_holders().items():
             for name, value in _values(holder).items():
-                old = before[path].get(name, _MISSING)
+                old = before.get(path, {}).get(name, _MISSING)
                 if old is _MISSING and name.startswith("_"):
                     continue  # The plugin cannot run without it, so its lack is not silent.
                 if _is_scalar(value) and not (_is_scalar(old) and old == value):

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hookfit.tensors.trees import leaves
 
-_ROUNDING_STEPS = 32
+_ROUNDING_STEPS, _MOST_ROUNDING = 32, 0.02  # The second is the limit in half precision.
 
 
 class HasModes(Protocol):
@@ -72,11 +72,11 @@ def train_mode(model: nn.Module) -> AbstractContextManager[object]:
         with train_mode(state.model):
             kept = [parameter.detach().clone() for parameter in state.model.parameters()]
     """
-    return switched_to_train(model)
+    return switched_to_train(model, only_reading=False)
 
 
 @contextmanager
-def switched_to_train(model: nn.Module) -> Iterator[list[Tensor]]:
+def switched_to_train(model: nn.Module, *, only_reading: bool) -> Iterator[list[Tensor]]:
     """`train_mode`, which also gives the tensors that the switch has written to."""
     writes = _Writes([each for each in _overriding_train([model]) if not each.training])
     if not writes.modules:
@@ -91,7 +91,8 @@ def switched_to_train(model: nn.Module) -> Iterator[list[Tensor]]:
         yield [target for target, _ in writes.before]
     finally:
         restore_modes()
-        writes.undo_rounding()
+        if only_reading:
+            writes.undo_rounding()
 
 
 def _overriding_train(roots: Iterable[nn.Module]) -> list[nn.Module]:
@@ -145,5 +146,5 @@ def _is_plain(parameter: Tensor) -> bool:
 def _differs_by_rounding(now: Tensor, old: Tensor) -> bool:
     if (now.shape, now.dtype, now.device) != (old.shape, old.dtype, old.device) or not old.numel():
         return False
-    limit = _ROUNDING_STEPS * torch.finfo(old.dtype).eps * old.abs().max()
+    limit = min(_ROUNDING_STEPS * torch.finfo(old.dtype).eps, _MOST_ROUNDING) * old.abs().max()
     return bool((now - old).abs().max() <= limit)

@@ -45,6 +45,7 @@ class Traces:
         self._generators: rng.Generators = {}
         self._protected: set[str] = set()
         self._states_left: StateDict = {}
+        self._with_statistics: list[nn.Module] = []
         self._versions_left: dict[nn.Module, object] = {}
 
     def start(self) -> None:
@@ -84,8 +85,11 @@ class Traces:
         A hook may still set any other buffer on purpose.
         """
         left = self._versions_left
+        for module in [each for each in left if buffer_versions(each) != left[each]]:
+            self._with_statistics.append(module)
+            del left[module]
         try:
-            with buffers_kept([each for each in left if buffer_versions(each) != left[each]]):
+            with buffers_kept(self._with_statistics):
                 yield
         finally:
             self._versions_left = {each: buffer_versions(each) for each in left}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from hookfit.tensors.modes import switched_to_train
+from hookfit.tensors.modes import switched_to_train, train_mode
 from hookfit.tensors.trees import leaves
 from hookfit.values.errors import ResumeError
 from hookfit.values.types import StateDict, Tree
@@ -36,7 +36,7 @@ def set_weights(model: nn.Module, weights: Mapping[str, Tree]) -> None:
     Example:
         set_weights(state.model, best)
     """
-    with switched_to_train(model):
+    with train_mode(model):
         _load(model, weights)
 
 
@@ -98,7 +98,7 @@ def _resizable_buffers(model: nn.Module) -> set[str]:
 
 def live_weights(model: nn.Module) -> StateDict:
     """Like `get_weights`, but sharded tensors stay sharded."""
-    with switched_to_train(model) as written:
+    with switched_to_train(model, only_reading=True) as written:
         live = model.state_dict()
         addresses = set(map(_address, written))
         for key, value in live.items() if addresses else ():

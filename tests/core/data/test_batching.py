@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from hookfit import fit, hookimpl
+from hookfit import evaluate, fit, hookimpl, predict
 from reference import assert_same_weights, hand_loop, make_model, make_tensors, run_python, sgd
 
 
@@ -65,3 +65,31 @@ def test_validation_is_not_shuffled_and_ready_batches_stay_batches():
     fit(make_model(), (x, y), val=val, batch_size=4, plugins=[on_batch_end], progress=False)
     assert [len(each) for each in seen] == [4, 2, 6]
     assert torch.equal(torch.cat(seen[:2]), x)
+
+
+@pytest.mark.parametrize("pack", [lambda a, b: (a, b), lambda a, b: {"right": b, "left": a}])
+def test_nested_arrays_and_small_class_codes(pack):
+    class Two(torch.nn.Linear):
+        def forward(self, left, right):
+            return super().forward(left - right)
+
+    x, y = make_tensors(10)
+    model = Two(6, 3)
+    data = pack(3 * x.double().numpy(), x.numpy()), y.numpy().astype("int8")
+    expected = torch.nn.functional.cross_entropy(model(3 * x, x), y).item()
+    assert evaluate(model, data, batch_size=4)["loss"] == pytest.approx(expected)
+    assert fit(model, data, val=data, batch_size=4, progress=False).samples == 10
+
+
+def test_predict_takes_a_batch_object():
+    class Graphs:
+        def __init__(self, nodes):
+            self.nodes = nodes
+
+    class Reader(torch.nn.Linear):
+        def forward(self, graphs):
+            return super().forward(graphs.nodes)
+
+    x, model = make_tensors(5)[0], Reader(6, 3)
+    predicted = predict(model, [Graphs(x[:2]), Graphs(x[2:])])
+    torch.testing.assert_close(predicted, model(Graphs(x)))

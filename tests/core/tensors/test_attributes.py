@@ -1,0 +1,182 @@
+"""A resume restores what the run changed outside any state_dict, or names it."""
+
+import io
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import prune
+from torch.utils.data import DataLoader, Dataset
+
+from hookfit import ResumeWarning, fit, hookimpl, snapshot
+from reference import StopAt, assert_same_weights, make_batches, make_model, make_tensors, sgd
+
+DATA = make_batches(4, 4, 4)
+
+
+class Remembering(nn.Module):
+    """Keeps something of each batch for the next."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.net = where, make_model()
+        self.hidden, self._calls, self._initialised, self.bank = None, 0, False, []
+        self.register_buffer("running", torch.zeros(6), persistent=False)
+        self.register_buffer("table", torch.ones(6), persistent=False)
+        self.queue, self.array = deque(maxlen=2), np.zeros(6, "float32")
+
+    def forward(self, x):
+        if self.where == "buffer":
+            x = x - self.running.data.lerp_(x.mean(0), 0.5)
+        elif self.where == "tensor":
+            x = x if self.hidden is None else x + self.hidden.detach()
+            self.hidden = self.net[0].weight.mean(0) + x.mean(0)
+        elif self.where == "counter":
+            self._calls += 1
+            x = x * self._calls**-0.5
+        elif self.where == "flag" and not self._initialised:
+            self.net[0].bias.data.fill_(x.mean())
+            self._initialised = True
+        elif self.where == "list":
+            self.bank.append(x.mean(0))
+            x = x - sum(self.bank[-3:])
+        elif self.where == "queue":
+            self.queue.append(x.mean(0))
+        elif self.where == "array":
+            self.array += x.mean(0).numpy()
+        return self.net(x * self.table)
+
+
+def of_model(where):
+    return lambda: {"model": Remembering(where)}
+
+
+def dropout_schedule():
+    @hookimpl
+    def on_epoch_start(state):
+        state.model[2].p = np.linspace(0, 0.6, 4)[state.epoch]
+
+    return {"model": make_model(dropout=0.1), "plugins": [on_epoch_start]}
+
+
+def loss_setting():
+    loss = nn.CrossEntropyLoss()
+
+    @hookimpl
+    def on_step_end(state):
+        if state.step == 2:
+            loss.label_smoothing = 0.3
+
+    return {"model": make_model(), "loss": loss, "plugins": [on_step_end]}
+
+
+def plugin_setting():
+    class Annealing:
+        strength = 0.0
+
+        @hookimpl
+        def on_epoch_start(self, state):
+            self.strength = state.epoch / 3
+
+        @hookimpl
+        def transform_batch(self, batch):
+            return batch[0] + self.strength, batch[1]
+
+    return {"model": make_model(), "plugins": [Annealing()]}
+
+
+def enclosed_settings():
+    beta, config = 0.0, {"scale": 1.0}
+
+    @hookimpl
+    def on_epoch_start(state):
+        nonlocal beta
+        beta, config["scale"] = state.epoch / 3, 1 / state.epoch
+
+    def forward(model, batch):
+        return F.cross_entropy(model(batch[0] * config["scale"]), batch[1], label_smoothing=beta)
+
+    return {"model": make_model(), "forward": forward, "plugins": [on_epoch_start]}
+
+
+def dataset_setting():
+    class Harder(Dataset):
+        x, y = make_tensors(12)
+        noise = 0
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return self.x[index] + self.noise, self.y[index]
+
+    class Curriculum:
+        @hookimpl
+        def on_epoch_start(self, state):
+            dataset.noise = state.epoch
+
+    dataset = Harder()
+    return {"model": make_model(), "data": DataLoader(dataset, 4), "plugins": [Curriculum()]}
+
+
+def pruned():
+    model = make_model()
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    return {"model": model}
+
+
+def run(build, *stops, resume=None):
+    options = {"data": DATA, "plugins": [], **build()}
+    options["plugins"] += stops
+    return fit(**options, optimizer=sgd, epochs=3, resume=resume, progress=False)
+
+
+def through_a_file(saved):
+    torch.save(saved, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *map(of_model, ["buffer", "tensor", "counter", "flag", "list"]),
+        *(dropout_schedule, loss_setting, plugin_setting, enclosed_settings, dataset_setting),
+        pruned,
+    ],
+)
+def test_a_run_in_three_parts_is_exact(build):
+    saved = through_a_file(snapshot(run(build, StopAt(4))))
+    saved = through_a_file(snapshot(run(build, StopAt(5), resume=saved)))
+    assert_same_weights(run(build, resume=saved).model, run(build).model)
+
+
+@pytest.mark.parametrize("where", ["queue", "array"])
+def test_what_cannot_be_saved_is_named(where):
+    saved = snapshot(run(of_model(where), StopAt(4)))
+    with pytest.warns(ResumeWarning, match=f"changed model.{where}, which a snapshot cannot hold"):
+        run(of_model(where), resume=saved)
+
+
+def test_what_the_run_did_not_change_stays_as_the_caller_built_it():
+    model = Remembering("buffer")
+    model.table.fill_(2)
+    model.where = "nowhere"
+    saved = snapshot(run(of_model("buffer"), StopAt(4)))
+    run(lambda: {"model": model}, resume=saved)
+    assert model.where == "nowhere" and model.table[0] == 2
+
+
+def test_a_generator_that_the_model_makes_on_first_use_is_named():
+    class Late(nn.Linear):
+        generator = None
+
+        def forward(self, x):
+            self.generator = self.generator or torch.Generator().manual_seed(0)
+            return super().forward(x + torch.rand(6, generator=self.generator))
+
+    saved = snapshot(run(lambda: {"model": Late(6, 3)}, StopAt(4)))
+    with pytest.warns(ResumeWarning, match=r"generator at model\.generator"):
+        run(lambda: {"model": Late(6, 3)}, resume=saved)
