@@ -133,7 +133,7 @@ def _compute_gradients(
 ) -> tuple[State, list[Term]]:
     """Accumulate the gradients of each batch. Also return the batches' losses and metrics."""
     run.updater.zero_grad()
-    measured: list[Term] = []
+    measured = run.life.measured
     for index, batch in enumerate(window.batches):
         if index:
             more = index + 1 < len(window.batches)

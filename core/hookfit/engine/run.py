@@ -6,12 +6,12 @@ State, the engine calls `Lifecycle.advance`. Each part of the Run changes only t
 methods, and saves and loads its own share of a snapshot.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TextIO, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from hookfit.compute.objective import Objective
 from hookfit.compute.peers import Peers
@@ -25,11 +25,12 @@ from hookfit.hooks.calls import Calls
 from hookfit.hooks.dispatch import Dispatch
 from hookfit.report.keys import RecordKeys
 from hookfit.report.meter import Meter
-from hookfit.report.metrics import Metrics, scalar
+from hookfit.report.metrics import Metrics, Term, scalar
 from hookfit.report.progress import Progress
 from hookfit.tensors.attributes import Attributes
 from hookfit.tensors.switches import Switches
 from hookfit.tensors.traces import Traces
+from hookfit.tensors.trees import read_numbers
 from hookfit.values.errors import UsageError
 from hookfit.values.snapshot import Snapshot
 from hookfit.values.state import State, evolve
@@ -87,6 +88,7 @@ class Lifecycle:
         latest: The newest State. `finish` finds it here if an error kept it from being returned.
         inside_validation: While validating, the work that `run_validation` hooks wrap.
         owes_validation: Whether the latest step's validation failed, so a resume must repeat it.
+        measured: The losses and metrics of this step's batches.
         to_check: What hooks have given to `state.check_finite` in this step.
         plain_history: The history as plain dicts, kept so that a snapshot need not copy it.
         final: Gives the snapshot of a run that has ended.
@@ -101,6 +103,7 @@ class Lifecycle:
         self.cleanups: list[Callable[[], object]] = []
         self.inside_validation: Callable[[State], None] | None = None
         self.owes_validation = False
+        self.measured: list[Term] = []
         self.to_check: list[tuple[str, Number]] = []
         self.plain_history: list[StateDict] = []
         self.final: Callable[[], Snapshot] | None = None
@@ -118,7 +121,7 @@ class Lifecycle:
         self.phase = "between_steps"
 
     def start_step(self, state: State, **changes: object) -> State:
-        self.phase, self.to_check = "gradients", []
+        self.phase, self.measured, self.to_check = "gradients", [], []
         self.latest = state = evolve(state, changes)
         return state
 
@@ -153,6 +156,11 @@ class Lifecycle:
 
     def check_finite(self, name: str, value: Number) -> None:
         self.to_check.append((name, scalar(value, f"The value of state.check_finite({name!r})")))
+
+    def read_scalars(self, values: Sequence[Tensor]) -> list[float]:
+        everything = read_numbers((self.measured, self.to_check, values))
+        self.measured[:], self.to_check, numbers = everything
+        return list(map(float, numbers))
 
     def keys_instead_of(self, key: str) -> list[str]:
         """The keys that records will have, if it is certain that `key` is not one of them."""

@@ -1,6 +1,6 @@
 """The State: a run as hooks and callers see it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TextIO, TypeVar
@@ -33,6 +33,8 @@ class _Life(Protocol):
     def print(self, text: str, file: TextIO | None, summary: bool) -> None: ...
 
     def check_finite(self, name: str, value: Number) -> None: ...
+
+    def read_scalars(self, values: Sequence[Tensor]) -> list[float]: ...
 
     def keys_instead_of(self, key: str) -> list[str]: ...
 
@@ -126,6 +128,14 @@ class State(Generic[M]):
         a `NonFiniteLossError` that says `name`. With `check_finite=False` nothing is checked.
         """
         self._life.check_finite(name, value)
+
+    def read_scalars(self, *values: Tensor) -> list[float]:
+        """From `on_gradients`: the values of these scalar tensors, in place of `.item()` on each.
+
+        The host waits for the device once, and reads the step's loss too. So `check_finite`
+        needs no second wait, unless a later hook gives it another tensor.
+        """
+        return self._life.read_scalars(values)
 
     def print(self, text: str, *, file: TextIO | None = None, summary: bool = False) -> None:
         """Print above the progress bar, on rank 0 only.

@@ -233,7 +233,7 @@ def _unscale(state: State, scale: float) -> bool:
         torch._amp_foreach_non_finite_check_and_unscale_(
             gradients, overflows[device], _scalar(1 / scale, device)
         )
-    return any(each.item() for each in overflows.values())
+    return any(state.read_scalars(*overflows.values()))
 
 
 def _scalar(value: float, device: torch.device) -> Tensor:
