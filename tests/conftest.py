@@ -37,8 +37,9 @@ def pytest_configure():
 
 
 @pytest.fixture
-def device():
+def device(monkeypatch):
     """The name of an accelerator: CUDA where there is one, else the stand-in."""
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # Tests compare bits.
     return "cuda" if torch.cuda.is_available() else stand_in.NAME
 
 

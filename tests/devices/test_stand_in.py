@@ -56,6 +56,7 @@ OPERATIONS = {
     "mask": (1, lambda x: x[x > 0]),
     "nonzero": (1, lambda x: x.nonzero()),
     "blocking copy": (1, lambda x: torch.ones(2).to(x.device)),
+    "synchronize": (1, lambda x: torch.accelerator.synchronize()),
     "non-blocking copy": (0, lambda x: torch.ones(2).to(x.device, non_blocking=True)),
     "arithmetic": (0, lambda x: x.where(x > 0, 0).mul(2).sum()),
     "indices": (0, lambda x: x[x.argsort()]),

@@ -4,6 +4,7 @@ import contextlib
 from functools import partial
 
 import torch
+from torch._C._distributed_c10d import _create_work_from_future
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -48,6 +49,10 @@ def _exchange(op, outputs, *others):
     work = result[1] if returns_outputs else result
     if work is not None:
         torch.distributed.Work.unbox(work).wait()
+    # DDP reads the outputs from the work's future, and gloo's future holds the CPU views.
+    finished = torch.futures.Future()
+    finished.set_result(outputs)
+    work = _create_work_from_future(finished).boxed()
     return (outputs, work) if returns_outputs else work
 
 

@@ -41,11 +41,21 @@ def _on_the_stand_in():
 @contextlib.contextmanager
 def _on_cuda():
     waits, message = [], "called a synchronizing CUDA operation"
+    synchronize = torch.accelerator.synchronize
+
+    def counted_synchronize(device=None):  # CUDA's debug mode is for waits that are implicit.
+        torch.cuda.set_sync_debug_mode("default")
+        synchronize(device)
+        torch.cuda.set_sync_debug_mode("warn")
+        warnings.warn(message, stacklevel=2)
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", message)
         torch.cuda.set_sync_debug_mode("warn")
+        torch.accelerator.synchronize = counted_synchronize
         try:
             yield waits
         finally:
+            torch.accelerator.synchronize = synchronize
             torch.cuda.set_sync_debug_mode("default")
     waits += [f"{each.filename}:{each.lineno}" for each in caught if message in str(each.message)]

@@ -15,6 +15,7 @@ from reference import (
     make_model,
     sgd,
 )
+from stand_in.waits import count_waits
 
 
 @pytest.mark.parametrize("resident", [False, True])
@@ -74,33 +75,28 @@ def test_auto_takes_an_accelerator_if_there_is_one():
     assert on_cpu != torch.accelerator.is_available()
 
 
-@pytest.mark.cuda
-def test_cuda_matches_the_hand_loop():
+def test_cuda_matches_the_hand_loop(device):
     data, model = make_batches(4, 4, 2), make_model(dropout=0.3)
-    fit(model, data, optimizer=sgd(model), val=data, epochs=2, device="cuda")
-    on_device = [(x.cuda(), y.cuda()) for x, y in data]
-    assert_same_weights(model, hand_loop(make_model(dropout=0.3).cuda(), on_device, epochs=2))
+    fit(model, data, optimizer=sgd(model), val=data, epochs=2, device=device)
+    on_device = [(x.to(device), y.to(device)) for x, y in data]
+    assert_same_weights(model, hand_loop(make_model(dropout=0.3).to(device), on_device, epochs=2))
     assert predict(model, data).is_cpu
     assert evaluate(model, data) == evaluate(model, on_device)
 
 
-@pytest.mark.cuda
-def test_cuda_steps_do_not_synchronise():
+def test_cuda_steps_do_not_synchronise(device):
     batches = [(x.pin_memory(), y.pin_memory()) for x, y in make_batches(4, 2)]
-    state = init(make_model(), metrics={"acc": accuracy}, device="cuda", check_finite=False)
+    state = init(make_model(), metrics={"acc": accuracy}, device=device, check_finite=False)
     state = train_step(state, *batches)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with count_waits(device) as waits:
         assert train_step(state, *batches).step == 2
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    assert not waits
 
 
-@pytest.mark.cuda
-def test_cuda_resumes_exactly():
+def test_cuda_resumes_exactly(device):
     def run(seed, **options):
         model, data = make_model(seed, dropout=0.3), make_loader(shuffle=True)
-        return fit(model, data, optimizer=adam, epochs=2, device="cuda", **options)
+        return fit(model, data, optimizer=adam, epochs=2, device=device, **options)
 
     resumed = run(1, resume=snapshot(run(0, plugins=[StopAt(7)])))
     assert_same_weights(resumed.model, run(0).model)

@@ -271,9 +271,9 @@ def test_the_committed_checkpoint_of_format_1(train):
     assert_same_weights(resumed.model, unbroken.model, atol=1e-5)  # Another CPU wrote it.
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("devices", [("cuda", "cpu"), ("cpu", "cuda")])
-def test_a_run_moves_between_devices(train, devices):
+@pytest.mark.parametrize("starts_on_cpu", [False, True])
+def test_a_run_moves_between_devices(device, train, starts_on_cpu):
+    devices = ("cpu", device) if starts_on_cpu else (device, "cpu")
     train(StopAt(4), model=make_model(), optimizer=adam, device=devices[0])
     with pytest.warns(ResumeWarning, match="the device was"):
         resumed = train(model=make_model(1), optimizer=adam, device=devices[1])

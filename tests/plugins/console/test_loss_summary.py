@@ -138,9 +138,8 @@ def test_memory_is_bounded_and_the_tenths_are_close(steps, known):
     assert [count, last_count] == pytest.approx([math.ceil(steps / 10)] * 2, abs=slack)
 
 
-@pytest.mark.cuda
-def test_on_cuda():
+def test_on_cuda(device):
     cpu, cuda = LossSummary(), LossSummary()
     fit(make_model(), DATA, plugins=[cpu])
-    fit(make_model(), DATA, plugins=[cuda], device="cuda")
+    fit(make_model(), DATA, plugins=[cuda], device=device)
     assert cuda.means["loss"] == pytest.approx(cpu.means["loss"], rel=1e-3)

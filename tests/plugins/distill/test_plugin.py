@@ -238,13 +238,12 @@ def test_runs_that_cannot_work():
     assert teacher.training
 
 
-@pytest.mark.cuda
-def test_the_teacher_its_cache_and_the_projections_follow_the_device():
-    def train(device):
+def test_the_teacher_its_cache_and_the_projections_follow_the_device(device):
+    def train(where):
         plugin = Distill(make_model(5), features={"1": "2"}, cache=True)
-        return run(make_model(), DATA, epochs=2, device=device, plugins=[plugin]).model.cpu()
+        return run(make_model(), DATA, epochs=2, device=where, plugins=[plugin]).model.cpu()
 
-    assert_same_weights(train("cuda"), train("cpu"), atol=1e-4)
+    assert_same_weights(train(device), train("cpu"), atol=1e-4)
 
 
 @pytest.mark.parametrize("target", [[-1.0, 0.5, 1.5], [1.0, 0.0, 1.0]], ids=["values", "tags"])

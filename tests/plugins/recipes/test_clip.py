@@ -10,6 +10,7 @@ from hookfit import NonFiniteLossError, UsageError, fit, hookimpl
 from hookfit_recipes import Clip
 from hookfit_speed import AMP
 from reference import Records, assert_same_weights, joined, make_batches, make_model, sgd
+from stand_in.waits import count_waits
 
 DATA = make_batches(4, 4, 2, 6)
 
@@ -80,17 +81,15 @@ def test_sparse_gradients_are_clipped_as_dense_ones_are():
     assert sparse[1] == pytest.approx(dense[1])
 
 
-@pytest.mark.cuda
-def test_it_does_not_wait_for_the_device():
+def test_it_does_not_wait_for_the_device(device):
     @hookimpl(wrapper=True)
     def on_gradients():
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return (yield)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        with count_waits(device) as waits:
+            result = yield
+        assert not waits
+        return result
 
-    _, norms = train(Clip(0.1, value=0.01), on_gradients, device="cuda")
+    _, norms = train(Clip(0.1, value=0.01), on_gradients, device=device)
     assert norms == pytest.approx(train(Clip(0.1, value=0.01))[1], rel=1e-3)
 
 

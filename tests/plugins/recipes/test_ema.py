@@ -218,10 +218,9 @@ def test_an_instance_serves_another_fit_and_keeps_no_model_alive():
     assert timeless(train(ema).history) == timeless(train(EMA(0.5)).history)
 
 
-@pytest.mark.cuda
-def test_averages_follow_the_model_to_a_device():
+def test_averages_follow_the_model_to_a_device(device):
     state = train(ema := EMA(0.5))
-    found = evaluate(state.model, VAL, plugins=[ema], device="cuda", progress=False)["loss"]
+    found = evaluate(state.model, VAL, plugins=[ema], device=device, progress=False)["loss"]
     assert found == pytest.approx(state.history[-1]["val/loss"], rel=1e-4)
 
 

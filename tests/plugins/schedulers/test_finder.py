@@ -134,10 +134,9 @@ def test_groups_keep_their_proportions_and_skipped_steps_leave_no_point():
     assert len(curve.lrs) == len(curve.losses) == len(curve.smoothed) == 9
 
 
-@pytest.mark.cuda
-def test_a_model_comes_back_from_the_device():
+def test_a_model_comes_back_from_the_device(device):
     model = make_model(norm=True)
-    find_lr(model, LEARNABLE, device="cuda")
+    find_lr(model, LEARNABLE, device=device)
     assert_same_weights(model, make_model(norm=True))
 
 

@@ -243,17 +243,16 @@ def test_bad_options(options, message):
         AMP(**options)
 
 
-@pytest.mark.cuda
-def test_fp16_on_a_gpu():
-    data = [(x.cuda(), y.cuda()) for x, y in make_loader(80)]
-    expected, scaler = make_model().cuda(), torch.amp.GradScaler("cuda", **RESTLESS)
+def test_fp16_on_a_gpu(device):
+    data = [(x.to(device), y.to(device)) for x, y in make_loader(80)]
+    expected, scaler = make_model().to(device), torch.amp.GradScaler(device, **RESTLESS)
     optimizer = sgd(expected)
     for x, y in data:
         optimizer.zero_grad()
-        with torch.autocast("cuda", torch.float16):
+        with torch.autocast(device, torch.float16):
             loss = F.cross_entropy(expected(x), y)
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
-    state = fit(make_model().cuda(), data, optimizer=sgd, plugins=[AMP("fp16", **RESTLESS)])
+    state = fit(make_model().to(device), data, optimizer=sgd, plugins=[AMP("fp16", **RESTLESS)])
     assert_same_weights(state.model, expected)

@@ -249,11 +249,10 @@ def test_it_follows_a_plugin_that_rebuilds_the_loader_in_either_order(first):
     assert_same_weights(run(*(pair if first else pair[::-1])), run(transform_data))
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("resident", [False, True])
-def test_on_a_gpu(resident):
+def test_on_a_gpu(device, resident):
     def run(*plugins):
         data = make_loader(22, shuffle=True, pin_memory=True)
-        return fit(make_model(), data, optimizer=sgd, epochs=2, device="cuda", plugins=plugins)
+        return fit(make_model(), data, optimizer=sgd, epochs=2, device=device, plugins=plugins)
 
     assert_same_weights(run(FastBatches(resident)).model, run().model)

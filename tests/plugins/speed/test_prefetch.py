@@ -95,10 +95,9 @@ def test_one_batch_is_moved_ahead_and_its_error_waits_for_its_turn():
         next(batches)
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("name", DATA)
-def test_on_a_gpu(name):
-    expected = run(DATA[name](), device="cuda").model
-    saved = snapshot(run(DATA[name](), Prefetch(), FastBatches(), StopAt(4), device="cuda"))
-    state = run(DATA[name](), Prefetch(), seed=9, resume=saved, device="cuda")
+def test_on_a_gpu(device, name):
+    expected = run(DATA[name](), device=device).model
+    saved = snapshot(run(DATA[name](), Prefetch(), FastBatches(), StopAt(4), device=device))
+    state = run(DATA[name](), Prefetch(), seed=9, resume=saved, device=device)
     assert_same_weights(state.model, expected)

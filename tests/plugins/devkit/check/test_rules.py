@@ -135,12 +135,11 @@ def test_a_factory_that_gives_no_plugin_fails(factory, message):
         check_plugin(factory)
 
 
-@pytest.mark.cuda
-def test_a_draw_on_the_device_is_found():
+def test_a_draw_on_the_device_is_found(device):
     @hookimpl
     def on_step_end(state):
         torch.rand(1, device=state.device)
 
-    check_plugin(Quiet, observer=True, device="cuda")
+    check_plugin(Quiet, observer=True, device=device)
     with pytest.raises(AssertionError, match="the device random generator"):
-        check_plugin(on_step_end, observer=True, device="cuda")
+        check_plugin(on_step_end, observer=True, device=device)
