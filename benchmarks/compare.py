@@ -53,6 +53,13 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
+def hardware_name(device: torch.device) -> str:
+    module = torch.get_device_module(device)
+    return (
+        module.get_device_name(device) if hasattr(module, "get_device_name") else platform.machine()
+    )
+
+
 def installed_peers() -> dict[str, Trainer]:
     found = {}
     for name, (distributions, trainer) in trainers.PEERS.items():
@@ -66,10 +73,15 @@ def installed_peers() -> dict[str, Trainer]:
 
 
 def plan(
-    name: str, data: Path | None, quick: bool, peers: dict[str, Trainer]
+    name: str, data: Path | None, quick: bool, device: torch.device, peers: dict[str, Trainer]
 ) -> tuple[Workload, Trainer, dict[str, Trainer]]:
     """A workload, its hand loop, and the trainers to set beside that."""
     plain = {"hookfit": with_hookfit()}
+    if device.type != "cpu":  # These show what the step's one wait and the batch's copy cost.
+        plain["hookfit, check_finite=False"] = with_hookfit(check_finite=False)
+        plain["hookfit, check_finite=False, Prefetch"] = with_hookfit(
+            "prefetch", check_finite=False
+        )
     if name == "step":
         return workloads.small_step(20 if quick else 500), trainers.by_hand, plain | peers
     if name == "everyday":
@@ -125,12 +137,12 @@ def main() -> None:
     warnings.simplefilter("ignore")
 
     device = arguments.device
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    hardware = hardware_name(device)
     print(f"torch {torch.__version__} on {device} ({hardware}), {torch.get_num_threads()} threads")
     peers = {} if arguments.no_peers else installed_peers()
     results = {}
     for name in arguments.only:
-        work, hand, others = plan(name, arguments.data, arguments.quick, peers)
+        work, hand, others = plan(name, arguments.data, arguments.quick, device, peers)
         ratios = measure(work, hand, others, device, 1 if arguments.quick else work.rounds)
         results.setdefault(work.title, {}).update(ratios)
     if arguments.chart:

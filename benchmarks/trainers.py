@@ -43,10 +43,10 @@ def by_hand_scheduled(model, data, optimizer, device):
         schedule.step()
 
 
-def with_hookfit(*plugins: str, own_optimizer: bool = True) -> Trainer:
+def with_hookfit(*plugins: str, own_optimizer: bool = True, **options: Any) -> Trainer:
     def train(model, data, optimizer, device):
         optimizer = optimizer if own_optimizer else None
-        hookfit.fit(model, data, optimizer=optimizer, plugins=plugins, progress=False)
+        hookfit.fit(model, data, optimizer=optimizer, plugins=plugins, progress=False, **options)
 
     return train
 

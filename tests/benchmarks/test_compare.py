@@ -1,7 +1,11 @@
 """The benchmarks run. Their times are not judged."""
 
+import re
+import runpy
 import subprocess
 import sys
+
+import torch
 
 from reference import ROOT
 
@@ -22,3 +26,19 @@ def test_compare(tmp_path):
 
 def test_scaling():
     assert "import hookfit adds" in run("scaling.py")
+
+
+def test_device_report(tmp_path):
+    run("device_report.py", "--output", "report.md")
+    report = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert re.search(r"[1-9]\d* (passed|skipped)", report) and "failed" not in report
+    assert "same weights" in report and ("stand-in" in report) != torch.cuda.is_available()
+
+
+def test_compare_on_an_accelerator(device, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    arguments = ["--quick", "--no-peers", "--only", "step", "--device", device]
+    monkeypatch.setattr(sys, "argv", ["compare.py", *arguments])
+    runpy.run_module("compare", run_name="__main__")
+    lines = [each for each in capsys.readouterr().out.splitlines() if each.startswith("  hookfit")]
+    assert len(lines) == 3 and all("same weights" in line for line in lines)
