@@ -70,7 +70,7 @@ def assert_same_weights(model, other, *, atol=0.0):
 
 def timeless(records):
     """Records without the values that depend on the clock."""
-    clocked = ("elapsed_s", "samples_per_s")
+    clocked = ("elapsed_s", "samples_per_s", "tokens_per_s")
     return [{key: value for key, value in each.items() if key not in clocked} for each in records]
 
 

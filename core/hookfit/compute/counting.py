@@ -23,16 +23,13 @@ class Size(NamedTuple):
     scored: Number  # How many items a metric is a mean over. Class weights do not change this.
 
 
-_ONE = Size(1, 1, 1)
-
-
 class BatchCounter:
     """Counts samples and loss items before the batch moves to the device.
 
     Args:
         weight: The caller's `weight=`.
         own_forward: Whether the caller gave `forward=`, so that the loss is unknown.
-        predicting: Whether there is no loss, so that nothing needs counting.
+        predicting: Whether there is no loss, so that only samples are counted.
     """
 
     def __init__(
@@ -62,7 +59,9 @@ class BatchCounter:
                 if type(labels) is list and labels and type(labels[0]) is int:
                     count = len(labels) - labels.count(self._traits.ignore_index)
                     return Size(len(labels), count, count)
-        return _ONE if self._predicting else self._size_of_any(batch)
+        if self._predicting:
+            return Size(count_samples(batch, warn=False), 1, 1)
+        return self._size_of_any(batch)
 
     def _size_of_any(self, batch: Batch) -> Size:
         traits, mapping = self._traits, isinstance(batch, Mapping)

@@ -59,6 +59,11 @@ def fit(model: M, data: Data, **options: "Unpack[Options]") -> State[M]:
         check_finite: Whether to raise before an update whose loss is NaN or infinite. With
             "gradients", the same goes for its gradients.
         resume: A State or a snapshot to continue from.
+        val_every_epochs: Validate after every so many epochs, and after the run's last.
+        val_batches: Validate on only so many batches of each set, counted over all processes.
+        val_metrics: Like `metrics`, but computed only in validation.
+        val_predict: `val_predict(model, batch)` returning `(prediction, target)` for
+            `val_metrics`, such as generated text and its reference. The loss is not affected.
 
     Example:
         state = fit(model, loader, val=val_loader, epochs=10, metrics={"acc": accuracy})

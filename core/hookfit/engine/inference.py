@@ -76,11 +76,14 @@ def predict(
     plugins: Plugins = (),
     device: DeviceLike | None = None,
     progress: bool = True,
+    pad_value: float = -100,
 ) -> Tree:
     """The model's predictions for all of `data`, concatenated, on the CPU.
 
     Batches may be `x` or `(x,)` as well as those that `fit` reads. `forward` returns the
     prediction, or an `Output` that holds it. Tuples and mappings are concatenated part by part.
+    Tensors of unequal length are padded at the end with `pad_value`, or with 0 if their dtype
+    cannot hold that.
 
     Example:
         classes = predict(model, images, batch_size=256).argmax(1)
@@ -92,20 +95,21 @@ def predict(
     objective = Objective(model, None, forward, None, predicting=True)
     options = Options(metrics=None, plugins=plugins, device=device, progress=progress)
     settings = {"batch_size": batch_size}
-    parts: list[Tree] = []
+    parts: list[tuple[Tree, int]] = []
 
     def collect(state: State) -> None:
         # Undo the seed that a loader draws as it starts, but not the model's own draws: a model
         # that samples should give other samples in the next call.
         with rng.forked((state.device,)):
             batches = iterate(prepared)
-        for output, _ in outputs(session, state, batches, length(prepared), "data"):
-            parts.append(map_tensors(output.prediction, _copy_to_cpu))
+        for output, size, _ in outputs(session, state, batches, length(prepared), "data"):
+            parts.append((map_tensors(output.prediction, _copy_to_cpu), size.samples))
 
     with open_session(model, objective, options, "predict", settings) as (session, state):
         prepared = session.call.transform_data(state, given)
         without_training(session, state, collect)
-        predictions = concatenate(gather_in_order(state.world, parts))
+        by_batch, samples = zip(*gather_in_order(state.world, parts), strict=True)
+        predictions = concatenate(list(by_batch), list(samples), pad_value)
     close(session.life, None)
     return predictions
 

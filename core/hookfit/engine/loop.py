@@ -169,7 +169,7 @@ def _end_epoch(run: Run, state: State) -> State:
     run.audit.see_epoch_end()
     state = run.life.advance(state, in_epoch=False)
     with run.meter.closing_epoch(state.samples) as values:
-        if run.val:
+        if run.val and run.plan.validates_after_epoch(state):
             state = validate(run, state, "epoch", values)  # One record holds both.
         else:
             state = emit_record(run, state, "epoch", values)

@@ -15,6 +15,7 @@ from hookfit.values.types import (
     OptimizerLike,
     PathLike,
     Plugins,
+    PredictFunction,
     Tree,
     WeightFunction,
 )
@@ -41,6 +42,10 @@ class Options(TypedDict, total=False):
     progress: bool
     check_finite: bool | Literal["gradients"]
     resume: State | Mapping[str, Tree] | None
+    val_every_epochs: int
+    val_batches: int | None
+    val_metrics: MetricsLike | None
+    val_predict: PredictFunction | None
 
 
 # Every other option is None by default.
@@ -50,6 +55,7 @@ _DEFAULTS = {
     "plugins": (),
     "progress": True,
     "check_finite": True,
+    "val_every_epochs": 1,
 }
 
 
@@ -60,6 +66,11 @@ def with_defaults(options: Options, caller: str) -> Options:
         advice = did_you_mean(name, known)
         raise TypeError(f"{caller}() got an unexpected keyword argument {name!r}.{advice}")
     return {name: options.get(name, _DEFAULTS.get(name)) for name in known}  # type: ignore[return-value]
+
+
+def changed_options(options: Options) -> list[str]:
+    """The names of the options that are not at their defaults."""
+    return [name for name, value in options.items() if value is not _DEFAULTS.get(name)]
 
 
 def takes_options(function: F) -> F:

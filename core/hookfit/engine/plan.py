@@ -16,6 +16,7 @@ class Plan:
     steps: int | None
     accumulate: int
     val_every_steps: int | None
+    val_every_epochs: int
     log_every_steps: int | None
     check_finite: bool
     check_gradients: bool
@@ -35,6 +36,11 @@ class Plan:
     def validates_at(self, step: int) -> bool:
         every = self.val_every_steps
         return step == self.steps or (every is not None and step % every == 0)
+
+    def validates_after_epoch(self, state: State) -> bool:
+        """Whether the epoch that has just ended validates. A run's last one always does."""
+        is_last = state.epoch == self.epochs or self.is_open_ended
+        return is_last or state.epoch % self.val_every_epochs == 0 or self.validates_at(state.step)
 
     def totals(self, cursor: Cursor, default_epochs: int) -> dict[str, int | None]:
         """The State's totals. `default_epochs` is the limit of an open-ended run."""

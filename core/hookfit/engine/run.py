@@ -27,6 +27,7 @@ from hookfit.report.keys import RecordKeys
 from hookfit.report.meter import Meter
 from hookfit.report.metrics import Metrics, Term, scalar
 from hookfit.report.progress import Progress
+from hookfit.report.scoring import Scoring
 from hookfit.tensors.attributes import Attributes
 from hookfit.tensors.switches import Switches
 from hookfit.tensors.traces import Traces
@@ -47,6 +48,7 @@ class Session:
     model: nn.Module  # What transform_model returned. `state.model` is the caller's own.
     objective: Objective  # The forward pass, and how much a batch counts.
     metrics: Metrics
+    scoring: Scoring  # What only validation measures.
     peers: Peers  # One process, or several in lockstep.
     meter: Meter  # Running means and the clock.
     progress: Progress  # The bar.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hookfit.compute.objective import Objective
 from hookfit.compute.peers import Alone, Lockstep, Peers
-from hookfit.engine.arguments import resolve_device, resolve_run_dir
+from hookfit.engine.arguments import optional_count, resolve_device, resolve_run_dir
 from hookfit.engine.options import Options
 from hookfit.engine.run import Lifecycle, Run, Session, lifecycle
 from hookfit.engine.snapshot import keep_final
@@ -21,6 +21,7 @@ from hookfit.hooks.rules import MAY_SKIP
 from hookfit.report.meter import Meter
 from hookfit.report.metrics import Metrics
 from hookfit.report.progress import Progress
+from hookfit.report.scoring import Scoring
 from hookfit.tensors.modes import remember_modes
 from hookfit.values.arguments import check_flag
 from hookfit.values.errors import PluginError, UsageError
@@ -53,7 +54,11 @@ def open_session(
     try:
         device = resolve_device(options["device"], model, world)
         metrics = Metrics(options["metrics"], device, objective)
-        life.meter.prepare(device, metrics.names)
+        val_metrics = Metrics(options.get("val_metrics"), device, objective)
+        if both := metrics.names & val_metrics.names:
+            raise UsageError(f"metrics= and val_metrics= both have {min(both)!r}. Rename one.")
+        val_batches = optional_count("val_batches", options.get("val_batches"))
+        life.meter.prepare(device, metrics.names | val_metrics.names)
         training = split == "train"
         life.latest = state = State(
             model=model,
@@ -84,6 +89,7 @@ def open_session(
             model=transformed,
             objective=objective,
             metrics=metrics,
+            scoring=Scoring(val_metrics, options.get("val_predict"), val_batches),
             peers=_make_peers(dispatch, world, device, training),
             meter=life.meter,
             progress=life.progress,

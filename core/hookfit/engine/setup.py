@@ -18,7 +18,7 @@ from hookfit.data.feed import Feed
 from hookfit.engine.arguments import check_callables, optional_count
 from hookfit.engine.audit import Audit
 from hookfit.engine.loop import ask_to_stop, boundary
-from hookfit.engine.options import Options
+from hookfit.engine.options import Options, changed_options
 from hookfit.engine.plan import Plan
 from hookfit.engine.resume import (
     find_snapshot,
@@ -56,14 +56,14 @@ def set_up(model: nn.Module, data: Data | None, options: Options) -> State:
             "attributes, and keep lists of them in nn.ModuleList."
         )
     batcher = Batcher(optional_count("batch_size", options["batch_size"]), original_parameters)
-    batches, val = _read_data(batcher, data, options["val"], plan)
+    batches, val = _read_data(batcher, data, options, plan)
     resume = options["resume"]
     saved = snapshot_to_resume(resume)
     if options["run_dir"] is None and isinstance(resume, State):
         options["run_dir"] = resume.run_dir
 
     objective = Objective(model, options["loss"], options["forward"], options["weight"])
-    settings = _settings(plan, batcher, val)
+    settings = _settings(plan, batcher, val, options)
     with open_session(model, objective, options, "train", settings) as (session, state):
         if session.metrics.of_sets and not val:
             raise UsageError(
@@ -115,7 +115,13 @@ def _build_run(
             smoothing=bool(objective.traits.option("label_smoothing", 0)),
         ),
         audit=Audit(state, objective.named_modules if is_factory else {}),
-        keys=RecordKeys(session.metrics, val, dispatch.implemented, objective.has_own_forward),
+        keys=RecordKeys(
+            session.metrics,
+            session.scoring.metrics,
+            val,
+            dispatch.implemented,
+            objective.has_own_forward,
+        ),
     )
     if run.cursor.batches_per_epoch == 0:
         raise empty("data")
@@ -138,13 +144,16 @@ def _make_plan(options: Options) -> Plan:
         steps=optional_count("steps", options["steps"], at_least=0),
         accumulate=check_number("accumulate", options["accumulate"], whole=True, at_least=1),
         val_every_steps=optional_count("val_every_steps", options["val_every_steps"]),
+        val_every_epochs=check_number(
+            "val_every_epochs", options["val_every_epochs"], whole=True, at_least=1
+        ),
         log_every_steps=optional_count("log_every_steps", options["log_every_steps"]),
         check_finite=gradients or check_flag("check_finite", options["check_finite"]),
         check_gradients=gradients,
     )
 
 
-def _settings(plan: Plan, batcher: Batcher, val: NamedSets) -> dict[str, object]:
+def _settings(plan: Plan, batcher: Batcher, val: NamedSets, options: Options) -> dict[str, object]:
     """What plugins find in `state.settings`."""
     return {
         "epochs": plan.epochs,
@@ -155,12 +164,15 @@ def _settings(plan: Plan, batcher: Batcher, val: NamedSets) -> dict[str, object]
         "log_every_steps": plan.log_every_steps,
         "check_finite": "gradients" if plan.check_gradients else plan.check_finite,
         "validates": bool(val),
+        "val_every_epochs": plan.val_every_epochs,
+        "val_batches": options["val_batches"],
     }
 
 
 def _read_data(
-    batcher: Batcher, data: object, val: object, plan: Plan
+    batcher: Batcher, data: object, options: Options, plan: Plan
 ) -> tuple[Batches | None, NamedSets]:
+    val: object = options["val"]
     if isinstance(val, numbers.Real):
         data, val = batcher.hold_out(data, val)
     batches = None if data is None else batcher.batches(data, "data", shuffle=True)
@@ -169,10 +181,11 @@ def _read_data(
         batcher.check_used()
     if is_one_shot(batches) and plan.steps is None and (plan.epochs or 1) > 1:
         raise empty("data", again=True)
-    if any(map(is_one_shot, sets.values())):
+    if any(map(is_one_shot, sets.values())) and options["val_batches"] is None:
         raise empty("val", again=True)
-    if plan.val_every_steps and not sets:
-        raise UsageError("val_every_steps= would be ignored without val=. Pass both, or neither.")
+    for name in () if sets else changed_options(options):
+        if name.startswith("val_"):
+            raise UsageError(f"{name}= would be ignored without val=. Pass both, or neither.")
     return batches, sets
 
 

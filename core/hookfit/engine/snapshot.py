@@ -100,6 +100,7 @@ def _capture(run: Run, state: State) -> Snapshot:
         "data": run.cursor.state_dict(state.in_epoch),
         "recent": recent,
         "this_epoch": this_epoch,
+        "tokens": run.meter.saved_tokens(),
         "objects": objects,
         "generators": own_generators,
         "attributes": run.attributes.state_dict(),

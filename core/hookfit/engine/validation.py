@@ -1,5 +1,6 @@
 """Passes without training: validation, and the work of `evaluate` and `predict`."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -23,7 +24,9 @@ from hookfit.tensors.modes import HasModes, eval_mode
 from hookfit.tensors.trees import to_device
 from hookfit.values.output import Output
 from hookfit.values.state import State, evolve
-from hookfit.values.types import Batch, NamedSets
+from hookfit.values.types import Batch, Batches, NamedSets
+
+_SUSPICIOUSLY_MANY = 10_000
 
 
 def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) -> State:
@@ -82,25 +85,40 @@ def transform_sets(session: Session, state: State, sets: NamedSets) -> NamedSets
 
 def score(session: Session, state: State, sets: NamedSets, argument: str) -> dict[str, float]:
     """The loss and metrics of each set. `argument` is the name of the data in error messages."""
-    metrics, scores = session.metrics, {}
+    scores = {}
     for name, data in sets.items():
         label = argument if name is None else f"{argument}[{name!r}]"
-        metrics.reset(state.world, state.device)
-        with session.meter.scoring_set() as means:
-            in_set = replace(state, val_set=name)
-            for output, size in outputs(session, in_set, iterate(data), length(data), label):
-                means.add(measure(output, size, metrics))
-                metrics.update(output)
-        for key, value in (means.read(state.world) | metrics.compute(state.world)).items():
+        for key, value in _score_set(session, replace(state, val_set=name), data, label).items():
             scores[key if name is None else f"{name}/{key}"] = value
-    metrics.accuracy_rule.review()
+    return scores
+
+
+def _score_set(session: Session, state: State, data: Batches, argument: str) -> dict[str, float]:
+    metrics, scoring, world = session.metrics, session.scoring, state.world
+    limit = scoring.share(world)
+    total = min((each for each in (limit, length(data)) if each is not None), default=None)
+    metrics.reset(world, state.device)
+    scoring.metrics.reset(world, state.device)
+    with session.meter.scoring_set() as means:
+        batches = islice(iterate(data), limit)
+        for output, size, own in outputs(session, state, batches, total, argument):
+            means.add(measure(output, size, metrics))
+            metrics.update(output)
+            if scoring.metrics.of_batches:
+                count = size.samples if scoring.predict else size.scored
+                means.add(scoring.metrics.measure(own, count))
+            scoring.metrics.update(own)
+    scores = means.joined(world).means()
+    for each in (metrics, scoring.metrics):
+        scores |= each.compute(world)
+        each.accuracy_rule.review()
     return scores
 
 
 def outputs(
     session: Session, state: State, batches: Iterator[Batch], total: int | None, argument: str
-) -> Iterator[tuple[Output, Size]]:
-    """Send each batch through the model, and yield its output and size."""
+) -> Iterator[tuple[Output, Size, Output]]:
+    """Run each batch. Yield its output, its size, and the output that `val_metrics` get."""
     call, progress, predicting = session.call, session.progress, state.split == "predict"
     title = "Predicting" if predicting else f"Validating {state.val_set or ''}".strip()
     done = 0
@@ -118,11 +136,17 @@ def outputs(
             batch = call.transform_batch(state, to_device(window.batches[0], state.device))
             output = forward(session, state, batch, window)
             output = output if predicting else checked_output(output, batch)
+            own = session.scoring.output_for_metrics(state.model, batch, output)
             if window.real:
-                yield output, window.sizes[0]
+                yield output, window.sizes[0], own
                 if "on_batch_end" in session.dispatch.implemented:
                     call.on_batch_end(state, batch, detached(output, window.sizes[0].weight))
             done += 1
+            if done == _SUSPICIOUSLY_MANY and total is None and state.optimizers:
+                hint = (
+                    f"{argument} has given {done:,} batches. If it has no end, pass val_batches=."
+                )
+                state.print(hint, file=sys.stderr)
             if perf_counter() > progress.next_redraw:
                 progress.show(done, session.meter.loss_to_show())
     if not done:

@@ -30,13 +30,15 @@ class RecordKeys:
     def __init__(
         self,
         metrics: Metrics,
+        val_metrics: Metrics,
         sets: Collection[str | None],
         hooks: Collection[str],
         own_forward: bool,
     ) -> None:
         prefixes = ["val/" if name is None else f"val/{name}/" for name in sets]
         self.known = [*_OF_TRAINING, *(f"train/{name}" for name in ("loss", *metrics.of_batches))]
-        names = ["loss", *metrics.of_batches, *filter(None, metrics.of_sets)]
+        of_sets = [*metrics.of_sets, *val_metrics.of_sets]
+        names = ["loss", *metrics.of_batches, *val_metrics.of_batches, *filter(None, of_sets)]
         self.known += [prefix + name for prefix in prefixes for name in names]
         for outer, inner in permutations(prefixes, 2):
             for key in (outer + name for name in names if inner.startswith(outer)):
@@ -48,8 +50,8 @@ class RecordKeys:
 
         # Any key that starts with one of these may appear.
         self._open = ["train/"]
-        self._open += [f"{each}{name}/" for each in prefixes for name in metrics.of_sets]
-        if own_forward or "" in metrics.of_sets or _LOG_IN_VALIDATION.intersection(hooks):
+        self._open += [f"{each}{name}/" for each in prefixes for name in of_sets]
+        if own_forward or "" in of_sets or _LOG_IN_VALIDATION.intersection(hooks):
             self._open += prefixes
         if "transform_record" in hooks:
             self._open.append("")
@@ -57,4 +59,4 @@ class RecordKeys:
             self._open.remove("train/")
 
     def may_have(self, key: str) -> bool:
-        return key in self.known or key.startswith(tuple(self._open))
+        return key in (*self.known, "tokens", "tokens_per_s") or key.startswith(tuple(self._open))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hookfit.compute.counting import Size, to_number
-from hookfit.report.metrics import Metrics, Term, check_unused, scalar
+from hookfit.report.metrics import TOKENS, Metrics, Term, check_unused, scalar
 from hookfit.values.output import Output
 from hookfit.values.snapshot import SavedMeans
 from hookfit.values.types import Number
@@ -23,6 +23,8 @@ def measure(output: Output, size: Size, metrics: Metrics) -> list[Term]:
         for name, value in output.logs.items():
             check_unused(name, metrics.names, "Output.logs")
             terms.append((name, scalar(value, f"Output.logs[{name!r}]"), weight, summed))
+    if metrics.may_count_tokens:
+        terms += metrics.count_tokens(output)
     if metrics.of_batches:
         terms += metrics.measure(output, size.scored)
     return terms
@@ -54,12 +56,20 @@ class Means:
     def add_totals(self, totals: Iterable[tuple[str, float, float]]) -> None:
         self.add((name, total, weight, True) for name, total, weight in totals)
 
-    def read(self, world: World) -> dict[str, float]:
-        """The means over all processes. A mean over no items is NaN."""
+    def joined(self, world: World) -> "Means":
+        """The sums of all processes."""
         joined = Means()
         for totals in world.gather(self.totals()):
             joined.add_totals(totals)
-        return {name: total / n if n else float("nan") for name, total, n in joined.totals()}
+        return joined
+
+    def means(self) -> dict[str, float]:
+        """A mean over no items is NaN."""
+        totals = (each for each in self.totals() if each[0] != TOKENS)
+        return {name: total / n if n else math.nan for name, total, n in totals}
+
+    def tokens(self) -> int | None:
+        return round(float(self.sums[TOKENS][0])) if TOKENS in self.sums else None
 
     def loss_without_waiting(self) -> float | None:
         """This process's mean loss. If that is on a device, the mean as of the previous call."""

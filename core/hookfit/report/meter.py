@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from hookfit.report.means import Means
-from hookfit.report.metrics import Term, check_unused, scalar
+from hookfit.report.metrics import TOKENS, Term, check_unused, scalar
 from hookfit.values.errors import UsageError
 from hookfit.values.snapshot import SavedMeans, Snapshot
 from hookfit.values.types import Number, Split
@@ -36,6 +36,8 @@ class Meter:
         self._began = perf_counter()
         self._recent = Means()  # Since the last `step` record.
         self._this_epoch = Means()
+        # Only the tokens. None after a resume from a snapshot that did not count them.
+        self._whole_run: Means | None = Means()
         self._pending: list[Term] = []
         self._before_step = 0  # How many terms were pending as the latest step began.
         self._validation: Means | None = None
@@ -136,11 +138,13 @@ class Meter:
         self._add_pending()
         self._wait_for_device()
         seconds = self.elapsed_s - self.validating_s - means.seconds
-        return {
-            "lr": float(self.lr),
-            "samples_per_s": (samples - means.samples) / max(seconds, 1e-9),
-            **{f"train/{name}": value for name, value in means.read(self._world).items()},
-        }
+        seconds, joined = max(seconds, 1e-9), means.joined(self._world)
+        values = {"lr": float(self.lr), "samples_per_s": (samples - means.samples) / seconds}
+        if (tokens := joined.tokens()) is not None:
+            if self._whole_run is not None:
+                values["tokens"] = self._whole_run.joined(self._world).tokens() or 0
+            values["tokens_per_s"] = tokens / seconds
+        return values | {f"train/{name}": value for name, value in joined.means().items()}
 
     def _wait_for_device(self) -> None:
         """The host runs ahead of the device, whose remaining work belongs to the time so far."""
@@ -150,12 +154,18 @@ class Meter:
     def _add_pending(self) -> None:
         self._recent.add(self._pending)
         self._this_epoch.add(self._pending)
+        if self._whole_run is not None and TOKENS in self._recent.sums:
+            self._whole_run.add(term for term in self._pending if term[0] == TOKENS)
         self._pending.clear()
 
     def saved_means(self) -> tuple[SavedMeans, SavedMeans]:
         """This process's means since the last `step` record, and in this epoch."""
         self._add_pending()
         return self._recent.state_dict(), self._this_epoch.state_dict()
+
+    def saved_tokens(self) -> int | None:
+        """How many tokens this process has scored, or None if that is unknown."""
+        return None if self._whole_run is None else self._whole_run.tokens() or 0
 
     def load(self, saved: Snapshot) -> None:
         progress, processes, world = saved["progress"], saved["processes"], self._world
@@ -168,3 +178,7 @@ class Meter:
         )
         self._recent.load(mine["recent"], [each["recent"] for each in inherited])
         self._this_epoch.load(mine["this_epoch"], [each["this_epoch"] for each in inherited])
+        if self._whole_run is None or mine["tokens"] is None:
+            self._whole_run = None
+        else:
+            self._whole_run.add((TOKENS, each["tokens"] or 0, 1, True) for each in inherited)

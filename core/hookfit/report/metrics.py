@@ -20,6 +20,7 @@ from hookfit.values.world import World
 # One contribution to a running mean: the name, the value, how many items the value covers, and
 # whether the value is the sum over those items (True) or their mean (False).
 Term = tuple[str, Number, Number, bool]
+TOKENS = "#tokens"  # The name of the term that counts the tokens which the loss has scored.
 
 
 def scalar(value: Any, what: str) -> Number:
@@ -56,6 +57,7 @@ class Metrics:
         self.of_batches: dict[str, BatchMetric] = {}
         self.of_sets: dict[str, SetMetric] = {}
         self._objective = objective
+        self.may_count_tokens = True  # Until a batch has shown that its targets are not tokens.
         self.accuracy_rule = AccuracyRule(objective.traits)
         for name, metric in (metrics or {}).items():
             if name == "loss" or not isinstance(name, str):
@@ -98,6 +100,17 @@ class Metrics:
                 )
                 terms.append((name, scalar(value, what), own_count, False))
         return terms
+
+    def count_tokens(self, output: Output) -> list[Term]:
+        """Targets are tokens if they are sequences of class indices, each with its own scores."""
+        scores, target = output.prediction, output.target
+        if isinstance(target, Tensor) and target.ndim == 2 and target.dtype == torch.int64:
+            shape = getattr(scores, "shape", ())
+            if scores is None or (len(shape) == 3 and target.shape in (shape[:2], shape[::2])):
+                count = to_number((target != self._objective.traits.ignore_index).sum())
+                return [(TOKENS, count, 1, True)]
+        self.may_count_tokens = False
+        return []
 
     def reset(self, world: World, device: torch.device) -> None:
         classifying = [each for each in self.of_sets.values() if _classifies(each, all)]

@@ -53,28 +53,34 @@ class Monitor:
 
         Call it from `on_record`. A key that no record has had is an error that lists the others.
         """
-        return self._read(record, state.history[:-1])
+        return self._read(state, record, state.history[:-1])
 
     def read_scheduled(self, state: State, record: Mapping[str, Tree]) -> float | None:
-        """Like `read`, but None for the extra validation that reaching `steps=` brings.
+        """Like `read`, but None for a validation that happens only because the run ends.
 
-        Use it to count validations, as for a patience. A run that stops at `steps=` and goes on
+        Use it to count validations, as for a patience. A run that reaches its limit and goes on
         later then counts the same ones as a run that never stopped.
         """
-        every = state.settings["val_every_steps"]
+        steps, epochs = state.settings["val_every_steps"], state.settings["val_every_epochs"]
 
         def is_scheduled(each: Mapping[str, Tree]) -> bool:
-            return each["kind"] != "val" or bool(every and each["step"] % every == 0)
+            if each["kind"] == "epoch" and (self._is_of_training() or each["epoch"] % epochs == 0):
+                return True
+            return bool(steps and each["step"] % steps == 0)
 
         if record["kind"] == "step" or not is_scheduled(record):
             return None
-        return self._read(record, list(filter(is_scheduled, state.history[:-1])))
+        return self._read(state, record, list(filter(is_scheduled, state.history[:-1])))
 
-    def _read(self, record: Mapping[str, Tree], earlier: Sequence[Record]) -> float | None:
+    def _read(
+        self, state: State, record: Mapping[str, Tree], earlier: Sequence[Record]
+    ) -> float | None:
         if record["kind"] == "step" or (record["kind"] == "val" and self._is_of_training()):
             return None
         if record.get(self.key) is None:
-            if any(self.key in each for each in earlier):
+            validated = any(key.startswith("val/") for key in record)
+            may_come = state.settings["validates"] and not (validated or self._is_of_training())
+            if may_come or any(self.key in each for each in earlier):
                 return None
             raise self._not_among([key for key in record if key != "kind"])
         # Data without a length may be validated twice at one step: by val_every_steps, and again
@@ -96,4 +102,4 @@ class Monitor:
         )
 
     def _is_of_training(self) -> bool:
-        return self.key.startswith("train/") or self.key in ("lr", "samples_per_s")
+        return self.key.startswith(("train/", "tokens")) or self.key in ("lr", "samples_per_s")

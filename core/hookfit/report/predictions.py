@@ -11,18 +11,19 @@ from hookfit.values.errors import UsageError
 from hookfit.values.types import Tree
 
 
-def concatenate(parts: list[Tree], *, top: bool = True) -> Tree:
-    """Join tensors along dimension 0 and lists end to end, within any other containers."""
+def concatenate(
+    parts: list[Tree], samples: list[int], pad_value: float, *, top: bool = True
+) -> Tree:
+    """Join tensors along dimension 0 and lists end to end, within any other containers.
+
+    Args:
+        samples: How many samples each part stands for.
+    """
     first = parts[0]
     if first is None and not top:
         return None
     if isinstance(first, Tensor) and first.ndim:
-        if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
-            raise UsageError(
-                f"predict() cannot join samples of the shapes {sorted(shapes)[:3]}. Pad them to "
-                "one shape, or have forward= return a list with an item for each sample."
-            )
-        return torch.cat(parts)
+        return _join_tensors(parts, samples, pad_value)
     if isinstance(first, list):
         return [item for part in parts for item in part]
     if isinstance(first, (tuple, Mapping)) or hasattr(first, "__dataclass_fields__"):
@@ -31,7 +32,7 @@ def concatenate(parts: list[Tree], *, top: bool = True) -> Tree:
 
         def join(_: Tree) -> Tree:
             index = next(place)
-            return concatenate([column[index] for column in columns], top=False)
+            return concatenate([column[index] for column in columns], samples, pad_value, top=False)
 
         return map_children(first, join)
     found = "one number" if isinstance(first, Tensor) else f"a {type(first).__name__}"
@@ -39,6 +40,26 @@ def concatenate(parts: list[Tree], *, top: bool = True) -> Tree:
         f"predict() got {found} for a whole batch. Have forward= return a tensor or list with an "
         "entry for each sample, or Output(prediction=...)."
     )
+
+
+def _join_tensors(parts: list[Tensor], samples: list[int], pad_value: float) -> Tensor:
+    """Concatenate, padding each further dimension at its end to the longest."""
+    shapes = {tuple(part.shape[1:]) for part in parts}
+    if len(shapes) == 1:
+        return torch.cat(parts)
+    # Padding would hide the mistake in a tensor whose rows are not the samples.
+    if len(set(map(len, shapes))) > 1 or list(map(len, parts)) != samples:
+        raise UsageError(
+            f"predict() cannot join samples of the shapes {sorted(shapes)[:3]}. Pad them to one "
+            "shape, put the samples in the first dimension, or have forward= return a list with "
+            "an item for each sample."
+        )
+    first = parts[0]
+    fill = pad_value if first.dtype.is_signed or pad_value >= 0 else 0
+    joined = first.new_full((sum(samples), *map(max, zip(*shapes, strict=True))), fill)
+    for rows, part in zip(joined.split(samples), parts, strict=True):
+        rows[tuple(map(slice, part.shape))] = part
+    return joined
 
 
 def _children(value: Tree) -> list[Tree]:

@@ -67,6 +67,7 @@ class SavedProcess(TypedDict):
     data: StateDict | None
     recent: SavedMeans
     this_epoch: SavedMeans
+    tokens: int | None
     objects: dict[str, StateDict]
     generators: StateDict  # Those inside the model, the loss and the plugins.
     attributes: SavedAttributes
@@ -106,6 +107,11 @@ def migrate(tree: Mapping[str, Tree]) -> Snapshot:
                 **saved["progress"],
             }
             attributes: SavedAttributes = {"values": {}, "devices": [], "lost": []}
-            added = {"generators": {}, "attributes": attributes, "devices": {}}
+            added: StateDict = {
+                "generators": {},
+                "attributes": attributes,
+                "devices": {},
+                "tokens": None,
+            }
             saved["processes"] = [added | process for process in saved["processes"]]
     return cast(Snapshot, saved | {"version": VERSION})

@@ -54,6 +54,8 @@ Split: TypeAlias = Literal["train", "val", "predict"]
 LossFunction: TypeAlias = Callable[[Tree, Tree], Tensor]
 ForwardFunction: TypeAlias = Callable[[Any, Batch], Tensor | Output]
 WeightFunction: TypeAlias = Callable[[Batch], Number]
+# `val_predict(model, batch)`, which returns a prediction and its target.
+PredictFunction: TypeAlias = Callable[[Any, Batch], tuple[Tree, Tree]]
 BatchMetric: TypeAlias = Callable[[Tree, Tree], object]
 MetricsLike: TypeAlias = Mapping[str, BatchMetric | SetMetric] | SetMetric
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer]

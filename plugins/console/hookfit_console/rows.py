@@ -33,7 +33,11 @@ class Rows:
 
     def _add_step_record(self, record: Record) -> None:
         samples, self._samples = record["samples"] - self._samples, record["samples"]
-        self._latest_rates = {key: record[key] for key in ("lr", "samples_per_s") if key in record}
+        self._latest_rates = {
+            key: record[key]
+            for key in ("lr", "samples_per_s", "tokens", "tokens_per_s")
+            if key in record
+        }
         for key, value in record.items():
             if samples and key.startswith("train/") and isinstance(value, float):
                 total, count = self._sums.get(key, (0.0, 0))

@@ -14,7 +14,7 @@ def value(key: str, item: object) -> str:
         return str(item)
     if key in ("time", "elapsed_s"):
         return duration(item)
-    if key == "samples_per_s":
+    if key in ("samples_per_s", "tokens_per_s"):
         return f"{item:,.0f}" if item >= 100 else f"{item:.3g}"
     if key == "lr" or 0 < abs(item) < 0.001 or abs(item) >= 1e7:
         return f"{item:.2e}"

@@ -97,7 +97,7 @@ def numbers(record: Mapping[str, Any]) -> dict[str, float]:
 
 def wanted(key: str, patterns: tuple[str, ...] | None) -> bool:
     if patterns is None:
-        return key != "samples_per_s"
+        return key not in ("samples_per_s", "tokens", "tokens_per_s")
     return any(key == pattern or fnmatchcase(key, pattern) for pattern in patterns)
 
 

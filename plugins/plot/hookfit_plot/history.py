@@ -29,7 +29,7 @@ def plot_history(
             of records such as `state.history`, or a DataFrame of them.
         path: A file to save the picture to.
         keys: The record keys to draw, or patterns such as "val/*". The default is every value
-            but `samples_per_s`.
+            but `samples_per_s`, `tokens` and `tokens_per_s`.
         monitor: The key whose best value is marked. The default is the validation loss.
         mode: "min" or "max". It may be left out for a key that ends in "loss".
 

@@ -29,7 +29,7 @@ class Plot:
     Args:
         filename: The file's name inside `run_dir`. Its ending chooses the format.
         keys: The record keys to draw, or patterns such as "val/*". The default is every value
-            but `samples_per_s`.
+            but `samples_per_s`, `tokens` and `tokens_per_s`.
         monitor: The key whose best value is marked. The default is the validation loss.
         mode: "min" or "max". It may be left out for a key that ends in "loss".
         every_s: The least time between two drawings. By default it is twenty times what a drawing
