@@ -6,7 +6,7 @@ operation. It only collects numbers: nothing here waits for the device.
 
 import math
 import re
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -219,4 +219,7 @@ def _number(value: Number) -> Number:
         return value
     if value.is_complex():
         raise _Unreadable
-    return value.item() if value.is_cpu else value.detach().reshape(()).float()
+    if not value.is_cpu:
+        return value.detach().reshape(()).float()
+    # Under a dispatch mode, such as FlopCounterMode, item() fails for a saved Python number.
+    return value.item() if value.ndim else cast(float, value.tolist())

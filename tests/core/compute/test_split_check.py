@@ -9,6 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from hookfit import HookfitWarning, Output, fit, hookimpl
 from reference import make_batches, make_model, sgd
@@ -185,3 +186,11 @@ def test_a_batch_that_is_none_is_left_out_of_its_window():
         state.model.state_dict(), expected.model.state_dict(), rtol=0, atol=0
     )
     assert (state.step, state.samples) == (2, 9)
+
+
+def test_a_loss_that_is_scaled_by_a_number_is_read_under_a_dispatch_mode():
+    def loss(logits, y):
+        return 0.5 * F.cross_entropy(logits, y, reduction="sum")
+
+    with FlopCounterMode(display=False), pytest.warns(HookfitWarning, match="sum"):
+        fit(make_model(), make_batches(4, 2), loss=loss, accumulate=2)
