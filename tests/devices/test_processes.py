@@ -69,6 +69,19 @@ def test_waits(device, kind):
         assert_waits_a_step(int(check_finite), make_model(), batches, plugins=[kind], **options)
 
 
+@both
+@on_two_ranks
+def test_waits_with_other_plugins_and_batch_norm(device, kind):
+    def assert_waits(expected, *plugins, **options):
+        model, batches = make_model(norm=True), make_batches(*[4] * (2 * STEPS))
+        options |= {"plugins": [kind, *plugins], "device": device, "run_dir": "run"}
+        assert_waits_a_step(expected, model, batches, **options)
+
+    clip = plugin("clip", max_norm=1)
+    assert_waits(0, "amp", "checkpoint", clip, "csv", "ema", "mixup", check_finite=False)
+    assert_waits(1, plugin("amp", dtype="fp16", init_scale=1))
+
+
 @on_two_ranks
 def test_fsdp_with_cpu_offload(device):
     batches, offloading = make_batches(4, 4, 4, 3), FSDP(offload_policy=CPUOffloadPolicy(False))

@@ -16,6 +16,18 @@ def test_ci_does_not_skip_the_device_tests():
     assert child.problem is None
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the device tests run on CUDA")
+def test_the_child_reports_each_outcome():
+    if child.problem:
+        pytest.skip(child.problem)
+    names = "passed", "failed", "skipped", "missing"
+    passed, failed, skipped, missing = (
+        child.run(f"tests/stand_in/outcomes.py::test_{each}") for each in names
+    )
+    assert passed == ["passed", ""] and skipped == ["skipped", "on purpose"]
+    assert failed[0] == missing[0] == "failed" and "ValueError: on purpose" in failed[1]
+
+
 def test_it_is_the_accelerator(device):
     assert torch.accelerator.current_accelerator().type == device
     assert type(torch.ones(2, device=device)) is torch.Tensor

@@ -10,6 +10,7 @@ tensors, the host cannot read their memory, and they draw from a generator of th
     waits        Counting the times that the host would wait
     parent       Collecting the tests that take the `device` fixture, to run them in a child process
     child        That process
+    outcomes     Tests with known outcomes, for checking what the child reports
 
 Importing these modules changes nothing. `backend.install()` changes torch until the process ends.
 """

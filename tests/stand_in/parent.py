@@ -19,7 +19,7 @@ class Child:
 
     def __init__(self):
         self._process = None
-        self.files = {_TESTS / "devices" / "test_stand_in.py"}  # What it collects as it starts.
+        self.files = {_TESTS / "stand_in" / "outcomes.py"}  # What it collects as it starts.
 
     @functools.cached_property
     def problem(self):
