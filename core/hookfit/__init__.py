@@ -31,13 +31,14 @@ from hookfit.values.output import Output
 from hookfit.values.record import Record
 from hookfit.values.snapshot import Snapshot
 from hookfit.values.state import State
-from hookfit.values.types import Batch, Data, PluginLike
+from hookfit.values.types import Batch, Compute, Data, PluginLike
 from hookfit.values.world import World
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
+    "Compute",
     "Data",
     "HookfitError",
     "HookfitWarning",

@@ -169,7 +169,7 @@ def _checked_weight(weight: Number) -> float:
     )
 
 
-def count_samples(batch: Batch, *, warn: bool) -> int:
+def count_samples(batch: Batch, *, warn: bool = False) -> int:
     """The first dimension of the first tensor or array, else the length of the first list."""
     values = (
         each for leaf in leaves(batch) for each in (leaf, *leaves(getattr(leaf, "__dict__", ())))

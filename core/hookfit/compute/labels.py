@@ -62,14 +62,13 @@ class Labels:
         self.to_settle = True
         if not (labels != self._ignore_index).any():
             return
-        self.observed = True
         found = None
         if isinstance(loss, Tensor) and loss.numel() == 1:
             if isinstance(logits, Tensor) and logits.shape[:-2] == labels.shape[:-1]:
                 found = self._by_value(loss, logits, labels)
             if found is None and loss.grad_fn is not None:
                 found = self._by_count(loss, labels)
-        self.use = found or self._by_shape(logits, labels)
+        self.use, self.observed = found or self._by_shape(logits, labels), True
 
     def adopt(self, findings: list[str | None]) -> None:
         """Take the first finding of any process, or a snapshot's. None is no finding."""

@@ -148,9 +148,11 @@ class Objective:
     def probe(self, model: nn.Module, batch: Batch) -> None:
         """With `loss=`, the model gets no labels. Give it them once, to see if it shifts them."""
         labels: Tree = batch.get("labels") if isinstance(batch, Mapping) else None
-        self.must_probe = False
-        if not self.labels.can_observe(labels):
-            return
+        if self.labels.can_observe(labels):
+            self._probe(model, batch, labels)
+        self.must_probe = False  # Only now: after running out of memory, a smaller batch may come.
+
+    def _probe(self, model: nn.Module, batch: Batch, labels: Tensor) -> None:
         others = (each for key, each in batch.items() if key != "labels")
         per_position = any(
             getattr(each, "shape", ())[: labels.ndim] == labels.shape for each in others
@@ -162,6 +164,8 @@ class Objective:
         with torch.no_grad(), rng.forked(devices, generators), buffers_kept(with_buffers([model])):
             try:
                 loss, logits = _loss_and_logits(uncompiled(model)(**batch))
+            except torch.OutOfMemoryError:
+                raise
             except (TypeError, ValueError, RuntimeError, IndexError):
                 return  # These labels suit only the caller's loss.
             self.labels.observe(loss, logits, labels)

@@ -36,6 +36,9 @@ class Peers(Protocol):
     def first_reason(self, reason: str | None) -> str | None:
         """The stop reason of the lowest rank that has one."""
 
+    def first_error(self, message: str | None) -> str | None:
+        """The error message of the lowest rank that has one."""
+
     def mean(self, value: Tensor) -> Tensor:
         """The mean of a tensor over the processes."""
 
@@ -57,6 +60,9 @@ class Alone:
 
     def first_reason(self, reason: str | None) -> str | None:
         return reason
+
+    def first_error(self, message: str | None) -> str | None:
+        return message
 
     def mean(self, value: Tensor) -> Tensor:
         return value
@@ -123,9 +129,15 @@ class Lockstep:
             ) from skip
 
     def first_reason(self, reason: str | None) -> str | None:
-        if self._may_stop and self._sum([reason is not None])[0]:
-            reasons: list[str | None] = self._world.gather(reason)
-            return next(each for each in reasons if each is not None)
+        return self._first(reason) if self._may_stop else None
+
+    def first_error(self, message: str | None) -> str | None:
+        return self._first(message and f"On rank {self._world.rank}: {message}")
+
+    def _first(self, text: str | None) -> str | None:
+        if self._sum([text is not None])[0]:
+            texts: list[str | None] = self._world.gather(text)
+            return next(each for each in texts if each is not None)
         return None
 
     def mean(self, value: Tensor) -> Tensor:

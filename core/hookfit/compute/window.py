@@ -34,3 +34,13 @@ class Window:
             self.sizes.append(size := counter.size_of(batch))
             self.samples += size.samples
             self.weight = self.weight + size.weight
+
+    @classmethod
+    def of(cls, batches: list[Batch], sizes: list[Size]) -> "Window":
+        """A window of batches that have been counted already."""
+        window = cls.__new__(cls)
+        window.batches, window.sizes, window.processes = batches, sizes, 1
+        window.fetched = window.real = len(batches)
+        window.samples = sum(size.samples for size in sizes)
+        window.weight = sum(size.weight for size in sizes)
+        return window

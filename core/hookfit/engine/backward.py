@@ -111,6 +111,10 @@ class Closure:
         self._passes: list[tuple[State, Batch]] = []
         self._losses: list[Tensor] = []
 
+    def start_again(self, window: Window) -> None:
+        """Forget the step's batches: they have been cut into the pieces of `window`."""
+        self._window, self._passes, self._losses = window, [], []
+
     def remember(self, state: State, batch: Batch, loss: Tensor) -> None:
         self._passes.append((state, batch))
         self._keep(loss)

@@ -95,21 +95,24 @@ def predict(
     objective = Objective(model, None, forward, None, predicting=True)
     options = Options(metrics=None, plugins=plugins, device=device, progress=progress)
     settings = {"batch_size": batch_size}
-    parts: list[tuple[Tree, int]] = []
+    parts: list[list[tuple[Tree, int]]] = []  # For each batch, its pieces and their samples.
 
     def collect(state: State) -> None:
         # Undo the seed that a loader draws as it starts, but not the model's own draws: a model
         # that samples should give other samples in the next call.
         with rng.forked((state.device,)):
             batches = iterate(prepared)
-        for output, size, _ in outputs(session, state, batches, length(prepared), "data"):
-            parts.append((map_tensors(output.prediction, _copy_to_cpu), size.samples))
+        for each in outputs(session, state, batches, length(prepared), "data"):
+            if not each.state.piece_index:
+                parts.append([])
+            parts[-1].append((map_tensors(each.output.prediction, _copy_to_cpu), each.size.samples))
 
     with open_session(model, objective, options, "predict", settings) as (session, state):
         prepared = session.call.transform_data(state, given)
         without_training(session, state, collect)
-        by_batch, samples = zip(*gather_in_order(state.world, parts), strict=True)
-        predictions = concatenate(list(by_batch), list(samples), pad_value)
+        in_order = [piece for batch in gather_in_order(state.world, parts) for piece in batch]
+        by_piece, samples = zip(*in_order, strict=True)
+        predictions = concatenate(list(by_piece), list(samples), pad_value)
     close(session.life, None)
     return predictions
 

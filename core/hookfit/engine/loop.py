@@ -16,7 +16,7 @@ from typing import Literal
 
 from hookfit.compute.objective import checked_output, detached
 from hookfit.compute.window import Window
-from hookfit.engine import display
+from hookfit.engine import display, pieces
 from hookfit.engine.backward import Closure, backward, check_finite
 from hookfit.engine.forward import forward
 from hookfit.engine.records import emit_record
@@ -112,7 +112,11 @@ def _update(
     )
     closure = Closure(run, window) if run.updater.needs_closure else None
     try:
-        state, measured = _compute_gradients(run, state, window, closure)
+        if "run_gradients" in run.dispatch.implemented:  # A plugin cuts the batches into pieces.
+            state, measured = pieces.Step(run, state, window, closure).run()
+        else:
+            state, measured = _compute_gradients(run, state, window, closure)
+        run.call.on_gradients(state)
         check_finite(run, state, measured)
         if run.audit.is_watching:
             run.audit.see_step(state, window)
@@ -149,7 +153,6 @@ def _compute_gradients(
             if "on_batch_end" in run.dispatch.implemented:
                 run.call.on_batch_end(state, batch, detached(output, size.weight))
         del output, loss  # Free this batch's graph before the next one is built.
-    run.call.on_gradients(state)
     return state, measured
 
 

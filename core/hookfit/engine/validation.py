@@ -9,12 +9,12 @@ from time import perf_counter
 import torch
 from torch import nn
 
-from hookfit.compute.counting import Size
 from hookfit.compute.objective import checked_output, detached
 from hookfit.compute.window import Window
 from hookfit.data.batching import empty, iterate, length
 from hookfit.data.sharing import position_kept
-from hookfit.engine.forward import forward
+from hookfit.engine import pieces
+from hookfit.engine.forward import Inferred, forward
 from hookfit.engine.records import Kind, emit_record
 from hookfit.engine.run import Run, Session
 from hookfit.report.means import measure
@@ -22,7 +22,6 @@ from hookfit.tensors import rng
 from hookfit.tensors.buffers import buffers_kept, with_buffers
 from hookfit.tensors.modes import HasModes, eval_mode
 from hookfit.tensors.trees import to_device
-from hookfit.values.output import Output
 from hookfit.values.state import State, evolve
 from hookfit.values.types import Batch, Batches, NamedSets
 
@@ -101,7 +100,7 @@ def _score_set(session: Session, state: State, data: Batches, argument: str) -> 
     scoring.metrics.reset(world, state.device)
     with session.meter.scoring_set() as means:
         batches = islice(iterate(data), limit)
-        for output, size, own in outputs(session, state, batches, total, argument):
+        for _, _, output, size, own in outputs(session, state, batches, total, argument):
             means.add(measure(output, size, metrics))
             metrics.update(output)
             if scoring.metrics.of_batches:
@@ -117,9 +116,10 @@ def _score_set(session: Session, state: State, data: Batches, argument: str) -> 
 
 def outputs(
     session: Session, state: State, batches: Iterator[Batch], total: int | None, argument: str
-) -> Iterator[tuple[Output, Size, Output]]:
-    """Run each batch. Yield its output, its size, and the output that `val_metrics` get."""
+) -> Iterator[Inferred]:
+    """Send each batch through the model, whole or in the pieces that a plugin cuts."""
     call, progress, predicting = session.call, session.progress, state.split == "predict"
+    infer = pieces.infer if "run_inference" in session.dispatch.implemented else _infer_whole
     title = "Predicting" if predicting else f"Validating {state.val_set or ''}".strip()
     done = 0
     spare: list[Batch] = []
@@ -133,14 +133,11 @@ def outputs(
             else:  # This process has run out, and pads until the others have too.
                 batches = iter(())
             state = evolve(state, {"batch_index": done})
-            batch = call.transform_batch(state, to_device(window.batches[0], state.device))
-            output = forward(session, state, batch, window)
-            output = output if predicting else checked_output(output, batch)
-            own = session.scoring.output_for_metrics(state.model, batch, output)
-            if window.real:
-                yield output, window.sizes[0], own
+            for each in infer(session, state, window):
+                yield each
                 if "on_batch_end" in session.dispatch.implemented:
-                    call.on_batch_end(state, batch, detached(output, window.sizes[0].weight))
+                    output = detached(each.output, each.size.weight)
+                    call.on_batch_end(each.state, each.batch, output)
             done += 1
             if done == _SUSPICIOUSLY_MANY and total is None and state.optimizers:
                 hint = (
@@ -151,3 +148,13 @@ def outputs(
                 progress.show(done, session.meter.loss_to_show())
     if not done:
         raise empty(argument)
+
+
+def _infer_whole(session: Session, state: State, window: Window) -> Iterator[Inferred]:
+    """Send a window of one batch through the model, and yield it unless it is padding."""
+    batch = session.call.transform_batch(state, to_device(window.batches[0], state.device))
+    output = forward(session, state, batch, window)
+    output = output if state.split == "predict" else checked_output(output, batch)
+    own = session.scoring.output_for_metrics(state.model, batch, output)
+    if window.real:
+        yield Inferred(state, batch, output, window.sizes[0], own)

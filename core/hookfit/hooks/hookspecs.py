@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from hookfit.values.output import Output
 from hookfit.values.record import Record
 from hookfit.values.state import State
-from hookfit.values.types import Batch, Batches, Tree
+from hookfit.values.types import Batch, Batches, Compute, Tree
 from hookfit.values.world import World
 
 hookspec = pluggy.HookspecMarker("hookfit")
@@ -73,6 +73,16 @@ def on_epoch_start(state: State) -> None:
     """An epoch starts. An epoch that is resumed does not start again."""
 
 
+@hookspec(firstresult=True)
+def run_gradients(state: State, compute: Compute) -> None:
+    """Compute a step's gradients in pieces. One plugin may implement it, and none may wrap it.
+
+    `compute(split)` cuts each batch with `split(batch)`, and takes each piece from
+    `transform_batch` to `on_batch_end`. If any process runs out of memory, it undoes the try and
+    returns the error in all of them, and may be called again. Otherwise it returns None.
+    """
+
+
 @hookspec
 def transform_batch(state: State, batch: Batch) -> Batch:
     """Change a batch, which is on the device. Check `state.training`: validation calls it too."""
@@ -86,6 +96,11 @@ def run_forward(state: State, model: nn.Module, batch: Batch) -> Output | None:
 @hookspec(firstresult=True)
 def run_backward(state: State, loss: Tensor) -> None:
     """`loss.backward()`, with the loss already weighted. One plugin may replace it."""
+
+
+@hookspec
+def on_out_of_memory(state: State) -> None:
+    """This process has run out of memory inside `compute`, and has not yet told the others."""
 
 
 @hookspec
@@ -118,6 +133,11 @@ def run_validation(state: State) -> None:
 
     It runs in eval mode under `no_grad`, and also surrounds the pass of `evaluate` and `predict`.
     """
+
+
+@hookspec(firstresult=True)
+def run_inference(state: State, compute: Compute) -> None:
+    """Like `run_gradients`, for the next piece of a batch that is validated or predicted."""
 
 
 @hookspec

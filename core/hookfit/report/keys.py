@@ -8,11 +8,11 @@ from hookfit.values.errors import UsageError
 
 _OF_TRAINING = ("epoch", "step", "samples", "elapsed_s", "lr", "samples_per_s")
 # The hooks from which `state.log` adds a `val/` key.
-_LOG_IN_VALIDATION = {"transform_batch", "run_forward", "on_batch_end"}
+_LOG_IN_VALIDATION = {"transform_batch", "run_forward", "on_batch_end", "run_inference"}
 _LOG_IN_TRAINING = {
     *_LOG_IN_VALIDATION,
     *("on_fit_start", "on_epoch_start", "run_backward", "on_gradients", "run_optimizer"),
-    *("on_step_end", "get_stop_reason", "on_save_point"),
+    *("run_gradients", "on_step_end", "get_stop_reason", "on_save_point"),
 }
 
 

@@ -1,7 +1,7 @@
 """A run's running means and its clock."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
@@ -71,6 +71,19 @@ class Meter:
     def undo_step(self) -> None:
         """Forget what hooks have logged in a step that failed, because it may be tried again."""
         del self._pending[self._before_step :]
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that forgets what is logged from now on, in this step or validation set."""
+        means, count = self._validation, len(self._pending)
+        sums = {} if means is None else dict(means.sums)
+
+        def rewind() -> None:
+            if means is None:
+                del self._pending[count:]
+            else:
+                means.sums = dict(sums)
+
+        return rewind
 
     def add(self, terms: list[Term]) -> None:
         self._pending += terms

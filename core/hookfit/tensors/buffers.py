@@ -1,6 +1,6 @@
 """Undoing what forward passes do to a model's buffers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -27,12 +27,27 @@ def buffer_versions(module: nn.Module) -> list[tuple[int, int]]:
 @contextmanager
 def buffers_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Afterwards, put back each of these modules whose own buffers have changed."""
-    kept = [_Kept(module) for module in modules]
+    restore = remember_buffers(modules)
     try:
         yield
     finally:
+        restore()
+
+
+def remember_buffers(modules: Iterable[nn.Module]) -> Callable[[], None]:
+    """A function that puts back each of these modules whose own buffers have changed."""
+    kept = [_Kept(module) for module in modules]
+
+    def restore() -> None:
         for each in kept:
             each.restore()
+
+    return restore
+
+
+def has_large_buffer(module: nn.Module) -> bool:
+    """Whether remembering this module's buffers takes a copy to the CPU."""
+    return any(_may_be_a_statistic(b) and _is_large(b) for b in module.buffers(recurse=False))
 
 
 class _Kept:

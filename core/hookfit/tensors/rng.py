@@ -4,8 +4,9 @@ import importlib
 import random
 import struct
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -123,6 +124,19 @@ def preserve_rng(
             sample = state.model.generate(prompt, do_sample=True)
     """
     return forked((torch.device(device),), data_generators([data]))
+
+
+def remember_rng(device: torch.device | str = "cpu", data: object = None) -> Callable[[], None]:
+    """A function that sets the generators of `preserve_rng` to the states that they have now.
+
+    Example:
+        rewind = remember_rng(state.device)
+        first = model(x)
+        rewind()
+        second = model(x)  # With the same dropout masks.
+    """
+    devices, generators = (torch.device(device),), data_generators([data])
+    return partial(restore, capture(devices, generators), devices, generators)
 
 
 def data_generators(roots: Iterable[object]) -> Generators:

@@ -3,7 +3,7 @@
 import functools
 import random
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FunctionType, MethodType
 
@@ -12,7 +12,13 @@ from torch import nn
 
 from hookfit.tensors import rng
 from hookfit.tensors.attributes import OF_EVERY_MODULE, outer_variables
-from hookfit.tensors.buffers import buffer_versions, buffers_kept, with_buffers
+from hookfit.tensors.buffers import (
+    buffer_versions,
+    buffers_kept,
+    has_large_buffer,
+    remember_buffers,
+    with_buffers,
+)
 from hookfit.tensors.insides import find_generators
 from hookfit.tensors.weights import plain_name
 from hookfit.values.errors import warn_inexact
@@ -47,6 +53,7 @@ class Traces:
         self._states_left: StateDict = {}
         self._with_statistics: list[nn.Module] = []
         self._versions_left: dict[nn.Module, object] = {}
+        self._first_bookmarked: dict[nn.Module, object] = {}
 
     def start(self) -> None:
         """Note how things stand, to learn later what training changes."""
@@ -93,6 +100,24 @@ class Traces:
                 yield
         finally:
             self._versions_left = {each: buffer_versions(each) for each in left}
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that puts the generators and the buffers back as they are now."""
+        first, generators = self._first_bookmarked, self._generators
+        modules = []
+        for module in with_buffers(self._modules):
+            versions = buffer_versions(module)
+            # A large table that training has never written to is not worth a copy in every step.
+            if not has_large_buffer(module) or first.get(module) != versions:
+                modules.append(module)
+            first.setdefault(module, versions)
+        states, restore_buffers = rng.capture(self.devices, generators), remember_buffers(modules)
+
+        def rewind() -> None:
+            rng.restore(states, self.devices, generators)
+            restore_buffers()
+
+        return rewind
 
     def state_dict(self) -> StateDict:
         return rng.capture_generators(self.find_generators())

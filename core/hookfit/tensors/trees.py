@@ -24,7 +24,7 @@ _COPIES_MUST_BLOCK = ("cpu", "mps")
 
 
 def map_children(value: Tree, change: Callable[[Tree], Tree]) -> Tree:
-    """A container of the same type with `change` applied to its items. Treething else, as it is."""
+    """A container of the same type with `change` applied to its items. Anything else, as it is."""
     if isinstance(value, (list, tuple)):
         items = [change(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

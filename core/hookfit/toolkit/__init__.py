@@ -1,7 +1,10 @@
 """Helpers for plugin authors. Like the names in `hookfit` itself, these are public."""
 
+from hookfit.compute.counting import count_samples
 from hookfit.tensors.insides import data_parts, find_generators, find_inside
 from hookfit.tensors.modes import train_mode
+from hookfit.tensors.rng import remember_rng
+from hookfit.tensors.trees import map_children
 from hookfit.tensors.weights import plain_name, uncompiled
 from hookfit.toolkit.files import replace_file, unused_name
 from hookfit.toolkit.plugins import check_listed_once
@@ -12,10 +15,13 @@ __all__ = [
     "check_flag",
     "check_listed_once",
     "check_number",
+    "count_samples",
     "data_parts",
     "find_generators",
     "find_inside",
+    "map_children",
     "plain_name",
+    "remember_rng",
     "replace_file",
     "same_run",
     "train_mode",

@@ -62,6 +62,7 @@ class State(Generic[M]):
         epoch: The current or latest epoch, from 1. It is 0 before the first.
         step: The current or latest optimizer step, from 1. It is 0 before the first.
         batch_index: The current or latest batch's index in its epoch or set, from 0.
+        piece_index: The current piece's index in its batch, where a plugin cuts batches. Else 0.
         samples: Training samples so far over all processes, the current step's included.
         in_epoch: Whether an epoch has started and not yet ended.
         total_epochs: How many epochs the run will start, or None if that is unknown.
@@ -93,6 +94,7 @@ class State(Generic[M]):
     epoch: int = 0
     step: int = 0
     batch_index: int = 0
+    piece_index: int = 0
     samples: int = 0
     in_epoch: bool = False
     total_epochs: int | None = None

@@ -56,6 +56,10 @@ ForwardFunction: TypeAlias = Callable[[Any, Batch], Tensor | Output]
 WeightFunction: TypeAlias = Callable[[Batch], Number]
 # `val_predict(model, batch)`, which returns a prediction and its target.
 PredictFunction: TypeAlias = Callable[[Any, Batch], tuple[Tree, Tree]]
+# Cuts a batch into pieces.
+SplitFunction: TypeAlias = Callable[[Batch], Sequence[Batch]]
+# What `run_gradients` and `run_inference` are given.
+Compute: TypeAlias = Callable[[SplitFunction], torch.OutOfMemoryError | None]
 BatchMetric: TypeAlias = Callable[[Tree, Tree], object]
 MetricsLike: TypeAlias = Mapping[str, BatchMetric | SetMetric] | SetMetric
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer]

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from hookfit import Output, State, UsageError, hookimpl
 from hookfit.toolkit import uncompiled
-from hookfit_distributed import gloo_threads
+from hookfit_distributed import gloo_threads, out_of_memory
 from hookfit_distributed.blocks import find_blocks
 from hookfit_distributed.parallel import Parallel, Session, Shard
 from hookfit_distributed.replicas import is_sharded
@@ -110,6 +110,23 @@ class FSDP(Parallel):
         # A hook that calls the model leaves the root's parameters gathered. The optimizer updates
         # only the shards, so the gathered copy is now out of date.
         _root(state.model).reshard()
+
+    def _talks_in_passes(self, state: State, session: Session) -> str:
+        return "FSDP"
+
+    def _after_out_of_memory(self, state: State) -> None:
+        root = _root(state.model)
+        if not hasattr(root, "reset_iter_state"):
+            reason = "and in this version of torch, FSDP cannot recover from an error"
+            raise out_of_memory.cannot_try_again(state, reason)
+        root.reset_iter_state()
+        # That call leaves the gradients that were accumulated on the gathered parameters.
+        for fsdp_state in root._get_fsdp_state()._state_ctx.all_states:
+            for group in fsdp_state._fsdp_param_groups:
+                for parameter in group.fsdp_params:
+                    parameter.unsharded_accumulated_grad = None
+                    if hasattr(parameter, "_unsharded_param"):
+                        parameter._unsharded_param.grad = None
 
     # Outermost, so that the parameters are gathered for other plugins' additions to the loss too.
     @hookimpl(wrapper=True, tryfirst=True)

@@ -56,6 +56,10 @@ class Gradients:
         # Whether the reducer has been started, and no backward pass has reached a parameter yet.
         self._awaits_backward = False
         self._given_zeros: set[int] = set()  # The ids of those that this pass did not reach.
+        self._uses_reducer = False
+        self._in_last_backward = False
+        self._owes_count = False  # Whether this last backward pass has yet to call _clear_unused.
+        self.is_averaging = False  # It stays set if the work after the last backward pass fails.
 
     def before_backward(self, loss: Tensor, last: bool) -> None:
         """`last` says whether this backward pass completes the step's gradients."""
@@ -67,9 +71,36 @@ class Gradients:
             self._rebuild(trainable, loss)
         self._reached.clear()
         self._awaits_backward, self._given_zeros = False, set()
-        if last and self._reducer is not None:
+        self._in_last_backward = self._owes_count = last
+        self._start_reducer()
+
+    def _start_reducer(self) -> None:
+        """Build the reducer if need be. In the last backward pass, have it average."""
+        if self._uses_reducer and self._reducer is None:
+            sparse = [id(p) in self._sparse for p in self._trained]
+            group = self._members.group_for(self._trained[0].device)
+            self._reducer = Reducer(self._trained, sparse, group, self._bucket_mb)
+        if self._in_last_backward and self._reducer is not None:
             self._reducer.start()
             self._awaits_backward = True
+
+    def finish_failed_backward(self) -> None:
+        """Send zeros for the gradients that the other processes still wait for."""
+        for wrapper in self.wrappers:
+            wrapper.reducer._reset_state()
+        if not self._in_last_backward:
+            return
+        if self._reducer is None:  # There may have been no memory for its buckets.
+            self._start_reducer()
+        if self._reducer is None:
+            self._average(self._trained)
+        elif self._owes_count:
+            sent = {*self._reached, *self._given_zeros}
+            self._add_zeros(self._reducer, [p for p in self._trained if id(p) not in sent])
+            self._clear_unused(set())
+        self._in_last_backward = False
+        self._reached.clear()
+        self._close_reducer()  # The failed pass may have left it in any state.
 
     def _on_gradient(self, parameter: Tensor) -> None:
         if self._awaits_backward and self._reducer is not None:
@@ -79,6 +110,7 @@ class Gradients:
         self._reached.append(id(parameter))
 
     def after_last_backward(self) -> None:
+        self._in_last_backward, self.is_averaging = False, True
         # The reducer averages one backward pass, and a plugin may have made more.
         passes = [*self._reached, *self._given_zeros]
         if self._reducer is None or len(set(passes)) < len(passes):
@@ -87,17 +119,20 @@ class Gradients:
             # The loss uses no parameter, or a plugin has assigned the gradients itself.
             self._clear_unused(self._add_zeros(self._reducer, self._trained))
         self._reached.clear()
+        self.is_averaging = False
 
     def _add_zeros(self, reducer: Reducer, parameters: list[Tensor]) -> set[int]:
         """Returns the ids of all trained parameters that had no gradient before."""
         without_gradient = {id(p) for p in self._trained if p.grad is None}
-        self._awaits_backward, self._given_zeros = False, set(map(id, parameters))
+        self._awaits_backward = False
         reducer.add_zeros(parameters)
+        self._given_zeros = set(map(id, parameters))
         self._reached.clear()  # Adding the zeros has run the parameters' hooks.
         return without_gradient
 
     def _clear_unused(self, without_gradient: set[int]) -> None:
         """Take the zeros back from parameters that no process used. This reads no device."""
+        self._owes_count = False
         unused = without_gradient.difference(self._reached)
         if self._count([bool(unused)]) == [self._members.size]:
             users = self._count([id(p) not in unused for p in self._trained])
@@ -124,13 +159,10 @@ class Gradients:
         self._parameter_hooks = [
             p.register_post_accumulate_grad_hook(self._on_gradient) for p in trained
         ]
-        if not trained:
-            return
         one_device_type = len({p.device.type for p in trained}) == 1
-        if all(self._members.gather(one_device_type and not has_reentrant_checkpoint(loss))):
-            sparse = [id(p) in self._sparse for p in trained]
-            group = self._members.group_for(trained[0].device)
-            self._reducer = Reducer(trained, sparse, group, self._bucket_mb)
+        self._uses_reducer = bool(trained) and all(
+            self._members.gather(one_device_type and not has_reentrant_checkpoint(loss))
+        )
 
     def _average(self, parameters: Sequence[Tensor]) -> None:
         """Average the gradients now. Unlike the reducer, this does not overlap with backward."""
@@ -152,10 +184,13 @@ class Gradients:
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient.detach().copy_(part.view(gradient.shape))
 
-    def _remove_parameter_hooks(self) -> None:
+    def _close_reducer(self) -> None:
         if self._reducer is not None:
             self._reducer.close()
             self._reducer = None
+
+    def _remove_parameter_hooks(self) -> None:
+        self._close_reducer()
         while self._parameter_hooks:
             self._parameter_hooks.pop().remove()
 

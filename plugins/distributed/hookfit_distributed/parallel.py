@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hookfit import Batch, State, UsageError, World, hookimpl
 from hookfit.toolkit import check_number
-from hookfit_distributed import randomness
+from hookfit_distributed import out_of_memory, randomness
 from hookfit_distributed.checksum import checksum
 from hookfit_distributed.gradients import Gradients
 from hookfit_distributed.group import Membership, is_one_of_several
@@ -89,6 +89,17 @@ class Parallel:
     def _after_step(self, state: State) -> None:
         """A subclass's part of `on_step_end`."""
 
+    def _talks_in_passes(self, state: State, session: Session) -> str | None:
+        """What makes the model's own forward or backward pass wait for the other processes."""
+        if session.replicas.has_lazy:
+            return "a lazy module"
+        kinds = (nn.SyncBatchNorm, nn.parallel.DistributedDataParallel)
+        found = (each for each in state.model.modules() if isinstance(each, kinds))
+        return next((type(each).__name__ for each in found if state.training), None)
+
+    def _after_out_of_memory(self, state: State) -> None:
+        """A subclass's part of `on_out_of_memory`."""
+
     @hookimpl
     def get_world(self) -> World:
         if not is_one_of_several():
@@ -151,6 +162,18 @@ class Parallel:
         if not state.accumulating:
             session.gradients.after_last_backward()
         return result
+
+    # First, because the other processes may be waiting for this one's gradients.
+    @hookimpl(tryfirst=True)
+    def on_out_of_memory(self, state: State) -> None:
+        if session := self._session(state):
+            if cause := self._talks_in_passes(state, session):
+                out_of_memory.require_all_processes(state, cause, self.timeout_s)
+            self._after_out_of_memory(state)
+            if session.gradients is not None:
+                if session.gradients.is_averaging:
+                    raise out_of_memory.cannot_try_again(state, "while it averaged gradients")
+                session.gradients.finish_failed_backward()
 
     # First, so that plugins such as EMA read rank 0's buffers and up-to-date parameters.
     @hookimpl(tryfirst=True)

@@ -43,6 +43,7 @@ class Reducer:
         # Release 0.1.0 had one more element in a bucket. With three or more processes, a bucket's
         # length decides the order of the additions, so this keeps the results of its runs.
         self._padding = parameters[0].new_zeros(1).requires_grad_()
+        self._awaits_padding = False
         parameters, sparse = [*parameters, self._padding], [*sparse, False]
         sizes = _DEFAULT_BUCKET_BYTES if bucket_mb is None else [int(bucket_mb * _MIB)]
         buckets, limits = dist._compute_bucket_assignment_by_size(parameters, sizes, sparse)  # type: ignore[attr-defined]
@@ -55,6 +56,7 @@ class Reducer:
         # That never happens here, so the notes must be dropped.
         self._reducer._reset_state()
         self._reducer.prepare_for_backward([])
+        self._awaits_padding = True
 
     def unreached(self) -> list[Tensor]:
         """The parameters that the running backward pass will not reach. Call it from a hook."""
@@ -65,8 +67,10 @@ class Reducer:
 
     def add_zeros(self, parameters: Sequence[Tensor]) -> None:
         """Add zeros to these parameters' gradients, so that the reducer stops waiting for them."""
-        parameters = [*parameters, self._padding]
-        torch.autograd.backward(parameters, [self._zeros(p) for p in parameters])
+        parameters = [*parameters, self._padding] if self._awaits_padding else parameters
+        if parameters:
+            torch.autograd.backward(parameters, [self._zeros(p) for p in parameters])
+        self._awaits_padding = False
 
     def _zeros(self, parameter: Tensor) -> Tensor:
         if id(parameter) not in self._sparse:

@@ -66,6 +66,11 @@ class Replicas:
         self._lazy += filter(is_lazy, distinct)
         self._broadcast(distinct)
 
+    @property
+    def has_lazy(self) -> bool:
+        """Whether a tensor has yet to be given a shape, and to be copied."""
+        return bool(self._lazy)
+
     def copy_materialized(self, *_: object) -> None:
         """Copy the lazy tensors that have been given shapes since the last call."""
         if self._lazy:

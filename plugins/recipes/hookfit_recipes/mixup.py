@@ -29,7 +29,7 @@ class Mixup:
         self._share_distribution = torch.distributions.Beta(concentration, concentration)
         # The share and the permutation of each batch index. They are kept until the step ends,
         # because an optimizer's closure runs the same batches again.
-        self._draws: dict[int, tuple[float, Tensor]] = {}
+        self._draws: dict[tuple[int, int], tuple[float, Tensor]] = {}
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
@@ -63,7 +63,7 @@ class Mixup:
                 )
             if order is None:
                 order = torch.randperm(len(inputs), device=inputs.device)
-                self._draws[state.batch_index] = share, order
+                self._draws[state.batch_index, state.piece_index] = share, order
             return share * inputs + (1 - share) * inputs[order]
 
         return (
@@ -74,7 +74,7 @@ class Mixup:
     @hookimpl(wrapper=True, trylast=True)
     def run_forward(self, state: State) -> Generator[None, Output, Output]:
         output = yield
-        draw = self._draws.get(state.batch_index) if state.training else None
+        draw = self._draws.get((state.batch_index, state.piece_index)) if state.training else None
         if draw is None or output.loss is None or state.loss is None:
             return output
         share, order = draw

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hookfit import Batch, Hooks, State, hookimpl
+from hookfit import Batch, Hooks, State, hookimpl, hookspecs
 from hookfit_speed.wrapper import DataWrapper
 
 _STAGES = ("data", "forward", "backward", "optimizer", "validation")
@@ -169,8 +169,8 @@ def _timed_hook(
         return function
     if inspect.isgeneratorfunction(function):
         return wrap
-    # If a plugin replaces the backward pass or the optimizer step, the time counts for that stage.
-    replaces = hook in ("run_backward", "run_optimizer")
+    # If a plugin replaces a stage of the engine, the time counts for the stages that it runs.
+    replaces = hook.startswith("run_") and hook in vars(hookspecs)
     return function if replaces else partial(clock.call, part, function)
 
 

@@ -4,6 +4,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 import hookfit
 from hookfit_devkit.command import main
@@ -65,11 +66,25 @@ def test_hooks_come_in_the_order_of_a_real_run(capsys):
             call()
             return (yield)
 
+        def in_pieces(compute):
+            call()
+            while compute(lambda batch: [batch]):
+                pass
+
+        if hook in ("run_gradients", "run_inference"):
+            return hookfit.hookimpl(specname=hook)(in_pieces)
         wrapper = hook.startswith("run_")
         return hookfit.hookimpl(specname=hook, wrapper=wrapper)(wrap if wrapper else call)
 
     batches = make_batches(4)
-    hookfit.fit(make_model(), batches, val=batches, plugins=list(map(noting, HOOKS)))
+    model = make_model()
+
+    def run_out_once(gradient):
+        if "on_out_of_memory" not in called:
+            raise torch.OutOfMemoryError
+
+    next(model.parameters()).register_hook(run_out_once)
+    hookfit.fit(model, batches, val=batches, plugins=list(map(noting, HOOKS)))
     # These two come after every step as well. They are listed where the epoch calls them.
     order = [*dict.fromkeys(called)]
     for hook in ("get_stop_reason", "on_save_point"):
