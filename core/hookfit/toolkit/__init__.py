@@ -7,14 +7,17 @@ from hookfit.tensors.rng import remember_rng
 from hookfit.tensors.trees import map_children
 from hookfit.tensors.weights import plain_name, uncompiled
 from hookfit.toolkit.files import replace_file, unused_name
+from hookfit.toolkit.locks import Claim, claim_path, try_lock
 from hookfit.toolkit.plugins import check_listed_once
 from hookfit.toolkit.runs import same_run
 from hookfit.values.arguments import check_flag, check_number
 
 __all__ = [
+    "Claim",
     "check_flag",
     "check_listed_once",
     "check_number",
+    "claim_path",
     "count_samples",
     "data_parts",
     "find_generators",
@@ -25,6 +28,7 @@ __all__ = [
     "replace_file",
     "same_run",
     "train_mode",
+    "try_lock",
     "uncompiled",
     "unused_name",
 ]

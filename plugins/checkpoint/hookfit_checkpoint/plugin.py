@@ -134,7 +134,7 @@ class Checkpoint:
     def _lock_and_recover(self, state: State, run_dir: Path, files: store.Store) -> None:
         try:
             run_dir.mkdir(parents=True, exist_ok=True)
-            state.add_cleanup(lock.acquire(run_dir).close)
+            lock.hold(state, run_dir)
             files.recover()
             files.check_writable(for_best=self.monitor is not None)
         except OSError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hookfit import Record, State
-from hookfit.toolkit import same_run
+from hookfit.toolkit import same_run, unused_name
 from hookfit_csv import table
 from hookfit_csv.table import NotThisLog, Row
 
@@ -48,7 +48,7 @@ class Log:
                 self._uses_pending = True
             except PermissionError:
                 _say(state, f"{self._pending.path} is open in another program, and is left as is.")
-                self._pending = LogFile(table.unused_name(self._pending.path), None)
+                self._pending = LogFile(unused_name(self._pending.path), None)
         if not self._flush(state):
             raise PermissionError(0, "neither it nor a file beside it may be written")
 
@@ -65,7 +65,7 @@ class Log:
             return
         path = self._pending.path
         if not self._flush(state):
-            path = table.unused_name(self._main.path)
+            path = unused_name(self._main.path)
             table.write(path, _FIRST_COLUMNS, self._main.unwritten)
         if self._main.is_blocked:
             _say(state, f"{self._main.path} is still open. The rows it lacks are in {path.name}.")
@@ -134,7 +134,7 @@ class LogFile:
         try:
             columns, rows, surplus = self._read(state)
         except NotThisLog as cause:
-            self.path.rename(aside := table.unused_name(self.path))
+            self.path.rename(aside := unused_name(self.path))
             why = f"cannot be continued ({cause})" if self._valid_to else "is from an earlier run"
             _say(state, f"{self.path} {why}, and is kept as {aside.name}.")
             columns, rows, surplus = _FIRST_COLUMNS, [], []
@@ -147,7 +147,7 @@ class LogFile:
         rows += [row for row in new if _place(row) not in present]
         rows.sort(key=lambda row: int(row["step"]))
 
-        aside = table.unused_name(self.path)
+        aside = unused_name(self.path)
         if surplus:
             table.write(aside, columns, surplus)
         try:

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hookfit import Record, State, UsageError, hookimpl
-from hookfit.toolkit import check_listed_once
-from hookfit_csv import lock
+from hookfit.toolkit import check_listed_once, claim_path
 from hookfit_csv.files import Log
 
 
@@ -57,7 +56,7 @@ class CSV:
             self._log = None
             return
         try:
-            self._claim, self._log = lock.claim(state, self.path), None
+            self._claim, self._log = claim_path(state, self.path), None
             self._log = Log(state, self.path, self._latest)
         except OSError as error:
             raise UsageError(

@@ -2,9 +2,7 @@
 
 import csv
 import io
-import os
 from collections.abc import Iterable, Mapping
-from itertools import count
 from pathlib import Path
 
 from hookfit.toolkit import replace_file
@@ -80,9 +78,3 @@ def write(path: Path, columns: list[str], rows: list[Row]) -> list[str]:
     with replace_file(path) as temporary:
         temporary.write_bytes(encode(columns, [dict(zip(columns, columns, strict=True)), *rows]))
     return columns
-
-
-def unused_name(path: Path) -> Path:
-    """`metrics.1.csv`, or the first such name that is free."""
-    names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
-    return next(name for name in names if not os.path.lexists(name))

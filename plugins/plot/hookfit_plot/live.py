@@ -7,13 +7,12 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from hookfit import HookfitWarning, Record, State, UsageError, hookimpl
-from hookfit.toolkit import check_listed_once
+from hookfit.toolkit import check_listed_once, unused_name
 from hookfit_plot import curves
 from hookfit_plot.drawing import draw
 from hookfit_plot.picture import format_of, save
@@ -149,20 +148,16 @@ class Plot:
 
     def _keep_earlier_picture(self, state: State) -> None:
         if self._has_earlier_picture and self.path.exists():
-            aside = self.path.rename(self._unused_name())
+            aside = self.path.rename(unused_name(self.path))
             text = f"{self.path} is from an earlier run, and is kept as {aside.name}."
             state.print(text, file=sys.stderr)
         self._has_earlier_picture = False
 
     def _save_beside(self, state: State, content: bytes) -> None:
         with suppress(OSError):  # The disk may be full. _redraw has warned already.
-            save(path := self._unused_name(), content)
+            save(path := unused_name(self.path), content)
             text = f"{self.path} could not be written. This run's picture is in {path.name}."
             state.print(text, file=sys.stderr)
-
-    def _unused_name(self) -> Path:
-        names = (self.path.with_stem(f"{self.path.stem}.{number}") for number in count(1))
-        return next(name for name in names if not os.path.lexists(name))
 
     def _redraw(self, state: State) -> None:
         began, self._needs_drawing = perf_counter(), False

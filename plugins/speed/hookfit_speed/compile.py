@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hookfit import Output, State, UsageError, hookimpl
-from hookfit_speed.flags import check_flag
+from hookfit.toolkit import check_flag
 
 _CUDA_GRAPH_HOOKS = ("run_forward", "run_backward")
 

@@ -18,7 +18,7 @@ from torch.utils.data import (
 )
 
 from hookfit import Batch, State, hookimpl, to_device
-from hookfit_speed.flags import check_flag
+from hookfit.toolkit import check_flag
 from hookfit_speed.pinning import can_pin, pinned
 from hookfit_speed.wrapper import change_wrapped_data
 

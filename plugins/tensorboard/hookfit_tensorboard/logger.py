@@ -16,8 +16,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.writer import SummaryWriter
 
 from hookfit import HookfitWarning, Record, State, UsageError, hookimpl
-from hookfit.toolkit import check_listed_once
-from hookfit_tensorboard import files, lock, settings
+from hookfit.toolkit import check_listed_once, claim_path
+from hookfit_tensorboard import files, settings
 from hookfit_tensorboard.events import EventFile
 from hookfit_tensorboard.marks import Mark, find_resume_point
 from hookfit_tensorboard.writer import SilentWriter, Writer
@@ -88,7 +88,7 @@ class TensorBoard:
             self._writer, self._file = cast(SummaryWriter, SilentWriter()), None
             return
         try:
-            self._claim, self._file = lock.claim(state, self.path), None
+            self._claim, self._file = claim_path(state, self.path), None
             self._last_x: dict[str, int] = {}  # For each tag, the step or epoch of its last point.
             self._seen_keys: dict[str, None] = {}
             path, written = self._prepare_folder(state)
