@@ -82,6 +82,22 @@ def test_a_batch_of_weight_0_adds_nothing(device, name, accumulate, resident):
         assert state.history[-1][key] == pytest.approx(expected.history[-1][key], rel=1e-5)
 
 
+class WithItsOwnLoss(nn.Sequential):
+    def forward(self, x, labels):
+        return {"loss": masked_mean(super().forward(x), labels)}
+
+
+@both_places
+def test_padding_adds_nothing_to_a_models_own_masked_loss(device, resident):
+    batches = make_batches(3, 2, 4, 5)
+    batches[0][1].fill_(-100)
+    batches[3][1][1:] = -100
+    data = [{"x": x, "labels": y} for x, y in (moved(batches, device) if resident else batches)]
+    state = fit(WithItsOwnLoss(*make_model()), data, optimizer=sgd, accumulate=2, device=device)
+    expected = hand_loop(make_model(), [joined(batches[:2]), joined(batches[2:])])
+    assert_same_weights(state.model.cpu(), expected, atol=1e-6)
+
+
 @both_places
 def test_a_loss_that_is_not_finite_stops_the_step_before_its_update(device, resident):
     good, bad = make_batches(4, 4)
