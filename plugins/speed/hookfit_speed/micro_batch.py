@@ -2,17 +2,17 @@
 
 import math
 import sys
-import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from hookfit import Batch, Compute, HookfitWarning, State, UsageError, hookimpl
+from hookfit import Batch, Compute, State, UsageError, hookimpl
 from hookfit.toolkit import check_number, count_samples
 from hookfit_speed.cutting import Cutter
+from hookfit_speed.whole_samples import warn_of_batch_norm, watching_for_time_first
 
 
 class MicroBatch:
@@ -55,7 +55,7 @@ class MicroBatch:
     def _reset(self) -> None:
         self.size = self.inference_size = self._given_size
         self._cutter = Cutter()
-        self._has_cut = False
+        self._has_cut = self._knows_layout = False
 
     @hookimpl
     def on_fit_setup(self) -> None:
@@ -75,14 +75,23 @@ class MicroBatch:
     def _try(self, state: State, compute: Compute, size: int | None) -> int | None:
         """None if pieces of this size fit. Otherwise the next size to try, in every process."""
         pieces: list[Batch] = []
+        cut_lengths: set[int] = set()
 
         def split(batch: Batch) -> list[Batch]:
-            own = [batch] if size is None or batch is None else self._split(state, batch, size)
+            own = [batch] if size is None or batch is None else self._split(batch, size)
+            if len(own) > 1:
+                cut_lengths.update(map(self._count, own))
+                if state.training and not self._has_cut:
+                    self._has_cut = True
+                    warn_of_batch_norm(state.model)
             pieces.extend(own)
             return own
 
-        error = compute(split)
+        must_watch = size is not None and self._cut is None and not self._knows_layout
+        with watching_for_time_first(state.model, cut_lengths) if must_watch else nullcontext():
+            error = compute(split)
         if error is None:
+            self._knows_layout |= bool(cut_lengths)
             return None
         largest = max(state.world.gather(max(map(self._count_any, pieces))))
         where = f"Step {state.step}" if state.training else f"A {state.split} batch"
@@ -108,14 +117,11 @@ class MicroBatch:
     def _count_any(self, batch: Batch) -> int:
         return 0 if batch is None else self._count(batch)
 
-    def _split(self, state: State, batch: Batch, size: int) -> list[Batch]:
+    def _split(self, batch: Batch, size: int) -> list[Batch]:
         """As few pieces as `size` allows, and as even as they can be."""
         samples = self._count(batch)
         if samples <= size:
             return [batch]
-        if state.training and not self._has_cut:
-            self._has_cut = True
-            _warn_of_batch_norm(state)
         number = math.ceil(samples / size)
         lengths = [samples // number + (index < samples % number) for index in range(number)]
         parts = [slice(*ends) for ends in pairwise([0, *accumulate(lengths)])]
@@ -130,15 +136,3 @@ class MicroBatch:
         """Go on with the sizes that were found, unless the caller has now given another."""
         if saved["given"] == self._given_size:
             self.size, self.inference_size = saved["size"], saved["inference"]
-
-
-def _warn_of_batch_norm(state: State) -> None:
-    for name, module in state.model.named_modules():
-        if isinstance(module, _BatchNorm) and module.training:
-            return warnings.warn(
-                f"MicroBatch splits the batches, so the {type(module).__name__} {name!r} takes its "
-                "statistics from each piece, and the update differs from the whole batch's. To "
-                "keep batches whole, save memory with Recompute; or use GroupNorm or LayerNorm.",
-                HookfitWarning,
-                stacklevel=2,
-            )

@@ -16,10 +16,10 @@ from small_memory import SmallMemory, limited_model, partly_ignored
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from hookfit import predict
+from hookfit import SkipStep, hookimpl, predict
 from hookfit_distributed import DDP, FSDP, out_of_memory
 from hookfit_speed import MicroBatch, Recompute
-from reference import hand_loop, joined, make_batches, sgd
+from reference import StopAt, hand_loop, joined, make_batches, sgd
 
 PLACES = ["forward", "backward"]
 
@@ -112,3 +112,21 @@ def test_under_fsdp_one_process_alone_ends_the_run_with_the_cause():
     assert all(codes)
     assert "Rank 1 ran out of memory at step 1, and the other processes wait" in errors[1]
     assert "MicroBatch(size=...)" in errors[1]
+
+
+@on_ranks(2)
+def test_a_skip_and_a_resume_where_one_process_runs_out():
+    @hookimpl
+    def on_batch_end(state):
+        if (state.step, state.piece_index, rank()) == (2, 1, 0):
+            raise SkipStep
+
+    def run(*plugins, **options):
+        model = limited_model(5 if rank() else 1000, "backward")
+        plugins = ("ddp", MicroBatch(), on_batch_end, *plugins)
+        return quiet_fit(model, data, *plugins, optimizer=sgd, **options)
+
+    data = partly_ignored(12, 12, 10, 10, 10, 10)
+    unbroken = run().model
+    assert_close(unbroken, hand_loop(limited_model(), steps_of(data, 2)[::2]), atol=1e-6)
+    assert_close(run(resume=run(StopAt(1))).model, unbroken, atol=0)

@@ -327,3 +327,27 @@ def test_val_predict_is_split_too():
     x, y = joined(val)
     expected = (state.model(x).argmax(1) == y).float().mean().item()
     assert state.history[-1]["val/acc"] == pytest.approx(expected)
+
+
+def test_sequences_are_not_cut_apart_in_silence():
+    class Recurrent(nn.Module):
+        def __init__(self, transposes):
+            super().__init__()
+            torch.manual_seed(0)
+            self.gru, self.dims = nn.GRU(2, 2), (0, int(transposes))
+
+        def forward(self, x):
+            return self.gru(x.transpose(*self.dims))[0].transpose(*self.dims)
+
+    def run(transposes, *plugins):
+        options = {"loss": nn.MSELoss(), "weight": lambda batch: batch[1].numel()}
+        return train(Recurrent(transposes), data, *plugins, **options).model
+
+    data = [(torch.randn(9, 5, 2), torch.randn(9, 5, 2))]
+    with pytest.warns(HookfitWarning, match="which the layer 'gru' reads as time"):
+        run(False, MicroBatch(3))
+    assert_same_weights(run(True, MicroBatch(5)), run(True), atol=1e-6)
+    by_column = MicroBatch(
+        3, count=lambda batch: 5, cut=lambda batch, part: [each[:, part] for each in batch]
+    )
+    assert_same_weights(run(False, by_column), run(False), atol=1e-6)
