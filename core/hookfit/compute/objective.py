@@ -124,20 +124,19 @@ class Objective:
             raise unreadable(batch) from error
         loss, prediction = _loss_and_logits(result)
         if self._predicting:
-            if prediction is result and hasattr(
-                result, "to_tuple"
-            ):  # Leave out its loss and cache.
+            # Of a Hugging Face output that has no logits, leave out the loss and the cache.
+            if prediction is result and hasattr(result, "to_tuple"):
                 prediction = {key: value for key, value in result.items() if _is_batched(value)}
             return Output(None, prediction, target)
         self.lacks_labels = loss is not None and target is None
         if self.labels.can_observe(target):
-            self.labels.observe(loss, prediction, target)
+            self.labels.observe(loss, prediction, target, functools.partial(_try, model, batch))
         prediction, target = self.labels.paired(prediction, target)
         # Logits of four dimensions are images, whose classes come first.
         class_dim = -1 if prediction is not result and getattr(prediction, "ndim", 4) < 4 else None
         if self._own_loss is None or target is None:
             return reduced(Output(loss, prediction, target, class_dim=class_dim))
-        if prediction is None:
+        if prediction is None or (self.traits.cross_entropy and not isinstance(prediction, Tensor)):
             raise UsageError("loss= needs logits, but the model returned none. Leave loss= out.")
         if self.traits.cross_entropy and prediction.shape[:-1] == target.shape:
             loss = self._own_loss(prediction.flatten(0, -2), target.flatten())
@@ -148,27 +147,36 @@ class Objective:
     def probe(self, model: nn.Module, batch: Batch) -> None:
         """With `loss=`, the model gets no labels. Give it them once, to see if it shifts them."""
         labels: Tree = batch.get("labels") if isinstance(batch, Mapping) else None
-        if self.labels.can_observe(labels):
-            self._probe(model, batch, labels)
-        self.must_probe = False  # Only now: after running out of memory, a smaller batch may come.
+        # Set only afterwards: a batch that runs out of memory may come again in pieces.
+        self.must_probe = self.labels.can_observe(labels) and self._probe(model, batch, labels)
 
-    def _probe(self, model: nn.Module, batch: Batch, labels: Tensor) -> None:
+    def _probe(self, model: nn.Module, batch: Batch, labels: Tensor) -> bool:
+        """Return whether to try again with the next batch, because no label of this one counts."""
         others = (each for key, each in batch.items() if key != "labels")
         per_position = any(
             getattr(each, "shape", ())[: labels.ndim] == labels.shape for each in others
         )
         if not per_position or not _accepts(uncompiled(model), batch):
-            return
-        generators = generators_in({"model": model}, skip=[])
-        devices = rng.devices_of(labels.device, [model])
-        with torch.no_grad(), rng.forked(devices, generators), buffers_kept(with_buffers([model])):
-            try:
-                loss, logits = _loss_and_logits(uncompiled(model)(**batch))
-            except torch.OutOfMemoryError:
-                raise
-            except (TypeError, ValueError, RuntimeError, IndexError):
-                return  # These labels suit only the caller's loss.
-            self.labels.observe(loss, logits, labels)
+            return False
+        rerun = functools.partial(_try, model, batch)
+        loss, logits = rerun(labels)
+        if loss is None:
+            return False
+        self.labels.observe(loss, logits, labels, rerun)
+        return not self.labels.observed
+
+
+def _try(model: nn.Module, batch: Mapping[str, Tree], labels: Tensor) -> tuple[Tree, Tree]:
+    """The model's own loss and logits with these labels, from a pass that leaves no trace."""
+    generators = generators_in({"model": model}, skip=[])
+    devices = rng.devices_of(labels.device, [model])
+    with torch.no_grad(), rng.forked(devices, generators), buffers_kept(with_buffers([model])):
+        try:
+            return _loss_and_logits(uncompiled(model)(**{**batch, "labels": labels}))
+        except torch.OutOfMemoryError:
+            raise
+        except (TypeError, ValueError, RuntimeError, IndexError):
+            return None, None  # These labels suit only the caller's loss.
 
 
 def _loss_and_logits(result: Tree) -> tuple[Tree, Tree]:

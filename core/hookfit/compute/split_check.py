@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hookfit.compute.counting import Size
 from hookfit.compute.graph import Part, read_parts
+from hookfit.compute.nodes import rows_compared
 from hookfit.values.errors import warn
 from hookfit.values.output import Output
 from hookfit.values.types import Number
@@ -27,6 +28,11 @@ _NONLINEAR = (
     "The loss is not a mean over the batch's items, as the square root of a mean or a ratio of "
     "sums is not. Use one larger batch; or, to average the batches' losses, pass "
     "weight=lambda batch: <its number of samples>."
+)
+_COMPARES = (
+    "The loss compares the samples of a batch with each other, as a contrastive loss does, so each "
+    "meets only those of its own batch. Use one larger batch; or, to average the batches' losses, "
+    "pass weight=lambda batch: <its number of samples>."
 )
 _SUMMED = (
     "The loss, or a term of it, is a sum over the batch, but the batches' losses are averaged. "
@@ -48,6 +54,7 @@ class Reading(NamedTuple):
     summed: bool  # Whether the loss was declared as a sum.
     tolerance: float
     parts: list[Part]
+    rows_compared: int
 
 
 class SplitCheck:
@@ -86,7 +93,8 @@ class SplitCheck:
         if size.samples and not loss.is_meta:
             parts = read_parts(loss, size.samples)
             tolerance = max(1e-4, 2 * torch.finfo(loss.dtype).eps)
-            readings[index] = Reading(*size, summed, tolerance, parts)
+            rows = rows_compared(loss.grad_fn, size.samples) if loss.grad_fn else 0
+            readings[index] = Reading(*size, summed, tolerance, parts, rows)
             self._must_be_visible = must_be_visible
 
     def judge_if_free(self) -> None:
@@ -115,6 +123,11 @@ class SplitCheck:
     def _problem(self, readings: list[Reading], must_be_visible: bool) -> str | None:
         if len(readings) < 2:
             return None
+        rows = {each.rows_compared for each in readings if each.samples > 1}
+        # Processes may have gathered each other's samples, and then nothing is missing.
+        gathered = self._world.size > 1 and rows == {sum(each.samples for each in readings)}
+        if rows and all(rows) and not gathered:
+            return _COMPARES
         if any(each.summed for each in readings):
             return _problem_with_sums(readings)
         if self._smoothing and any(each.scored and not each.weight for each in readings):
@@ -148,44 +161,42 @@ def _problem_with_means(readings: list[Reading], must_be_visible: bool) -> str |
     readings = [each for each in readings if each.weight]
     if len(readings) < 2:
         return None
-    weights = [float(each.weight) for each in readings]
+    weights, tolerance = [float(each.weight) for each in readings], readings[0].tolerance
 
-    def follows_weights(values: Sequence[Number]) -> bool:
-        ratios = [float(value) / weight for value, weight in zip(values, weights, strict=True)]
-        return all(math.isclose(each, ratios[0], rel_tol=readings[0].tolerance) for each in ratios)
+    def follow_weights(values: Sequence[Number]) -> bool:
+        return _all_close([v / w for v, w in zip(values, weights, strict=True)], tolerance)
 
     found: set[str] = set()
     for term in _terms(readings):
         term = _recognise_means(term, readings)
         kinds = {part.kind for part in term}
         counts, factors = [part.items for part in term], [part.factor for part in term]
-        if kinds == {"mean"} and not follows_weights(counts):
+        if not _all_close([part.coefficients for part in term if part.coefficients], 1e-6):
+            kinds = {"nonlinear"}  # A product of two totals, as in a loss that balances experts.
+        elif kinds == {"mean"} and not follow_weights(counts):
             return (
                 f"Its batches were weighed as {_listed(weights)}, but their losses are means over "
                 f"{_listed(counts)} items. {_ASK_FOR_WEIGHT}"
             )
-        if (
-            kinds == {"mean"}
-            and len(set(weights)) > 1
-            and all(factors)
-            and follows_weights(factors)
-        ):
+        elif kinds == {"mean"} and len(set(weights)) > 1 and follow_weights(factors):
             kinds = {"sum"}  # A mean that is multiplied by the batch size.
-        found |= kinds - {"constant"} - ({"sum"} if "hidden" in kinds else set())
+        found |= kinds - ({"sum"} if "hidden" in kinds else set())
     if "nonlinear" in found:
         return _NONLINEAR
     if "sum" in found:
         return _SUMMED
-    return _HIDDEN if found == {"hidden"} and must_be_visible else None
+    return _HIDDEN if "hidden" in found and must_be_visible else None
 
 
 def _terms(readings: list[Reading]) -> list[Sequence[Part]]:
-    """Each term of the loss, as it is in each batch."""
+    """Each term of the loss, as it is in each batch, without those that are multiplied by 0."""
     parts = [each.parts for each in readings]
+    if len(set(map(len, parts))) > 1:
+        parts = [[part for part in each if part.factor] for each in parts]
     if len(set(map(len, parts))) > 1:  # The terms cannot be paired up, so take them as one.
         terms = [[part for part in each if part.kind != "constant"] for each in parts]
-        return [[Part("hidden", by_sample=all(p.by_sample for p in each)) for each in terms]]
-    return list(zip(*parts, strict=True))
+        return [[Part("hidden", 0, by_sample=all(p.by_sample for p in each)) for each in terms]]
+    return [term for term in zip(*parts, strict=True) if any(part.factor for part in term)]
 
 
 def _recognise_means(term: Sequence[Part], readings: list[Reading]) -> Sequence[Part]:
@@ -194,16 +205,35 @@ def _recognise_means(term: Sequence[Part], readings: list[Reading]) -> Sequence[
     is_evidence = any(each.samples > 1 or part.kind != "hidden" for part, each in pairs)
     if is_evidence and all(part.by_sample for part in term):  # Whatever each sample's loss is.
         return [Part("mean", each.samples, part.factor) for part, each in pairs]
-    if all(part.kind == "sum" and part.factor for part in term):
-        counts = [1 / float(part.factor) for part in term]  # Perhaps `total * (1 / count)`.
-        ratios = [count / float(each.weight) for count, each in zip(counts, readings, strict=True)]
-        if max(counts) > 1 and all(math.isclose(r, round(r), rel_tol=1e-5) for r in ratios):
-            return [Part("mean", count) for count in counts]
-    return term
+    counts = [_possible_count(part, each.weight) for part, each in pairs]
+    return [Part("mean", count) for count in counts] if all(counts) and max(counts) > 1 else term
+
+
+def _possible_count(part: Part, weight: Number) -> float:
+    """The number of items that a sum or a hidden term may be a mean over, or else 0."""
+    if part.kind == "sum" and part.factor:
+        count = 1 / float(part.factor)  # As in `total * (1 / count)`.
+        # A constant, as in `0.001 * total`, seldom divides the number of values.
+        if not (_is_whole(part.items / count) or math.isclose(count, weight, rel_tol=1e-5)):
+            return 0
+    else:
+        count = float(part.items) if part.kind == "hidden" else 0
+    return count if _is_whole(count / weight) else 0
+
+
+def _is_whole(value: Number) -> bool:
+    return math.isfinite(value) and math.isclose(value, round(float(value)), rel_tol=1e-5)
+
+
+def _all_close(values: Sequence[Number], tolerance: float) -> bool:
+    return all(math.isclose(each, values[0], rel_tol=tolerance) for each in values)
 
 
 def _on_host(reading: Reading) -> Reading:
-    parts = [p._replace(items=float(p.items), factor=float(p.factor)) for p in reading.parts]
+    parts = [
+        Part(kind, float(items), float(factor), by_sample, float(coefficients))
+        for kind, items, factor, by_sample, coefficients in reading.parts
+    ]
     return reading._replace(weight=float(reading.weight), scored=float(reading.scored), parts=parts)
 
 

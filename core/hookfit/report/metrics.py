@@ -173,8 +173,9 @@ def _flattened(key: str, result: object) -> dict[str, float]:
 def _classifies(metric: SetMetric, quantifier: Callable[[Iterable[bool]], bool]) -> bool:
     """Whether `any` or `all` of the metrics in it are torchmetrics' classification metrics."""
     modules = metric.modules() if isinstance(metric, torch.nn.Module) else ()
-    origins = [type(each).__module__ for each in modules if not list(each.children())]
-    return bool(origins) and quantifier(x.startswith("torchmetrics.classif") for x in origins)
+    kinds = [type(each).__mro__ for each in modules if not list(each.children())]
+    origins = [" ".join(base.__module__ for base in bases) for bases in kinds]
+    return bool(origins) and quantifier("torchmetrics.classif" in each for each in origins)
 
 
 def _is_whole_set(metric: object) -> TypeGuard[SetMetric]:

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hookfit.compute.counting import are_probabilities
-from hookfit.compute.graph import operation
 from hookfit.compute.losses import LossTraits
+from hookfit.compute.nodes import operation
 from hookfit.report.accuracy import count_right, count_right_classes, has_score_for_each_target
-from hookfit.values.errors import warn
+from hookfit.values.errors import UsageError, warn
 from hookfit.values.output import Output
 from hookfit.values.types import Tree
 from hookfit.values.world import World
@@ -29,21 +29,28 @@ class AccuracyRule:
         self._threshold = traits.threshold
         self._of_classes: bool | None = False if traits.threshold is not None else None
         self._is_guess = False
-        self._as_guessed: Tensor | None = None  # Whether the batches so far look as the first did.
+        self._as_guessed: Tensor | bool = True  # Whether all batches have looked as the first did.
+        self._mattered: Tensor | bool = False  # Whether a score has been between the thresholds.
 
     def count_right(self, output: Output) -> tuple[Tensor, Tensor]:
         """How many targets are predicted rightly, and how many count."""
         scores, target, ignored = output.prediction, output.target, self._traits.ignore_index
+        if not isinstance(scores, Tensor):
+            raise UsageError(
+                f"accuracy needs a prediction that is a tensor, but got a {type(scores).__name__}. "
+                "Have the model return its logits, or forward= an Output(loss, prediction, target)."
+            )
         if not has_score_for_each_target(scores, target) or scores.is_meta:
             return count_right(scores, target, output.class_dim, ignored, self._threshold)
         dim = 1 if output.class_dim is None else output.class_dim
         if self._of_classes is None:
             self._decide(output, dim)
         scores = scores.reshape(target.shape)
-        if self._is_guess:
-            same = are_probabilities(target, dim) if self._of_classes else _within_0_and_1(scores)
-            same = torch.as_tensor(same, device=scores.device)
-            self._as_guessed = same if self._as_guessed is None else self._as_guessed & same
+        if self._is_guess and self._of_classes:
+            self._as_guessed = self._as_guessed & are_probabilities(target, dim)
+        elif self._is_guess:
+            self._as_guessed = self._as_guessed & _within_0_and_1(scores)
+            self._mattered = self._mattered | ((scores > 0) & (scores <= 0.5)).any()
         if self._of_classes:
             return count_right_classes(scores, target, dim)
         return count_right(scores, target, dim, ignored, self._threshold or 0.0)
@@ -64,18 +71,17 @@ class AccuracyRule:
 
     def review(self) -> None:
         """Warn once if the batches since the first one cast doubt on the decision."""
-        as_guessed, self._as_guessed = self._as_guessed, None
-        if as_guessed is None:
+        if not self._is_guess:
             return
-        if self._of_classes and not as_guessed:
+        if self._of_classes and not self._as_guessed:
             self._is_guess = False
             warn(
                 "accuracy took the targets for class probabilities, as those of the first batch "
                 f"add up to 1, but later ones do not. If each is a label of its own: {_ADVICE}"
             )
-        elif not self._of_classes:
+        elif not self._of_classes and (self._mattered or not self._as_guessed):
             self._is_guess = False
-            if as_guessed:
+            if self._as_guessed:
                 warn(f"accuracy took the scores for logits, but all lie between 0 and 1. {_ADVICE}")
 
 

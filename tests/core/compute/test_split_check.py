@@ -38,6 +38,26 @@ def decay(model):
     return sum(each.square().sum() + each.norm() for each in model.parameters())
 
 
+def focal(scores, y):
+    losses = tokens(scores, y)
+    return ((1 - (-losses).exp()) ** 2 * losses).mean()
+
+
+def dice(scores, y, dims):
+    chances, truth = scores.sigmoid(), (y > 0).unsqueeze(-1).expand_as(scores)
+    return 1 - (2 * (chances * truth).sum(dims) + 1) / (chances.sum(dims) + truth.sum(dims) + 1)
+
+
+def tasks(scores, y):
+    return torch.stack([tokens(scores, y).mean(), scores.abs().mean()])
+
+
+def policy(scores, y):
+    choices = torch.distributions.Categorical(logits=scores)
+    ratio, gain = choices.log_prob(y.clamp(min=0)).exp(), y.sign()
+    return -torch.min(ratio * gain, ratio.clamp(0.2, 0.4) * gain).mean() - choices.entropy().mean()
+
+
 # Means over the samples, however they are written.
 BY_SAMPLE = {
     "mean": lambda m, s, y: tokens(s, y).mean(),
@@ -53,6 +73,22 @@ BY_SAMPLE = {
     "batchmean": lambda m, s, y: F.kl_div(s, torch.ones_like(s), reduction="batchmean"),
     "with decay": lambda m, s, y: tokens(s, y).mean() + 0.1 * decay(m),
     "learnt scale": lambda m, s, y: tokens(s, y).mean() * m.bias.exp().sum(),
+    "focal": lambda m, s, y: focal(s, y),
+    "dice of each": lambda m, s, y: dice(s, y, 1).mean(),
+    "triplet": lambda m, s, y: F.triplet_margin_loss(s[:, 0], s[:, 1], s[:, 2]),
+    "margin": lambda m, s, y: F.multi_margin_loss(s[:, 0], y[:, 0]),
+    "vae": lambda m, s, y: (
+        (F.mse_loss(s, 0 * s.detach(), reduction="sum") + s.exp().sum()) / len(y)
+    ),
+    "diffusion": lambda m, s, y: (s.square().mean((1, 2)) * (y[:, 0] + 0.5)).mean(),
+    "policy": lambda m, s, y: policy(s, y),
+    "gram of each": lambda m, s, y: (s @ s.mT).square().mean(),
+    "weighted tasks": lambda m, s, y: (tasks(s, y) * s.new_tensor([0.3, 2])).sum(),
+    "dot of tasks": lambda m, s, y: tasks(s, y) @ s.new_tensor([0.3, 2]),
+    "learnt tasks": lambda m, s, y: (tasks(s, y) * m.bias[:2].exp() - m.bias[:2]).sum(),
+    "weighted columns": lambda m, s, y: (s.square().mean((0, 1)) * s.new_tensor([1, 2, 5])).sum(),
+    "near its start": lambda m, s, y: focal(s, y) + F.mse_loss(m.bias, s.new_ones(3)),
+    "terms turned off": lambda m, s, y: focal(s, y) + 0 * s.sum() + 0.0 * s.std(),
 }
 OTHERS = {
     "tokens": lambda m, s, y: flat(s, y),
@@ -64,6 +100,7 @@ OTHERS = {
     "selected": lambda m, s, y: tokens(s, y)[y >= 0].mean(),
     "sum": lambda m, s, y: flat(s, y, reduction="sum"),
     "half a sum": lambda m, s, y: 0.3 * s.square().sum(),
+    "a little of a sum": lambda m, s, y: focal(s, y) + 0.001 * s.square().sum(),
     "sum of means": lambda m, s, y: s.square().mean((1, 2)).sum(),
     "mean and sum": lambda m, s, y: tokens(s, y).mean() + s.square().sum(),
     "two counts": lambda m, s, y: flat(s, y) + s.square().mean(),
@@ -71,6 +108,7 @@ OTHERS = {
     "dice": lambda m, s, y: 1 - s.sigmoid()[..., 0].sum() / s.sigmoid().sum(),
     "variance": lambda m, s, y: s.var(),
     "max": lambda m, s, y: tokens(s, y).max(),
+    "shares and a mean": lambda m, s, y: OTHERS["shares"](m, s, y) + s.square().mean(),
     "custom function": lambda m, s, y: Halved.apply(flat(s, y)),
     "checkpointed": lambda m, s, y: checkpoint(flat, s, y, use_reentrant=False),
 }
@@ -130,7 +168,7 @@ def test_a_split_step_is_the_joined_one_or_a_warning_asks_for_weight(name, layou
     assert gap < 1e-7 or (len(messages) == 1 and "weight=" in messages[0])
 
 
-@settings(max_examples=150)
+@settings(max_examples=250)
 @given(
     name=st.sampled_from(list(BY_SAMPLE)), layout=st.sampled_from(["pair", "mapping"]), sizes=splits
 )
@@ -138,6 +176,68 @@ def test_a_mean_over_samples_gets_no_warning(name, layout, sizes):
     assume(name != "sum times 1/size" or max(sizes) > 1)  # A sum times 1 cannot be told from a sum.
     gap, messages = gap_and_warnings(BY_SAMPLE[name], layout, sizes, seed=0)
     assert gap < 1e-7 and not messages
+
+
+def views(scores):
+    return torch.cat([scores[:, 0], scores[:, 1]])
+
+
+def balance(scores):
+    chosen = F.one_hot(scores.argmax(-1), 3).double()
+    return (chosen.mean((0, 1)) * scores.softmax(-1).mean((0, 1))).sum()
+
+
+# Batches of one size have the same count of anything, so only the loss's form shows the fault.
+ACROSS_SAMPLES = {
+    "dice by class": lambda m, s, y: dice(s, y, (0, 1)).mean(),
+    "root by column": lambda m, s, y: s.square().mean((0, 1)).sqrt().mean(),
+    "hardest items": lambda m, s, y: tokens(s, y).flatten().topk(3).values.mean(),
+    "mask by column": lambda m, s, y: (tokens(s, y).sum(0) / (1 + (y >= 0).sum(0))).mean(),
+    "balanced experts": lambda m, s, y: focal(s, y) + balance(s),
+    "two towers": lambda m, s, y: F.cross_entropy(s[:, 0] @ s[:, 1].T, torch.arange(len(y))),
+    "two views": lambda m, s, y: (
+        F.cosine_similarity(views(s)[:, None], views(s)[None], dim=-1).logsumexp(1).mean()
+    ),
+    "nearest other": lambda m, s, y: torch.cdist(s[:, 0], s[:, 1]).min(1).values.mean(),
+    "ranking": lambda m, s, y: F.softplus(s[:, None, 0, 0] - s[None, :, 0, 0]).mean(),
+}
+
+
+@pytest.mark.parametrize("sizes", [[2, 2], [6, 6, 6], [4, 7]])
+@pytest.mark.parametrize("name", ACROSS_SAMPLES)
+def test_a_loss_that_mixes_the_samples_of_its_batch_gets_a_warning(name, sizes):
+    gap, messages = gap_and_warnings(ACROSS_SAMPLES[name], "pair", sizes, seed=0)
+    assert gap > 1e-7 and len(messages) == 1 and "weight=" in messages[0]
+
+
+def test_a_small_factor_does_not_make_a_sum_a_mean():
+    gap, messages = gap_and_warnings(OTHERS["a little of a sum"], "pair", [4, 4], seed=0)
+    assert gap > 1e-7 and "is a sum" in messages[0]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_ctc(reduction):
+    def ctc(model, scores, y):
+        lengths = torch.full((len(y),), 5), 1 + (y[:, 1] >= 0)
+        chances = scores.log_softmax(-1).transpose(0, 1)
+        return F.ctc_loss(chances, y[:, :2].clamp(min=1), *lengths, reduction=reduction)
+
+    gap, messages = gap_and_warnings(ctc, "pair", [2, 4], seed=0)
+    assert (gap < 1e-7, len(messages)) == ((True, 0) if reduction == "mean" else (False, 1))
+
+
+def test_a_compiled_loss_is_read_if_it_keeps_its_count():
+    def ignoring(model, scores, y):
+        return compiled(scores, y)
+
+    def counting_all(model, scores, y):
+        return compiled(scores, y.clamp(min=0))
+
+    compiled = torch.compile(flat, backend="aot_eager", dynamic=True)
+    gap, messages = gap_and_warnings(counting_all, "mapping", [2, 4], seed=0)
+    assert gap < 1e-7 and not messages
+    gap, messages = gap_and_warnings(ignoring, "mapping", [2, 4], seed=0)
+    assert gap > 1e-7 and len(messages) == 1
 
 
 def test_the_advice_works():
