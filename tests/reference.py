@@ -15,7 +15,6 @@ from hookfit import hookimpl, hookspecs
 
 ROOT = Path(__file__).parents[1]
 HOOKS = [name for name, value in vars(hookspecs).items() if hasattr(value, "hookfit_spec")]
-IN_PIECES = ("run_gradients", "run_inference", "on_out_of_memory")  # Only where batches are cut.
 
 
 def make_model(seed=0, *, dropout=0.0, norm=False, dtype=torch.float32):

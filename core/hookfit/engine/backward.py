@@ -13,14 +13,11 @@ from hookfit.compute.gradients import (
 from hookfit.compute.objective import checked_output
 from hookfit.compute.window import Window
 from hookfit.engine.run import Run
-from hookfit.report.metrics import Term
 from hookfit.tensors.trees import read_numbers
 from hookfit.values.errors import NonFiniteLossError, UsageError
 from hookfit.values.output import Output
 from hookfit.values.state import State
 from hookfit.values.types import Batch, Number
-
-_ONLY_CPU = (torch.device("cpu"),)
 
 
 def backward(run: Run, state: State, output: Output, window: Window, index: int) -> Tensor:
@@ -73,17 +70,17 @@ def _check_split(run: Run, state: State, output: Output, window: Window, index: 
             check.judge_if_free()
 
 
-def check_finite(run: Run, state: State, measured: list[Term]) -> None:
+def check_finite(run: Run, state: State) -> None:
     """Raise in every process if a loss of this step is NaN or infinite in any of them.
 
     The same goes for what hooks gave to `state.check_finite`. It waits for the device once.
     """
     if not run.plan.check_finite:
         return run.peers.agree_to_skip()
-    others = run.life.to_check
+    measured, others = run.life.measured, run.life.to_check
     if run.plan.check_gradients:
         others = [*others, *largest_gradients(state.parameters())]
-    if others or run.traces.devices != _ONLY_CPU:
+    if others or run.traces.uses_accelerator:
         measured[:], others = read_numbers((measured, others))
     problem = None
     for name, value, weight, _ in measured:

@@ -22,8 +22,7 @@ from hookfit.engine.forward import forward
 from hookfit.engine.records import emit_record
 from hookfit.engine.run import Run
 from hookfit.engine.validation import validate
-from hookfit.report.means import measure
-from hookfit.report.metrics import Term
+from hookfit.report.means import measure, without_prediction
 from hookfit.tensors.trees import to_device
 from hookfit.values.errors import SkipEpoch, SkipStep
 from hookfit.values.state import State
@@ -112,12 +111,12 @@ def _update(
     )
     closure = Closure(run, window) if run.updater.needs_closure else None
     try:
-        if "run_gradients" in run.dispatch.implemented:  # A plugin cuts the batches into pieces.
-            state, measured = pieces.Step(run, state, window, closure).run()
+        if "run_gradients" in run.dispatch.replaced:  # A plugin cuts the batches into pieces.
+            state = pieces.Step(run, state, window, closure).run()
         else:
-            state, measured = _compute_gradients(run, state, window, closure)
+            state = _compute_gradients(run, state, window, closure)
         run.call.on_gradients(state)
-        check_finite(run, state, measured)
+        check_finite(run, state)
         if run.audit.is_watching:
             run.audit.see_step(state, window)
         run.life.commit_step()
@@ -128,32 +127,31 @@ def _update(
         run.life.commit_step()
         state = run.life.advance(run.life.latest, accumulating=False)
         return state, "epoch_skipped" if isinstance(skip, SkipEpoch) else "step_skipped"
-    run.meter.add(measured)
+    run.meter.add(run.life.measured)
     return state, "updated"
 
 
-def _compute_gradients(
-    run: Run, state: State, window: Window, closure: Closure | None
-) -> tuple[State, list[Term]]:
-    """Accumulate the gradients of each batch. Also return the batches' losses and metrics."""
+def _compute_gradients(run: Run, state: State, window: Window, closure: Closure | None) -> State:
+    """Accumulate the gradients of each batch. Its loss and metrics go to `life.measured`."""
     run.updater.zero_grad()
-    measured = run.life.measured
     for index, batch in enumerate(window.batches):
         if index:
             more = index + 1 < len(window.batches)
             state = run.life.advance(state, batch_index=state.batch_index + 1, accumulating=more)
         batch = run.call.transform_batch(state, to_device(batch, state.device))
         output = checked_output(forward(run, state, batch, window), batch)
+        if not run.keeps_predictions:
+            output = without_prediction(output, run.metrics)
         size = window.sizes[index]
         loss = backward(run, state, output, window, index)
         if closure:
             closure.remember(state, batch, loss)
         if index < window.real:  # The rest is padding, which keeps this process in lockstep.
-            measured += measure(output, size, run.metrics)
+            run.life.measured += measure(output, size, run.metrics)
             if "on_batch_end" in run.dispatch.implemented:
                 run.call.on_batch_end(state, batch, detached(output, size.weight))
         del output, loss  # Free this batch's graph before the next one is built.
-    return state, measured
+    return state
 
 
 def _end_step(run: Run, state: State, outcome: Outcome, from_cursor: bool) -> State:

@@ -21,7 +21,7 @@ from hookfit.compute.window import Window
 from hookfit.engine.backward import Closure, backward
 from hookfit.engine.forward import Inferred, probe_and_forward, settle_labels
 from hookfit.engine.run import Run, Session
-from hookfit.report.means import measure
+from hookfit.report.means import measure, without_prediction
 from hookfit.report.metrics import Term
 from hookfit.tensors.trees import to_device
 from hookfit.values.errors import PluginError, warn
@@ -60,13 +60,13 @@ class Step:
         self._rewind_model = run.traces.bookmark()
         self._rewind_logs = run.meter.bookmark()
 
-    def run(self) -> tuple[State, list[Term]]:
+    def run(self) -> State:
         life, last = self._run.life, self._state.batch_index + len(self._window.batches) - 1
         try:
             _call_hook("run_gradients", self._run, self._state, self._try)
         finally:
             life.advance(life.latest, batch_index=last, piece_index=0)
-        return life.latest, life.measured
+        return life.latest
 
     def _try(self, split: SplitFunction) -> None:
         run, closure = self._run, self._closure
@@ -107,6 +107,8 @@ class Step:
 
         def backward_and_measure() -> tuple[Tensor, list[Term], Output | None]:
             output = outputs.pop()  # After an error, nothing else may keep the graph alive.
+            if not run.keeps_predictions:
+                output = without_prediction(output, run.metrics)
             loss = backward(run, state, output, window, index).detach()
             if piece.is_counted:
                 return loss, [], None

@@ -68,6 +68,7 @@ class Run(Session):
     split_check: SplitCheck  # Warns if batches are weighed wrongly.
     audit: Audit  # Warns if nothing is trained, or if the weights end as NaN.
     keys: RecordKeys  # The keys that records can have.
+    keeps_predictions: bool  # Whether a metric or an on_batch_end hook needs them.
     val: NamedSets  # After transform_data.
     val_given: tuple[Batches, ...]  # Before transform_data.
 

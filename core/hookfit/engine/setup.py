@@ -101,6 +101,8 @@ def _build_run(
     session.life.run = run = Run(
         **vars(session),
         plan=plan,
+        keeps_predictions=bool(session.metrics.of_batches)
+        or "on_batch_end" in dispatch.implemented,
         updater=Updater(state.optimizers, hooked="run_optimizer" in dispatch.implemented),
         val=transform_sets(session, replace(state, split="val"), val),
         val_given=tuple(val.values()),

@@ -119,7 +119,7 @@ def outputs(
 ) -> Iterator[Inferred]:
     """Send each batch through the model, whole or in the pieces that a plugin cuts."""
     call, progress, predicting = session.call, session.progress, state.split == "predict"
-    infer = pieces.infer if "run_inference" in session.dispatch.implemented else _infer_whole
+    infer = pieces.infer if "run_inference" in session.dispatch.replaced else _infer_whole
     title = "Predicting" if predicting else f"Validating {state.val_set or ''}".strip()
     done = 0
     spare: list[Batch] = []

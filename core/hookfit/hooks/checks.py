@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hookfit.hooks.catalogue import plugin as build_plugin
-from hookfit.hooks.rules import RULES, rule_for
+from hookfit.hooks.rules import ADDED_LATER, RULES, rule_for
 from hookfit.values.arguments import check_state_methods
 from hookfit.values.errors import PluginError, did_you_mean, warn
 from hookfit.values.types import Plugins
@@ -62,7 +62,8 @@ def find_implementations(
     for member, function in _functions(plugin):
         options = getattr(function, "hookfit_impl", None)
         if not isinstance(options, dict):
-            if member in specs and not hasattr(function, "hookfit_spec"):
+            is_hook = member in specs and member not in ADDED_LATER
+            if is_hook and not hasattr(function, "hookfit_spec"):
                 raise PluginError(
                     f"Plugin {name!r} has {member!r} without @hookimpl, so it would never be "
                     "called. Decorate it with @hookfit.hookimpl, or rename it."

@@ -36,6 +36,7 @@ class Dispatch:
         plugins: The plugins by name.
         call: The engine's hooks as functions.
         implemented: The hooks that at least one plugin implements.
+        replaced: Those of them in which a plugin replaces the engine's own work.
     """
 
     def __init__(self, plugins: Plugins, own_work: Mapping[str, Function]) -> None:
@@ -48,6 +49,8 @@ class Dispatch:
         ]
         check_replacements(found)
         self.implemented = frozenset(each.hook for each in found)
+        plain = {each.hook for each in found if not each.wrapper}
+        self.replaced = frozenset(hook for hook in plain if rule_for(hook).plain == "replaces")
         self.call = Calls()
         self.skips = Skips()
         self._implementations = sorted(found, key=lambda each: each.tier)
@@ -85,8 +88,7 @@ class Dispatch:
             caller = getattr(self._manager.hook, hook)
             found = [each for each in self._implementations if each.hook == hook]
             ordered = [(self._prepare(each, caller), each.wrapper) for each in found]
-            replaced = rule_for(hook).plain == "replaces" and not all(e.wrapper for e in found)
-            if hook in self._own_work and not replaced:
+            if hook in self._own_work and hook not in self.replaced:
                 after_tryfirst = sum(each.tier < 0 for each in found)
                 ordered.insert(after_tryfirst, (self._own_work[hook], False))
             for function, wrapper in reversed(ordered):  # Pluggy calls the newest first.

@@ -75,7 +75,7 @@ def on_epoch_start(state: State) -> None:
 
 @hookspec(firstresult=True)
 def run_gradients(state: State, compute: Compute) -> None:
-    """Compute a step's gradients in pieces. One plugin may implement it, and none may wrap it.
+    """Compute a step's gradients in pieces. It is called only if one plugin replaces it.
 
     `compute(split)` cuts each batch with `split(batch)`, and takes each piece from
     `transform_batch` to `on_batch_end`. If any process runs out of memory, it undoes the try and

@@ -30,7 +30,7 @@ RULES = {
     "get_snapshot":     Rule("called",   False,     "refused"),
     "on_fit_start":     Rule("called",   True,      "refused"),
     "on_epoch_start":   Rule("called",   True,      "refused"),
-    "run_gradients":    Rule("replaces", False,     "propagates"),
+    "run_gradients":    Rule("replaces", True,      "propagates"),
     "transform_batch":  Rule("chained",  False,     "skips"),
     "run_forward":      Rule("refused",  True,      "skips"),
     "run_backward":     Rule("replaces", True,      "skips"),
@@ -40,7 +40,7 @@ RULES = {
     "run_optimizer":    Rule("replaces", True,      "propagates"),
     "on_step_end":      Rule("called",   True,      "refused"),
     "run_validation":   Rule("refused",  True,      "refused"),
-    "run_inference":    Rule("replaces", False,     "refused"),
+    "run_inference":    Rule("replaces", True,      "refused"),
     "transform_record": Rule("chained",  False,     "refused"),
     "on_record":        Rule("called",   True,      "refused"),
     "on_epoch_end":     Rule("called",   True,      "refused"),
@@ -50,6 +50,8 @@ RULES = {
 }
 # fmt: on
 
+# Plugins from before these hooks existed may have ordinary methods of the same names.
+ADDED_LATER = ("run_gradients", "run_inference", "on_out_of_memory")
 MAY_SKIP = tuple(hook for hook, rule in RULES.items() if rule.skip == "skips")
 
 

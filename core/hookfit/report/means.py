@@ -30,6 +30,13 @@ def measure(output: Output, size: Size, metrics: Metrics) -> list[Term]:
     return terms
 
 
+def without_prediction(output: Output, metrics: Metrics) -> Output:
+    """Let go of the logits, which may be large, before the backward pass needs the memory."""
+    if metrics.may_count_tokens:
+        metrics.check_for_tokens(output)
+    return Output(output.loss, None, output.target, output.logs, output.reduction)
+
+
 class Means:
     """Weighted sums by name. `samples` and `seconds` say how far the run was when they began."""
 

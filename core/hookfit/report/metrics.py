@@ -101,16 +101,24 @@ class Metrics:
                 terms.append((name, scalar(value, what), own_count, False))
         return terms
 
-    def count_tokens(self, output: Output) -> list[Term]:
+    def check_for_tokens(self, output: Output) -> bool:
         """Targets are tokens if they are sequences of class indices, each with its own scores."""
-        scores, target = output.prediction, output.target
-        if isinstance(target, Tensor) and target.ndim == 2 and target.dtype == torch.int64:
-            shape = getattr(scores, "shape", ())
-            if scores is None or (len(shape) == 3 and target.shape in (shape[:2], shape[::2])):
-                count = to_number((target != self._objective.traits.ignore_index).sum())
-                return [(TOKENS, count, 1, True)]
-        self.may_count_tokens = False
-        return []
+        target, shape = output.target, getattr(output.prediction, "shape", ())
+        self.may_count_tokens = (
+            isinstance(target, Tensor)
+            and (target.ndim, target.dtype) == (2, torch.int64)
+            and (
+                output.prediction is None
+                or (len(shape) == 3 and target.shape in (shape[:2], shape[::2]))
+            )
+        )
+        return self.may_count_tokens
+
+    def count_tokens(self, output: Output) -> list[Term]:
+        if not self.check_for_tokens(output):
+            return []
+        count = to_number((output.target != self._objective.traits.ignore_index).sum())
+        return [(TOKENS, count, 1, True)]
 
     def reset(self, world: World, device: torch.device) -> None:
         classifying = [each for each in self.of_sets.values() if _classifies(each, all)]

@@ -48,6 +48,7 @@ class Traces:
         self._trained, self._plugins, self._skip = trained, plugins, skip
         self._modules = [each for each in trained.values() if isinstance(each, nn.Module)]
         self.devices = rng.devices_of(device, self._modules)
+        self.uses_accelerator = any(each.type != "cpu" for each in self.devices)
         self._generators: rng.Generators = {}
         self._protected: set[str] = set()
         self._states_left: StateDict = {}

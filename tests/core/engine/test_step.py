@@ -380,3 +380,15 @@ def test_optimizers_without_a_rate_or_outside_the_model():
         optimizer=lambda model: [Adafactor(model.parameters()), torch.optim.SGD([scale], 0.1)],
     )
     assert scale != 1 and math.isnan(state.history[0]["lr"])
+
+
+@pytest.mark.parametrize("metrics", [None, {"any": lambda prediction, target: 0}])
+def test_logits_live_through_the_backward_pass_only_if_something_needs_them(metrics):
+    def watch(module, inputs, logits):
+        reference = weakref.ref(logits.untyped_storage())
+        inputs[0].register_hook(lambda gradient: alive.append(reference() is not None))
+
+    alive, model = [], make_model()
+    model[2].register_forward_hook(watch)
+    fit(model, make_batches(4, 4), metrics=metrics, progress=False)
+    assert alive == [metrics is not None] * 2

@@ -95,3 +95,16 @@ def test_transform_record_must_return_the_whole_record():
 
 def test_every_hook_has_a_rule():
     assert list(RULES) == HOOKS
+
+
+def test_a_method_may_have_the_name_of_a_hook_that_came_after_the_first_release():
+    class Sampler:
+        def run_inference(self, model):
+            self.shape = model(make_batches(4)[0][0]).shape
+
+        @hookimpl
+        def on_epoch_end(self, state):
+            self.run_inference(state.model)
+
+    fit(make_model(), make_batches(4), plugins=[sampler := Sampler()], progress=False)
+    assert sampler.shape == (4, 3)

@@ -17,15 +17,7 @@ from hookfit import (
     init,
     predict,
 )
-from reference import (
-    HOOKS,
-    IN_PIECES,
-    assert_same_weights,
-    hand_loop,
-    make_batches,
-    make_model,
-    sgd,
-)
+from reference import HOOKS, assert_same_weights, hand_loop, make_batches, make_model, sgd
 
 
 def train(plugins, data=None, **options):
@@ -47,7 +39,7 @@ def tracers(log):
         wrapper = hook.startswith("run_")
         return hookimpl(specname=hook, wrapper=wrapper)(wrap if wrapper else note)
 
-    return [tracer(hook) for hook in HOOKS if hook not in IN_PIECES]
+    return [tracer(hook) for hook in HOOKS]
 
 
 def test_the_exact_sequence_of_hooks():

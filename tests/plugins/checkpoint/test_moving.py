@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from open_elsewhere import Holder
 from safetensors.torch import load_file
 
 from hookfit import hookimpl
 from hookfit_checkpoint import Checkpoint, load_weights
+from open_elsewhere import Holder
 from reference import StopAt, assert_same_weights, make_model, timeless
 
 BEST = Path("run/best.safetensors")
