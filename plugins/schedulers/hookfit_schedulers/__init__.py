@@ -3,6 +3,14 @@
 from hookfit_schedulers.finder import LRCurve, find_lr
 from hookfit_schedulers.plateau import Plateau
 from hookfit_schedulers.schedule import Schedule
-from hookfit_schedulers.shapes import OneCycle, WarmupCosine
+from hookfit_schedulers.shapes import OneCycle, WarmupCosine, WarmupStableDecay
 
-__all__ = ["LRCurve", "OneCycle", "Plateau", "Schedule", "WarmupCosine", "find_lr"]
+__all__ = [
+    "LRCurve",
+    "OneCycle",
+    "Plateau",
+    "Schedule",
+    "WarmupCosine",
+    "WarmupStableDecay",
+    "find_lr",
+]

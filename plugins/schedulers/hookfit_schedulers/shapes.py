@@ -1,10 +1,10 @@
-"""The two schedules that most runs want, fitted to the run's length."""
+"""The schedules that most runs want, fitted to the run's length."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
@@ -13,6 +13,13 @@ from hookfit import State, UsageError
 from hookfit.toolkit import check_number
 from hookfit_schedulers.groups import Settings, rates
 from hookfit_schedulers.schedule import Schedule
+
+# The share of the fall that is left, by the share of its steps that is done.
+_FALLS: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "sqrt": lambda progress: 1 - math.sqrt(progress),
+}
 
 
 class WarmupCosine(Schedule):
@@ -36,19 +43,7 @@ class WarmupCosine(Schedule):
         total_steps: int | None = None,
         optimizer: int | None = None,
     ) -> None:
-        if not (isinstance(warmup, (float, Real)) and 0 <= warmup < 1) and not _is_count(warmup):
-            raise UsageError(
-                f"WarmupCosine has warmup={warmup!r}. Pass a whole number of steps, such as 100, "
-                "or a share of the run below 1, such as 0.05."
-            )
-        min_factor = check_number(
-            "min_factor", min_factor, at_least=0, at_most=1, owner="WarmupCosine"
-        )
-        options: dict[str, Any] = {"warmup": float(warmup), "min_factor": min_factor}
-        if total_steps is not None:
-            options["total_steps"] = check_number(
-                "total_steps", total_steps, whole=True, at_least=1, owner="WarmupCosine"
-            )
+        options = _checked("WarmupCosine", min_factor, total_steps, warmup=warmup)
         super().__init__(_warmup_cosine, optimizer=optimizer, **options)
 
     def _build(self, state: State, starts: Sequence[Settings]) -> None:
@@ -62,6 +57,66 @@ class WarmupCosine(Schedule):
                 f"learning rate reaches only {total / warmup:.0%} of the optimizer's, and never "
                 "decays. Pass a smaller warmup=, or a share of the run such as 0.05.",
             )
+
+
+class WarmupStableDecay(Schedule):
+    """Rise linearly to the optimizer's learning rate, hold it, and fall in the last steps.
+
+    Until the fall begins, the rates do not depend on the run's length if `warmup` is a number of
+    steps. So a run can be extended, or ended early, from any checkpoint before it.
+
+    Args:
+        warmup: How long the rise takes: a whole number of steps, or a share of the run below 1.
+        decay: How long the fall takes, likewise.
+        min_factor: The share of the optimizer's rate that the fall ends at.
+        shape: The fall's: "linear", "cosine", or "sqrt" for 1 minus the root of its progress.
+        total_steps: The length of the curve, if it is not that of the run.
+        optimizer: The index of the optimizer to schedule. The default is all of them.
+
+    Example:
+        fit(model, data, steps=10_000, plugins=[WarmupStableDecay(warmup=200, decay=0.2)])
+    """
+
+    def __init__(
+        self,
+        warmup: float = 0.05,
+        decay: float = 0.2,
+        min_factor: float = 0.0,
+        *,
+        shape: Literal["linear", "cosine", "sqrt"] = "linear",
+        total_steps: int | None = None,
+        optimizer: int | None = None,
+    ) -> None:
+        options = _checked("WarmupStableDecay", min_factor, total_steps, warmup=warmup, decay=decay)
+        if not isinstance(shape, str) or shape not in _FALLS:
+            raise UsageError(f"WarmupStableDecay has shape={shape!r}. Pass one of {[*_FALLS]}.")
+        if warmup < 1 and decay < 1 and warmup + decay > 1:
+            raise UsageError(
+                f"WarmupStableDecay has warmup={warmup} and decay={decay}, which are more than "
+                "the whole run. Pass shares that add up to 1 or less."
+            )
+        super().__init__(_warmup_stable_decay, optimizer=optimizer, shape=shape, **options)
+
+    def _build(self, state: State, starts: Sequence[Settings]) -> None:
+        super()._build(state, starts)
+        total = self._total or self.kwargs["total_steps"]
+        rise, fall = (_steps(self.kwargs[name], total) for name in ("warmup", "decay"))
+        # Two shares that fill the run may be rounded up to one step more.
+        if 2 < total < rise + fall - 1:
+            self._watch.warn(
+                "warm-up",
+                f"has a warm-up of {rise} steps and a decay of {fall}, but the whole curve has "
+                f"only {total}, so the decay is cut short. Pass smaller numbers, or shares of the "
+                "run such as 0.05 and 0.2.",
+            )
+
+    def _resume(self, state: State, saved: Mapping[str, Any]) -> str | None:
+        """Another length or another fall is no change to a run that has not reached the fall."""
+        before = [rates(each) for each in self._optimizers]
+        change = super()._resume(state, saved)
+        curve = self.schedulers[0].lr_lambdas[0]
+        is_holding = curve.rise <= self._count <= curve.total - curve.fall
+        return None if is_holding and before == [rates(o) for o in self._optimizers] else change
 
 
 class OneCycle(Schedule):
@@ -91,6 +146,32 @@ class OneCycle(Schedule):
         self.factory = _one_cycle
 
 
+def _checked(
+    owner: str, min_factor: float, total_steps: int | None, **lengths: float
+) -> dict[str, Any]:
+    """The arguments that the curves share, as options for their factories."""
+    options: dict[str, Any] = {}
+    for name, length in lengths.items():
+        if not (isinstance(length, (float, Real)) and 0 <= length < 1) and not _is_count(length):
+            raise UsageError(
+                f"{owner} has {name}={length!r}. Pass a whole number of steps, such as 100, "
+                "or a share of the run below 1, such as 0.05."
+            )
+        options[name] = float(length)
+    options["min_factor"] = check_number(
+        "min_factor", min_factor, at_least=0, at_most=1, owner=owner
+    )
+    if total_steps is not None:
+        options["total_steps"] = check_number(
+            "total_steps", total_steps, whole=True, at_least=1, owner=owner
+        )
+    return options
+
+
+def _steps(length: float, total: int) -> int:
+    return round(length * total if length < 1 else length)
+
+
 def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
 
@@ -113,8 +194,39 @@ class _Curve:
 def _warmup_cosine(
     optimizer: Optimizer, total_steps: int, warmup: float, min_factor: float
 ) -> LambdaLR:
-    rise = round(warmup * total_steps if warmup < 1 else warmup)
-    return LambdaLR(optimizer, _Curve(rise, total_steps, min_factor))
+    return LambdaLR(optimizer, _Curve(_steps(warmup, total_steps), total_steps, min_factor))
+
+
+@dataclass
+class _HeldCurve:
+    """Like `_Curve`, with a factor of 1 between the rise and the last `fall` steps."""
+
+    rise: int
+    fall: int
+    total: int
+    floor: float
+    shape: str
+
+    def __call__(self, done: int) -> float:
+        if done < self.rise:
+            return (done + 1) / self.rise
+        start = max(self.total - self.fall, self.rise)
+        if done <= start or not self.fall:
+            return 1.0
+        progress = min((done - start) / max(self.total - start, 1), 1.0)
+        return self.floor + (1 - self.floor) * _FALLS[self.shape](progress)
+
+
+def _warmup_stable_decay(
+    optimizer: Optimizer,
+    total_steps: int,
+    warmup: float,
+    decay: float,
+    min_factor: float,
+    shape: str,
+) -> LambdaLR:
+    rise, fall = _steps(warmup, total_steps), _steps(decay, total_steps)
+    return LambdaLR(optimizer, _HeldCurve(rise, fall, total_steps, min_factor, shape))
 
 
 def _one_cycle(
