@@ -82,11 +82,13 @@ ROWS = [
     row("prefetch", same_weights=True),
     row("profile", same_weights=True, waits=(10, 11)),  # It waits in order to time each part.
     row("recompute", same_weights=True, blocks=["0", "1", "3"]),
+    row("rollback", same_weights=True, waits=(1, 1)),  # It must know the loss before the update.
     row("schedule", factory=torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.5),
     row("table", same_weights=True),
     row("tensorboard", same_weights=True),
     row("time-limit", same_weights=True, hours=1),
     row("warmup-cosine", warmup=0.3),
+    row("warmup-stable-decay", warmup=0.3, decay=0.4),
 ]
 
 

@@ -1,10 +1,11 @@
-"""Early stopping, time limits, clipping, EMA, freezing and mixup for hookfit."""
+"""Early stopping, time limits, clipping, EMA, freezing, mixup and rollback for hookfit."""
 
 from hookfit_recipes.clip import Clip
 from hookfit_recipes.early_stop import EarlyStop
 from hookfit_recipes.ema import EMA
 from hookfit_recipes.freeze import Freeze
 from hookfit_recipes.mixup import Mixup
+from hookfit_recipes.rollback import Rollback, RollbackError
 from hookfit_recipes.time_limit import TimeLimit
 
-__all__ = ["EMA", "Clip", "EarlyStop", "Freeze", "Mixup", "TimeLimit"]
+__all__ = ["EMA", "Clip", "EarlyStop", "Freeze", "Mixup", "Rollback", "RollbackError", "TimeLimit"]

@@ -34,6 +34,8 @@ class EMA:
         ema.copy_to(model)
     """
 
+    follows_weights = True  # When Rollback returns to earlier weights, the averages return too.
+
     def __init__(self, decay: float = 0.999, *, warmup: bool = False) -> None:
         self.decay = check_number("decay", decay, at_least=0, below=1, owner="EMA")
         self.warmup = check_flag("warmup", warmup, owner="EMA")

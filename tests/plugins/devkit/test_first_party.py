@@ -60,11 +60,13 @@ CASES = [
     case("prefetch", observer=True),
     case("profile", observer=True),
     case("recompute", observer=True, blocks="*"),
+    case("rollback", observer=True, every_steps=2),
     case("schedule", factory=torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.5),
     case("table", observer=True),
     case("tensorboard", observer=True),
     case("time-limit", observer=True, hours=1),
     case("warmup-cosine", warmup=0.3),
+    case("warmup-stable-decay", warmup=0.3, decay=0.4),
 ]
 
 
