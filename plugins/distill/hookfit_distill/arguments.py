@@ -38,3 +38,7 @@ def teacher_shares(weights: Sequence[float] | None, teachers: int) -> tuple[floa
 def check_class_dim(class_dim: object) -> None:
     if class_dim is not None and type(class_dim) is not int:
         raise UsageError(f"class_dim={class_dim!r} is not a dimension. Use one such as 1 or -1.")
+
+
+def check_classes(classes: int | None) -> int | None:
+    return None if classes is None else check_number("classes", classes, whole=True, at_least=2)

@@ -131,9 +131,11 @@ def warn_inexact(cause: str) -> None:
     warnings.warn(message, ResumeWarning, stacklevel=2)
 
 
-def teacher_digest(teachers: nn.Module, layers: list[str]) -> str:
-    digest = hashlib.sha256(repr(layers).encode())
-    for value in teachers.state_dict().values():
+def teacher_digest(teachers: nn.Module, layers: list[str], trained: list[nn.Parameter]) -> str:
+    """`trained` is left out: of a teacher's tensors, only an adapter that is off can be in it."""
+    digest, left_out = hashlib.sha256(repr(layers).encode()), set(map(id, trained))
+    for live in teachers.state_dict(keep_vars=True).values():
+        value = live.detach() if isinstance(live, Tensor) and id(live) not in left_out else None
         if type(value) is Tensor and value.layout == torch.strided and not value.is_quantized:
             digest.update(samples.rows_as_bytes(value.unsqueeze(0))[0])
     return digest.hexdigest()

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import Batch, Output, State, UsageError
+from hookfit_distill.adapter_off import AdapterOff
 from hookfit_distill.divergences import Divergence
 from hookfit_distill.features import Features
 from hookfit_distill.layer_outputs import LayerOutputs
 from hookfit_distill.losses import blend, check_predictions, no_labels_error
-from hookfit_distill.positions import PositionWeights, classes_last, find_class_dim
+from hookfit_distill.positions import PositionWeights, classes_last, find_class_dim, first_classes
 from hookfit_distill.scores import observe_scores
+from hookfit_distill.stored import StoredLogits, look_up
 from hookfit_distill.task import (
     attention_mask,
     is_encoder_decoder,
@@ -22,14 +24,16 @@ from hookfit_distill.task import (
     predicts_next_token,
     read_task,
 )
-from hookfit_distill.teachers import Teachers, check_vocabularies, prediction_of
+from hookfit_distill.teachers import Teachers, check_vocabularies, models_of, prediction_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The arguments of `Distill`, checked."""
 
-    teachers: list[nn.Module]
+    teachers: list[nn.Module | AdapterOff]
+    stored: StoredLogits | None  # In place of teachers.
+    classes: int | None
     temperature: float
     alpha: float
     divergence: str
@@ -55,13 +59,15 @@ class Distiller:
         )
         # Check once that the predictions are logits of classes, unless class_dim= says so.
         self._must_check_logits = not self._formula.elementwise and settings.class_dim is None
+        models = models_of(settings.teachers, state.model)
+        is_decoder = any(map(predicts_next_token, models)) or bool(
+            settings.stored and settings.stored.predicts_next_token
+        )
         self._must_check_positions = (
-            settings.teacher_forward is None
-            and state.loss is not None
-            and any(map(predicts_next_token, settings.teachers))
+            settings.teacher_forward is None and state.loss is not None and is_decoder
         )
         if settings.loss is None:
-            self._check_models(state)
+            self._check_models(state, models)
         self.student_layers = LayerOutputs(state.model, settings.features, "the student")
         state.add_cleanup(self.student_layers.remove)
         self.features = Features(settings.features, state.model)
@@ -70,10 +76,10 @@ class Distiller:
             state, settings.teachers, settings.teacher_forward, layers, settings.cache_bytes
         )
 
-    def _check_models(self, state: State) -> None:
+    def _check_models(self, state: State, models: list[nn.Module]) -> None:
         settings = self._settings
-        if settings.teacher_forward is None and state.loss is not None:
-            check_vocabularies(settings.teachers, state.model)
+        if settings.teacher_forward is None and state.loss is not None and not settings.classes:
+            check_vocabularies(models, state.model)
         if self._must_check_logits and self._task.kind == "values":
             raise self._not_logits_error("the task's loss= is one for plain values")
 
@@ -129,13 +135,15 @@ class Distiller:
             self._check_positions(batch, output)
         if shifted:
             predictions = [_shifted_like(prediction, each) for each in predictions]
+        input_mask = mask = attention_mask(batch)
+        if self._encoder_decoder:
+            mask = attention_mask(batch, "decoder_attention_mask")
+        if settings.classes:
+            prediction, *predictions = self._without_padding(prediction, predictions, output, mask)
         if settings.loss is None:
             check_predictions(predictions, prediction)
             if self._must_check_logits and self._task.kind is None:
                 self._observe_scores(prediction, output)
-        input_mask = mask = attention_mask(batch)
-        if self._encoder_decoder:
-            mask = attention_mask(batch, "decoder_attention_mask")
 
         if isinstance(prediction, Tensor) and (settings.loss is None or student_features):
             dim = self._class_dim(prediction, output, mask)
@@ -151,8 +159,12 @@ class Distiller:
         if settings.loss is None:
             if self._must_check_logits:
                 self._check_targets(output.target, prediction, dim)
-            teachers = [classes_last(each, dim) for each in predictions]
-            soft = self._formula.total(rows, teachers, weights.shares(rows.shape[:-1], mask))
+            shares = weights.shares(rows.shape[:-1], mask)
+            if settings.stored:
+                soft = self._soft_from(settings.stored, batch, rows, shares, shifted)
+            else:
+                teachers = [classes_last(each, dim) for each in predictions]
+                soft = self._formula.total(rows, teachers, shares)
             if summed and self._formula.elementwise:
                 soft = soft * rows.shape[-1]
             if hard is None and settings.alpha != 1:
@@ -172,6 +184,34 @@ class Distiller:
             raise UsageError(f"Output.logs has {name!r}, which Distill logs too. Rename it.")
         logs = {name: part.detach() for name, part in parts.items()}
         return output.replace(loss=loss, logs={**output.logs, **logs})
+
+    def _without_padding(
+        self, prediction: Any, predictions: list[Any], output: Output, mask: Tensor | None
+    ) -> list[Tensor]:
+        """The student's prediction and the teachers', cut to `classes`."""
+        check_predictions(predictions, prediction, same_shape=False)
+        dim, classes = self._class_dim(prediction, output, mask), self._settings.classes
+        teachers = (first_classes(each, classes, dim, "The teacher") for each in predictions)
+        return [first_classes(prediction, classes, dim, "The student"), *teachers]
+
+    def _soft_from(
+        self, stored: StoredLogits, batch: Batch, rows: Tensor, shares: Tensor, shifted: bool
+    ) -> Tensor:
+        if self._formula.binary or rows.shape[-1] != stored.classes:
+            found = "binary logits" if self._formula.binary else f"{rows.shape[-1]} classes"
+            raise UsageError(
+                f"{stored.path} holds logits of {stored.classes} classes, and the student predicts "
+                f"{found}. If they differ only by padding, pass the same classes= to write_logits "
+                "and to Distill."
+            )
+        positions = rows.shape[:-1]
+        if shifted:
+            positions = torch.Size([len(rows), rows.shape[1] + 1])
+        top = look_up(stored, batch, positions, rows.device)
+        indices, logits, present = (
+            each[:, :-1] if shifted else each for each in (top.indices, top.logits, top.present)
+        )
+        return self._formula.total_of_top(rows, indices, logits, shares * present)
 
     def _class_dim(self, prediction: Tensor, output: Output, mask: Tensor | None) -> int | None:
         given, three = self._settings.class_dim, prediction.ndim == 3

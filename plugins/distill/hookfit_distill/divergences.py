@@ -35,6 +35,17 @@ class Divergence:
         given = (teacher.detach() for teacher in teachers)
         return sum_in_chunks(self._total, student, shares.unsqueeze(-1), *given)
 
+    def total_of_top(
+        self, student: Tensor, indices: Tensor, logits: Tensor, shares: Tensor
+    ) -> Tensor:
+        """`total`, over the classes at `indices` and one more for all the others together."""
+
+        def total(student: Tensor, shares: Tensor, indices: Tensor, logits: Tensor) -> Tensor:
+            student = at_least_fp32(student).where(shares != 0, 0)
+            return self._total(top_and_rest(student, indices, self.temperature), shares, logits)
+
+        return sum_in_chunks(total, student, shares.unsqueeze(-1), indices, logits)
+
     def _total(self, student: Tensor, shares: Tensor, *teachers: Tensor) -> Tensor:
         # Padding may hold NaN. Multiplying by a share of 0 would not remove it, so mask it first.
         counted = shares != 0
@@ -68,6 +79,17 @@ class Divergence:
             log_m = log_p.logaddexp(log_q.clamp(min=torch.finfo(log_q.dtype).min)) - math.log(2)
             rows = (_kl(log_p, log_m) + _kl(log_q, log_m)) / 2
         return rows * self.temperature**2
+
+
+def top_and_rest(logits: Tensor, indices: Tensor, temperature: float) -> Tensor:
+    """The logits at `indices`, and then one that has the probability of all the other classes."""
+    top = logits.gather(-1, indices)
+    if indices.shape[-1] == logits.shape[-1]:
+        return top
+    # Not -inf: if all the other classes were ruled out, the gradient would be NaN.
+    lowest = torch.finfo(logits.dtype).min / max(temperature, 1) / 2
+    others = (logits / temperature).scatter(-1, indices, lowest)
+    return torch.cat([top, others.logsumexp(-1, keepdim=True) * temperature], -1)
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:

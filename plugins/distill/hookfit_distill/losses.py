@@ -124,7 +124,7 @@ def no_labels_error(alpha: float) -> UsageError:
     )
 
 
-def check_predictions(teachers: Sequence[Any], prediction: Any) -> None:
+def check_predictions(teachers: Sequence[Any], prediction: Any, same_shape: bool = True) -> None:
     for index, each in enumerate((prediction, *teachers)):
         who = "The teacher's" if len(teachers) == 1 else f"Teacher {index - 1}'s"
         if not isinstance(each, Tensor) or not each.is_floating_point():
@@ -135,10 +135,10 @@ def check_predictions(teachers: Sequence[Any], prediction: Any) -> None:
                 "return hookfit.Output(loss, prediction=logits, target=y), and teacher_forward= "
                 "the logits."
             )
-        if each.shape != prediction.shape:
+        if same_shape and each.shape != prediction.shape:
             raise UsageError(
                 f"{who} prediction has shape {tuple(each.shape)} and the student's "
                 f"{tuple(prediction.shape)}. They need the same classes or vocabulary, in the "
-                "same order. Build the student so, or pick the teacher's matching columns in "
-                "teacher_forward=."
+                "same order. Build the student so, cut padding off with Distill(classes=), or "
+                "pick the teacher's matching columns in teacher_forward=."
             )

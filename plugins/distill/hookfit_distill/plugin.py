@@ -6,10 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from hookfit import Batch, Output, State, UsageError, hookimpl
-from hookfit.toolkit import check_listed_once, check_number
-from hookfit_distill.arguments import check_class_dim, check_formula, teacher_shares
+from hookfit.toolkit import check_flag, check_listed_once, check_number
+from hookfit_distill.adapter_off import AdapterOff
+from hookfit_distill.arguments import check_class_dim, check_classes, check_formula, teacher_shares
 from hookfit_distill.cache import warn_inexact
 from hookfit_distill.distiller import Distiller, Settings
+from hookfit_distill.stored import StoredLogits
 
 _CACHE_BYTES = 2**30
 
@@ -21,7 +23,8 @@ class Distill:
     Validation is the task's alone. The teacher is never trained or saved.
 
     Args:
-        teacher: A module, or a list of them whose probabilities are averaged.
+        teacher: A module, or a list of them whose probabilities are averaged. `AdapterOff()`
+            stands for the student without its adapter. `StoredLogits` need no model.
         temperature: T. Both models' logits are divided by it.
         alpha: The teacher's share of the loss. At 1, batches need no labels.
         divergence: "kl", "reverse_kl", "jsd", or "mse" for regression.
@@ -34,6 +37,7 @@ class Distill:
         feature_weight: What the mean squared error of those layers is multiplied by.
         cache: Run the teacher once for each distinct input.
         cache_bytes: The most memory that the cache takes in each process.
+        classes: Compare only the first so many classes, as for a padded vocabulary.
 
     Example:
         fit(student, data, plugins=[Distill(teacher, temperature=4.0, alpha=0.9)])
@@ -43,7 +47,7 @@ class Distill:
 
     def __init__(
         self,
-        teacher: nn.Module | Sequence[nn.Module],
+        teacher: nn.Module | AdapterOff | Sequence[nn.Module | AdapterOff] | StoredLogits,
         temperature: float = 2.0,
         alpha: float = 0.5,
         *,
@@ -56,8 +60,11 @@ class Distill:
         feature_weight: float = 1.0,
         cache: bool = False,
         cache_bytes: int = _CACHE_BYTES,
+        classes: int | None = None,
     ) -> None:
-        teachers = _teacher_list(teacher)
+        stored = teacher if isinstance(teacher, StoredLogits) else None
+        teachers = [] if stored else _teacher_list(teacher)
+        classes = check_classes(classes)
         check_formula(temperature, divergence, alpha)
         check_class_dim(class_dim)
         _check_functions(loss=loss, teacher_forward=teacher_forward)
@@ -71,13 +78,26 @@ class Distill:
                 divergence=divergence != "kl",
                 weights=weights is not None,
             )
+        if stored:
+            _check_stored(stored, temperature, classes)
+            for name, given in {
+                "divergence='mse'": divergence == "mse",
+                "loss=": loss is not None,
+                "teacher_forward=": teacher_forward is not None,
+                "features=": features,
+                "cache=": cache,
+            }.items():
+                if given:
+                    raise UsageError(f"Distill({name}) needs the teacher, not its stored logits.")
         self._settings = Settings(
             teachers=teachers,
+            stored=stored,
+            classes=classes,
             temperature=float(temperature),
             alpha=float(alpha),
             divergence=divergence,
             loss=loss,
-            weights=teacher_shares(weights, len(teachers)),
+            weights=teacher_shares(weights, len(teachers) or 1),
             class_dim=class_dim,
             teacher_forward=teacher_forward,
             features=dict(features or {}),
@@ -125,27 +145,48 @@ class Distill:
 
     def state_dict(self) -> dict[str, Any]:
         """The cache, if there is one. The engine saves the projections."""
+        if stored := self._settings.stored:
+            return {"stored": stored.digest}
         cache = self._distiller and self._distiller.teachers.cache
         return cache.state_dict() if cache else {}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Load the cache of a stopped run."""
         cache = self._distiller and self._distiller.teachers.cache
-        if cache and saved:
+        stored = self._settings.stored
+        if stored or "stored" in saved:
+            if saved.get("stored") != (stored and stored.digest):
+                warn_inexact("Distill has other stored logits than in the saved run.")
+        elif cache and saved:
             cache.load_state_dict(saved)
         elif cache or saved:
             warn_inexact("Distill's cache= has changed, which can change the teacher's last bits.")
 
 
-def _teacher_list(teacher: Any) -> list[nn.Module]:
+def _teacher_list(teacher: Any) -> list[nn.Module | AdapterOff]:
     teachers = list(teacher) if isinstance(teacher, (list, tuple, nn.ModuleList)) else [teacher]
     for each in teachers or [teacher]:
-        if not isinstance(each, nn.Module) or not teachers:
+        if not isinstance(each, (nn.Module, AdapterOff)) or not teachers:
             raise UsageError(
                 f"Distill got a {type(each).__name__} for a teacher. Pass a torch.nn.Module, or a "
-                "list of one or more. To call it in your own way, add teacher_forward=."
+                "list of one or more. To call it in your own way, add teacher_forward=. For a "
+                "folder of logits, pass StoredLogits(path) alone."
             )
     return teachers
+
+
+def _check_stored(stored: StoredLogits, temperature: float, classes: int | None) -> None:
+    if temperature != stored.temperature and stored.k < stored.classes:
+        raise UsageError(
+            f"Distill has temperature={temperature:g}, but {stored.path} has the sum of the "
+            f"classes below its top {stored.k} only at temperature={stored.temperature:g}. Pass "
+            "that, or write the logits again."
+        )
+    if classes not in (None, stored.classes):
+        raise UsageError(
+            f"Distill has classes={classes}, but {stored.path} holds logits of {stored.classes}. "
+            "Pass the same classes= to write_logits."
+        )
 
 
 def _check_functions(**functions: object) -> None:
@@ -169,7 +210,7 @@ def _check_features(features: object, weight: float) -> None:
 
 
 def _check_cache(cache: object, limit: int) -> None:
-    if not isinstance(cache, bool):
+    if check_flag("cache", cache, owner="Distill") is not cache:  # Such as a size.
         raise UsageError(f"cache={cache!r} must be True or False. Its size is cache_bytes=.")
     check_number("cache_bytes", limit, at_least=1, owner="Distill")
     _refuse_ignored("without cache=True", cache_bytes=limit != _CACHE_BYTES and not cache)

@@ -131,3 +131,15 @@ def classes_last(prediction: Tensor, dim: int | None) -> Tensor:
     if dim is None:
         return prediction.reshape(-1, 1) if prediction.ndim < 2 else prediction.unsqueeze(-1)
     return prediction if dim == prediction.ndim - 1 else prediction.movedim(dim, -1)
+
+
+def first_classes(logits: Tensor, classes: int | None, dim: int | None, owner: str) -> Tensor:
+    """`logits` without the classes that only pad a vocabulary."""
+    if classes is None:
+        return logits
+    if dim is None or dim >= logits.ndim or logits.shape[dim] < classes:
+        raise UsageError(
+            f"{owner} predicts a tensor shaped {tuple(logits.shape)}, which has fewer than "
+            f"classes={classes}. Pass the number that both models have, such as len(tokenizer)."
+        )
+    return logits if logits.shape[dim] == classes else logits.narrow(dim, 0, classes)

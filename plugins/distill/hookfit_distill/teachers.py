@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hookfit import Batch, Output, State, UsageError, preserve_rng
 from hookfit.toolkit import uncompiled
+from hookfit_distill.adapter_off import AdapterOff, Switch
 from hookfit_distill.cache import Cache, teacher_digest
 from hookfit_distill.layer_outputs import LayerOutputs
 from hookfit_distill.task import is_encoder_decoder
@@ -30,14 +31,20 @@ class Teachers:
     def __init__(
         self,
         state: State,
-        models: Sequence[nn.Module],
+        teachers: Sequence[nn.Module | AdapterOff],
         forward: Callable[[nn.Module, Any], Any] | None,
         layers: list[str],
         cache_bytes: int | None,
     ) -> None:
+        models = models_of(teachers, state.model)
         self._models, self._forward = models, forward
         root = nn.ModuleList(models)
-        _check_shares_only_frozen(root, state.model)
+        self._contexts = [
+            Switch(each, state.model).off if isinstance(each, AdapterOff) else nullcontext
+            for each in teachers
+        ]
+        for each in teachers:
+            _check_shares_only_frozen(each, state.model)
         if len(models) == 1:
             self._layers = LayerOutputs(models[0], layers, "the teacher")
         else:
@@ -55,7 +62,10 @@ class Teachers:
         state.add_cleanup(_remember_modes(list(root.modules())))
         self._to_eval_mode()()
         _move(models, state)
-        self.cache = Cache(cache_bytes, teacher_digest(root, layers)) if cache_bytes else None
+        self.cache = None
+        if cache_bytes:
+            adapters = [each for each in state.model.parameters() if each.requires_grad]
+            self.cache = Cache(cache_bytes, teacher_digest(root, layers, adapters))
 
     def answer(self, state: State, batch: Batch) -> tuple[list[Any], list[Tensor]]:
         """Each teacher's prediction, and the output of each of the layers."""
@@ -94,7 +104,10 @@ class Teachers:
         restore = self._to_eval_mode() if in_train_mode else None
         try:
             with self._layers.recording() as layers:
-                results = [self._call(state, each, batch) for each in self._models]
+                results = []
+                for model, context in zip(self._models, self._contexts, strict=True):
+                    with context():
+                        results.append(self._call(state, model, batch))
         except IndexError as error:
             raise UsageError(
                 f"The teacher failed on a batch: {error}. If it has fewer classes or a smaller "
@@ -116,6 +129,10 @@ class Teachers:
             batch = {key: value for key, value in batch.items() if key != "labels"}
         result = teacher(**batch)
         return result.get("logits", result) if isinstance(result, Mapping) else result
+
+
+def models_of(teachers: Sequence[nn.Module | AdapterOff], student: nn.Module) -> list[nn.Module]:
+    return [student if isinstance(each, AdapterOff) else each for each in teachers]
 
 
 def _takes_labels(model: nn.Module) -> bool:
@@ -157,15 +174,17 @@ def _remember_modes(modules: list[nn.Module]) -> Callable[[], None]:
     return restore
 
 
-def _check_shares_only_frozen(teachers: nn.Module, student: nn.Module) -> None:
+def _check_shares_only_frozen(teacher: nn.Module | AdapterOff, student: nn.Module) -> None:
     changing = {id(parameter) for parameter in student.parameters() if parameter.requires_grad}
+    if isinstance(teacher, AdapterOff):  # Its Switch checks the parameters.
+        teacher, changing = student, set()
     for module in student.modules():
         if module.training and getattr(module, "track_running_stats", False):
             changing.update(map(id, module.buffers(recurse=False)))
-    for name, tensor in chain(teachers.named_parameters(), teachers.named_buffers()):
+    for name, tensor in chain(teacher.named_parameters(), teacher.named_buffers()):
         if id(tensor) in changing:
             raise UsageError(
-                f"The teacher shares {name.partition('.')[2]!r} with the student, so training "
+                f"The teacher shares {name!r} with the student, so training "
                 "would change it. Give one of them a copy: copy.deepcopy(...)."
             )
 
@@ -179,5 +198,6 @@ def check_vocabularies(models: Sequence[nn.Module], student: nn.Module) -> None:
             raise UsageError(
                 f"The teacher has a vocabulary of {size(model)} tokens and the student one of "
                 f"{size(student)}. Build the student for the teacher's tokenizer. If the sizes "
-                "differ only by padding, cut or pad the teacher's logits in teacher_forward=."
+                "differ only by padding, pass classes=len(tokenizer), or cut or pad the "
+                "teacher's logits in teacher_forward=."
             )

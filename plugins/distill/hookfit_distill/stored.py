@@ -1,0 +1,159 @@
+"""Reading the top-k logits that `write_logits` has stored. docs/distillation.md has the format."""
+
+import hashlib
+import json
+import os
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from hookfit import Batch, UsageError, to_device
+from hookfit_distill.keys import identify
+from hookfit_distill.samples import rows_as_bytes
+
+FORMAT = "hookfit-logits"
+VERSION = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class TopK:
+    """A teacher's answer to a batch, with the classes last.
+
+    Attributes:
+        logits: Those of the k classes, and then one for all the others together, if there are any.
+        present: Whether a position has an answer. Padding has none.
+    """
+
+    indices: Tensor
+    logits: Tensor
+    present: Tensor
+
+
+class StoredLogits:
+    """A folder that `write_logits` made, as a teacher. Its files are mapped, not loaded.
+
+    Attributes:
+        k: How many classes are stored for each position.
+        classes: How many the teacher has.
+        temperature: The one that `Distill` must use.
+        samples: How many distinct samples are stored.
+        positions: How many tokens, or other positions, those have.
+
+    Example:
+        fit(student, data, plugins=[Distill(StoredLogits("logits"))])
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        manifest = self._read_manifest()
+        try:
+            self.k: int = manifest["k"]
+            self.classes: int = manifest["classes"]
+            self.temperature: float = manifest["temperature"]
+            self.positions: int = manifest["positions"]
+            self.predicts_next_token: bool = manifest["predicts_next_token"]
+            self._needs_labels: bool = manifest["keyed_by_labels"]
+            files: dict[str, str] = dict(manifest["files"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise self._damaged(f"{MANIFEST} is incomplete ({error})") from error
+        self.digest = hashlib.sha256("".join(files.values()).encode()).hexdigest()
+        # By a sample's key: its file, its first and last row there, and their checksum.
+        self._places: dict[bytes, tuple[Any, int, int, int]] = {}
+        for name, digest in files.items():
+            self._open(name, digest)
+        self.samples = len(self._places)
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return type(self), (self.path,)  # A copy, as for another process, opens the files again.
+
+    def _read_manifest(self) -> dict[str, Any]:
+        try:
+            manifest = json.loads((self.path / MANIFEST).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise UsageError(
+                f"{self.path} has no {MANIFEST}. Pass a folder that write_logits has finished."
+            ) from None
+        except ValueError as error:
+            raise self._damaged(f"{MANIFEST} is not JSON") from error
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise UsageError(f"{self.path} holds no logits. Pass a folder that write_logits made.")
+        if manifest.get("version") != VERSION:
+            raise UsageError(
+                f"The logits in {self.path} have format version {manifest.get('version')}, and "
+                f"this hookfit-distill reads version {VERSION}. Upgrade it."
+            )
+        return manifest
+
+    def _open(self, name: str, digest: str) -> None:
+        if Path(name).name != name:
+            raise self._damaged(f"{MANIFEST} names {name!r}, which is outside the folder")
+        try:
+            file = safe_open(self.path / name, "pt")
+            keys, offsets, checksums = map(file.get_tensor, ("keys", "offsets", "checksums"))
+        except (OSError, SafetensorError) as error:
+            raise self._damaged(f"{name} cannot be read ({error})") from error
+        if index_digest(keys, offsets, checksums) != digest:
+            raise self._damaged(f"{name} is not the file that {MANIFEST} lists")
+        starts = offsets.tolist()
+        rows = zip(rows_as_bytes(keys), starts, starts[1:], checksums.tolist(), strict=False)
+        self._places.update((key, (file, start, end, total)) for key, start, end, total in rows)
+
+    def _read(self, key: bytes, count: int) -> tuple[Tensor, Tensor]:
+        file, start, end, expected = self._places[key]
+        if end - start != count:
+            raise UsageError(
+                f"{self.path} has logits for {end - start} positions of a sample, and the student "
+                f"predicts {count}. Write them with a teacher_forward= that lines them up, and "
+                "with the class_dim= of the student's prediction."
+            )
+        if not count:
+            start, end = 0, 1  # safetensors refuses an empty slice at a tensor's end.
+        indices, logits = (
+            file.get_slice(name)[start:end][:count] for name in ("indices", "logits")
+        )
+        if checksum(indices, logits) != expected:
+            raise self._damaged("a sample's logits do not match their checksum")
+        return indices.long(), logits.float()
+
+    def _damaged(self, cause: str) -> UsageError:
+        return UsageError(
+            f"The logits in {self.path} are damaged: {cause}. Copy or write them again."
+        )
+
+
+def look_up(
+    stored: StoredLogits, batch: Batch, positions: torch.Size, device: torch.device
+) -> TopK:
+    """The logits for a batch whose prediction has these dimensions beside the classes."""
+    keys, present = identify(batch, positions, stored._needs_labels)
+    if missing := [index for index, key in enumerate(keys) if key not in stored._places]:
+        raise UsageError(
+            f"{stored.path} has no logits for {len(missing)} of this batch's {len(keys)} "
+            "samples, so it was written for other data. Use the same texts, tokenizer, "
+            "truncation and batch keys, with no random augmentation; or write the logits again."
+        )
+    counts = present.reshape(len(keys), -1).sum(1).tolist()
+    parts = []
+    for column in zip(*map(stored._read, keys, counts), strict=True):
+        rows = torch.cat(column)
+        parts.append(rows.new_zeros(*positions, rows.shape[-1]))
+        parts[-1][present] = rows
+    return TopK(*to_device([*parts, present], device))
+
+
+def _bytes(*tensors: Tensor) -> bytes:
+    return b"".join(rows_as_bytes(each.unsqueeze(0))[0] for each in tensors)
+
+
+def checksum(indices: Tensor, logits: Tensor) -> int:
+    return zlib.crc32(_bytes(indices, logits))
+
+
+def index_digest(keys: Tensor, offsets: Tensor, checksums: Tensor) -> str:
+    return hashlib.sha256(_bytes(keys, offsets, checksums)).hexdigest()
