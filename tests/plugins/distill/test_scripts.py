@@ -1,6 +1,7 @@
 """The examples and benchmarks run."""
 
 import gzip
+import json
 import re
 import runpy
 import sys
@@ -65,3 +66,41 @@ def test_memory_benchmark():
     out = run_python(code, ROOT / "benchmarks/distill_memory.py", "--quick").stdout
     plain, chunked = map(float, re.findall(r"loss ([\d.]+)", out))
     assert chunked == pytest.approx(plain, rel=1e-4)
+
+
+def test_stored_logits_benchmark(script):
+    out = script("benchmarks/distill_stored.py", "--quick")
+    assert 196 < float(re.search(r"float32: ([\d.]+) bytes a token", out)[1]) < 220
+
+
+def test_lora_example(script, tmp_path):
+    pytest.importorskip("peft")
+    words = ["<end>", "user", "assistant", "say", "one", "two", "three"]
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "say"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = (
+        "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
+        "{% if add_generation_prompt %}assistant {% endif %}"
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=template, eos_token="<end>"
+    ).save_pretrained("base")
+    sizes = {"vocab_size": 7, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(
+        num_attention_heads=2, eos_token_id=0, initializer_range=0.3, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained("base")
+    pairs = [{"prompt": "say " * (1 + n % 3), "answer": "one two three"} for n in range(40)]
+    (tmp_path / "pairs").write_text("\n".join(map(json.dumps, pairs)))
+
+    def losses(*options):
+        out = script("docs/examples/lora.py", "--model", "base", "--data", "pairs", *options)
+        before, after = re.search(r"answers: ([\d.]+) -> ([\d.]+)", out).groups()
+        assert f"Loaded from runs/lora: {after}" in out
+        return float(before), float(after), out
+
+    before, after, out = losses("--lr", 0.01)
+    assert after < before / 10
+    assert "After: one two three" in out
+    assert 2 * after < losses("--lr", 0.01, "--keep", 0.8)[1] < before
