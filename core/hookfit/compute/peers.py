@@ -30,7 +30,7 @@ class Peers(Protocol):
     def any_failed(self, failed: bool) -> bool:
         """Whether a check failed in any process. It includes `agree_to_skip`."""
 
-    def check_all_skip(self, skip: SkipStep) -> None:
+    def require_all_to_skip(self, skip: SkipStep) -> None:
         """Raise an error for a skip that the other processes know nothing of."""
 
     def first_reason(self, reason: str | None) -> str | None:
@@ -55,7 +55,7 @@ class Alone:
     def any_failed(self, failed: bool) -> bool:
         return failed
 
-    def check_all_skip(self, skip: SkipStep) -> None:
+    def require_all_to_skip(self, skip: SkipStep) -> None:
         pass
 
     def first_reason(self, reason: str | None) -> str | None:
@@ -121,7 +121,7 @@ class Lockstep:
             raise _AgreedEpochSkip if epochs else _AgreedSkip
         return failures > 0
 
-    def check_all_skip(self, skip: SkipStep) -> None:
+    def require_all_to_skip(self, skip: SkipStep) -> None:
         if not isinstance(skip, _AgreedSkip):
             raise UsageError(
                 "With several processes, a skip cannot come from forward= or from a replaced "

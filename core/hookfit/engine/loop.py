@@ -8,8 +8,9 @@ It is this loop, with hooks between the lines:
             (loss(batch) * share_of_the_window(batch)).backward()
         optimizer.step()
 
-`run.call.<hook>` calls that hook in every plugin. With no plugin, `run_forward` is the forward
-pass, `run_backward` is `loss.backward()`, and `run_optimizer` is `optimizer.step()`.
+`run.call.<hook>` calls a hook. Every plugin gets an `on_` or `get_` hook, `transform_` hooks are
+chained, and `run_` hooks wrap the engine's own work: the forward pass, `loss.backward()` or
+`optimizer.step()`. Hooks may change the model and the optimizers, but not the counters.
 """
 
 from typing import Literal
@@ -32,6 +33,7 @@ Outcome = Literal["updated", "step_skipped", "epoch_skipped"]
 
 def run_epoch(run: Run, state: State) -> State:
     """Train to the end of an epoch, or until there is a stop reason, which leaves it open."""
+    # After a resume, this brings the data to the saved position.
     run.cursor.catch_up(state.epoch, state.in_epoch, run.progress)
     if not state.in_epoch:
         state = _start_epoch(run, state)
@@ -66,9 +68,9 @@ def _start_epoch(run: Run, state: State) -> State:
     run.cursor.rewind(state.epoch)
     state = _with_current_totals(run, state)
     if "on_epoch_start" in run.dispatch.implemented:
-        with run.attributes.watching_epoch_start():
+        with run.attributes.watching_epoch_start():  # A resume restores what the hook sets.
             run.call.on_epoch_start(state)
-        state = _with_current_totals(run, state)
+        state = _with_current_totals(run, state)  # The hook may have resized the data too.
     run.cursor.open()
     return state
 
@@ -83,13 +85,14 @@ def _next_window(run: Run, state: State) -> Window | None:
     """The batches of the next step, or None if the epoch is over."""
     if run.cursor.cut_short:
         return None
-    try:  # Fetch even if no step is left: a loader may draw random numbers as it runs out.
-        batches, spare = run.cursor.take(run.plan.accumulate)
+    try:
+        batches, for_padding = run.cursor.take(run.plan.accumulate)
     except BaseException:
-        if run.cursor.undo_failed_take():
+        if run.cursor.undo_failed_take():  # False for an epoch's first window.
             run.life.interrupt(state)
         raise
-    window = run.peers.share(Window(batches, run.objective.counter), spare)
+    window = run.peers.share(Window(batches, run.objective.counter), for_padding)
+    # The limit is checked after the fetch, because a loader may draw random numbers as it runs out.
     return window if window.batches and state.step < run.plan.last_step else None
 
 
@@ -98,8 +101,9 @@ def _update(
 ) -> tuple[State, Outcome]:
     """Compute the window's gradients and step the optimizers, unless a hook raises a skip.
 
-    A skipped step still counts as a step, with its samples. It changes no parameter, its loss
-    and metrics are left out of the means, and the next step clears its gradients.
+    A skipped step still counts as a step, with its samples. No optimizer is stepped, its loss and
+    metrics are left out of the means, and the next step clears its gradients. A skip from a hook
+    outside this function is turned into an error.
     """
     run.meter.start_step(state.optimizers[0])
     state = run.life.start_step(
@@ -107,7 +111,7 @@ def _update(
         step=state.step + 1,
         samples=state.samples + window.samples,
         batch_index=first_batch_index,
-        accumulating=len(window.batches) > 1,
+        accumulating=len(window.batches) > 1,  # Whether more batches follow the current one.
     )
     closure = Closure(run, window) if run.updater.needs_closure else None
     try:
@@ -122,10 +126,11 @@ def _update(
         run.life.commit_step()
         run.call.run_optimizer(state, closure)
     except SkipStep as skip:  # SkipEpoch is a kind of SkipStep.
-        run.peers.check_all_skip(skip)
-        skip.__traceback__ = None  # Through a wrapper, it would form a cycle that holds the run.
+        run.peers.require_all_to_skip(skip)
+        skip.__traceback__ = None  # It can form a reference cycle, which would leak the run.
         run.life.commit_step()
-        state = run.life.advance(run.life.latest, accumulating=False)
+        latest = run.life.latest  # The error kept `state` from being updated.
+        state = run.life.advance(latest, accumulating=False)
         return state, "epoch_skipped" if isinstance(skip, SkipEpoch) else "step_skipped"
     run.meter.add(run.life.measured)
     return state, "updated"
@@ -147,7 +152,7 @@ def _compute_gradients(run: Run, state: State, window: Window, closure: Closure 
         if closure:
             closure.remember(state, batch, loss)
         if index < window.real:  # The rest is padding, which keeps this process in lockstep.
-            run.life.measured += measure(output, size, run.metrics)
+            run.life.measured.extend(measure(output, size, run.metrics))
             if "on_batch_end" in run.dispatch.implemented:
                 run.call.on_batch_end(state, batch, detached(output, size.weight))
         del output, loss  # Free this batch's graph before the next one is built.
@@ -161,7 +166,7 @@ def _end_step(run: Run, state: State, outcome: Outcome, from_cursor: bool) -> St
         state = emit_record(run, state, "step", run.meter.take_recent(state.samples))
     # After an epoch's last batch, _end_epoch validates. Do not validate twice.
     if run.val and run.plan.validates_at(state.step) and not (from_cursor and run.cursor.at_end):
-        state = validate(run, state, "val", {})
+        state = validate(run, state, kind="val", values={})
     return boundary(run, state)
 
 
@@ -180,7 +185,8 @@ def _end_epoch(run: Run, state: State) -> State:
 
 def boundary(run: Run, state: State) -> State:
     """After every step and every epoch: decide whether to stop, and let plugins save."""
-    if reason := ask_to_stop(run, state) or run.plan.limit_reached(state, run.cursor):
+    reason = ask_to_stop(run, state) or run.plan.limit_reached(state, run.cursor)
+    if reason:
         state = run.life.advance(state, stop_reason=reason)
     run.life.allowing_snapshot(run.call.on_save_point, state)
     return state

@@ -1,9 +1,9 @@
 """The parts of a run, and who may change each.
 
 Hooks and callers get a `State`: frozen counters, and the live model and optimizers. The engine's
-functions also get the `Run`, which hooks never see. Neither is ever assigned to. For the next
-State, the engine calls `Lifecycle.advance`. Each part of the Run changes only through its own
-methods, and saves and loads its own share of a snapshot.
+functions also get the `Run`, which hooks never see. Neither is ever assigned to. The Lifecycle
+makes each next State, when the engine asks it to. Each other part of the Run changes only through
+its own methods, and saves and loads its own share of a snapshot.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -44,8 +44,8 @@ class Session:
 
     life: "Lifecycle"
     dispatch: Dispatch  # The plugins, and which hooks they implement.
-    call: Calls  # Calls a hook in every plugin. The engine's own work is inside the run_ hooks.
-    model: nn.Module  # What transform_model returned. `state.model` is the caller's own.
+    call: Calls  # The hooks as functions. The engine's own work is inside the run_ hooks.
+    model: nn.Module  # As plugins have wrapped or compiled it. `state.model` is the caller's own.
     objective: Objective  # The forward pass, and how much a batch counts.
     metrics: Metrics
     scoring: Scoring  # What only validation measures.
@@ -62,9 +62,9 @@ class Run(Session):
     updater: Updater  # The optimizers.
     cursor: Cursor  # The place in the training data.
     batcher: Batcher  # For data that is given to train_epoch.
-    switches: Switches  # What hooks have frozen or thawed.
+    switches: Switches  # The requires_grad flags and modes that hooks have changed.
     attributes: Attributes  # What has changed in the model and is not in its state_dict.
-    traces: Traces  # The generators and buffers that validation and records must leave alone.
+    traces: Traces  # Undoes what validation and records do to random generators and buffers.
     split_check: SplitCheck  # Warns if batches are weighed wrongly.
     audit: Audit  # Warns if nothing is trained, or if the weights end as NaN.
     keys: RecordKeys  # The keys that records can have.
@@ -76,10 +76,10 @@ class Run(Session):
 Phase = Literal[
     "setup",  # Until every on_fit_setup has returned. evaluate and predict stay in this phase.
     "between_steps",  # A snapshot can be taken, and a step or an epoch can start.
-    "gradients",  # In a step that has not reached the optimizers, and so could be tried again.
+    "gradients",  # In a step that has not reached the optimizers, so train_step may try it again.
     "working",  # Anywhere else: reading data, updating, validating, making a record.
-    "interrupted",  # Validating or reading data has failed. The run ends with a whole snapshot.
-    "ended",
+    "interrupted",  # Validating or reading data has failed. finish() can still take a snapshot.
+    "ended",  # Set by finish().
 ]
 
 
@@ -89,7 +89,7 @@ class Lifecycle:
     Attributes:
         run: None before the run is built and after it has ended.
         latest: The newest State. `finish` finds it here if an error kept it from being returned.
-        inside_validation: While validating, the work that `run_validation` hooks wrap.
+        validation_work: While validating, the work that `run_validation` hooks wrap.
         owes_validation: Whether the latest step's validation failed, so a resume must repeat it.
         measured: The losses and metrics of this step's batches.
         to_check: What hooks have given to `state.check_finite` in this step.
@@ -104,7 +104,7 @@ class Lifecycle:
         self.phase: Phase = "setup"
         self.run: Run | None = None
         self.cleanups: list[Callable[[], object]] = []
-        self.inside_validation: Callable[[State], None] | None = None
+        self.validation_work: Callable[[State], None] | None = None
         self.owes_validation = False
         self.measured: list[Term] = []
         self.to_check: list[tuple[str, Number]] = []
@@ -118,7 +118,7 @@ class Lifecycle:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Leave the phase "between_steps" for a while. After an error, the run does not return."""
+        """Leave the phase "between_steps" for a while. After an error, the phase is kept."""
         self.phase = "working"
         yield
         self.phase = "between_steps"
@@ -129,7 +129,7 @@ class Lifecycle:
         return state
 
     def commit_step(self) -> None:
-        """From here on the weights may change, so the step can no longer be tried again."""
+        """The step is about to update the weights, or is skipped. It can no longer be tried again."""
         self.phase = "working"
 
     def undo_step(self, before: State) -> None:
@@ -138,12 +138,12 @@ class Lifecycle:
             self.latest, self.phase = before, "between_steps"
             self.meter.undo_step()
 
-    def interrupt(self, whole: State, *, owes_validation: bool = False) -> None:
-        """After an error that has changed nothing: `whole` is the State to save and resume."""
-        self.latest, self.phase, self.owes_validation = whole, "interrupted", owes_validation
+    def interrupt(self, last_good: State, *, owes_validation: bool = False) -> None:
+        """After an error that has changed nothing: `last_good` is the State to save and resume."""
+        self.latest, self.phase, self.owes_validation = last_good, "interrupted", owes_validation
 
     def allowing_snapshot(self, hook: Callable[[State], object], state: State) -> None:
-        """Call a hook from which plugins may call `snapshot`."""
+        """From inside `working`, call a hook from which plugins may call `snapshot`."""
         self.phase = "between_steps"
         hook(state)
         self.phase = "working"
@@ -165,7 +165,7 @@ class Lifecycle:
         self.measured[:], self.to_check, numbers = everything
         return list(map(float, numbers))
 
-    def keys_instead_of(self, key: str) -> list[str]:
+    def known_keys_if_absent(self, key: str) -> list[str]:
         """The keys that records will have, if it is certain that `key` is not one of them."""
         return [] if self.run is None or self.run.keys.may_have(key) else self.run.keys.known
 

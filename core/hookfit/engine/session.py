@@ -118,7 +118,7 @@ def _own_work(device_was_given: bool) -> dict[str, Function]:
         run.updater.step(closure)
 
     def validate(state: State) -> None:
-        work = lifecycle(state).inside_validation
+        work = lifecycle(state).validation_work
         assert work is not None
         work(state)
 

@@ -64,13 +64,13 @@ def without_training(
     optimizers: Sequence[HasModes] = (),
 ) -> None:
     """Do `work` inside the `run_validation` hooks, in eval mode and without gradients."""
-    session.life.inside_validation = work
+    session.life.validation_work = work
     try:
         # Not inference_mode: tensors that a model caches under it cannot be used in training.
         with eval_mode(_roots(session, state), optimizers), torch.no_grad():
             session.call.run_validation(state)
     finally:
-        session.life.inside_validation = None
+        session.life.validation_work = None
 
 
 def _roots(session: Session, state: State) -> list[nn.Module]:

@@ -45,7 +45,7 @@ class Monitor:
             raise UsageError(
                 f"monitor={self.key!r} needs validation data. Pass val=, or watch 'train/loss'."
             )
-        if known := state._life.keys_instead_of(self.key):
+        if known := state._life.known_keys_if_absent(self.key):
             raise self._not_among(known)
 
     def read(self, state: State, record: Mapping[str, Tree]) -> float | None:
