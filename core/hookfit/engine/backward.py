@@ -39,7 +39,7 @@ def backward(run: Run, state: State, output: Output, window: Window, index: int)
             run.call.run_backward(state, loss)
     else:
         run.call.run_backward(state, loss)
-    if is_split and state.step == 1 and not index:
+    if is_split and run.audit.is_watching and not index:  # In the first step since any resume.
         refuse_per_sample_gradients(state.parameters(), len(window.batches))
     return loss
 

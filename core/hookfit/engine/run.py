@@ -129,7 +129,7 @@ class Lifecycle:
         return state
 
     def commit_step(self) -> None:
-        """The step is about to update the weights, or is skipped. It can no longer be tried again."""
+        """The step is about to update the weights, or is skipped. It cannot be tried again."""
         self.phase = "working"
 
     def undo_step(self, before: State) -> None:
