@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from hookfit.data.batching import empty, length
+from hookfit.data.catch_up import CatchUp
 from hookfit.data.feed import Feed, unverified_position
 from hookfit.report.progress import Progress
 from hookfit.values.snapshot import Snapshot
@@ -28,9 +29,8 @@ class Cursor:
     def __init__(self, feed: Feed | None, world: World) -> None:
         self.default, self._world = feed, world
         self.position, self.cut_short = 0, False
-        self._to_replay: StateDict | None = (
-            None  # A loaded position that the data has yet to reach.
-        )
+        self._to_reach: StateDict | None = None  # A loaded position that the data is not yet at.
+        self._may_replay = True
         self.use(feed)
 
     def use(self, feed: Feed | None) -> None:
@@ -53,9 +53,19 @@ class Cursor:
 
     def catch_up(self, epoch: int, in_epoch: bool, progress: Progress) -> None:
         """After a resume, bring the data to the saved position. Otherwise do nothing."""
-        if self._to_replay is not None:
-            self._feed.replay(self._to_replay, epoch, in_epoch and not self.cut_short, progress)
-            self._to_replay = None
+        saved = self._to_reach
+        if saved is not None and saved["passes"]:
+            catch_up = CatchUp(
+                self._feed,
+                saved,
+                epoch=epoch,
+                in_epoch=in_epoch and not self.cut_short,
+                world=self._world,
+                progress=progress,
+                may_replay=self._may_replay,
+            )
+            self._feed.load(saved, catch_up.run)
+        self._to_reach = None
 
     def rewind(self, epoch: int) -> None:
         """Go back to the start, and call `set_epoch` on the data."""
@@ -94,9 +104,9 @@ class Cursor:
             if feed is not None:
                 feed.close()
 
-    def state_dict(self, in_epoch: bool) -> StateDict | None:
+    def state_dict(self) -> StateDict | None:
         """This process's position in the data."""
-        return self._to_replay or (self.feed.state_dict(in_epoch) if self.feed else None)
+        return self._to_reach or (self.feed.state_dict() if self.feed else None)
 
     def load(self, saved: Snapshot) -> None:
         """Take over a saved position. The data is not read until `catch_up`."""
@@ -105,7 +115,7 @@ class Cursor:
         if self.batches_per_epoch in lengths and None not in lengths:  # The data is the same.
             self.first_length, self.batches_per_epoch = lengths
         positions = [process["data"] for process in saved["processes"]]
-        self._to_replay = positions[self._world.rank % len(positions)]
+        self._to_reach = positions[self._world.rank % len(positions)]
         if len(positions) != self._world.size and positions[0] is not None:
             # The number of processes has changed. Go on from the same share of the epoch.
             if self.batches_per_epoch and self.position == lengths[1]:
@@ -113,4 +123,4 @@ class Cursor:
             else:
                 taken = sum(each["taken"] for each in positions if each is not None)
                 self.position = max(taken // self._world.size, int(self.position > 0))
-            self._to_replay = unverified_position(positions[0], self.position)
+            self._to_reach = unverified_position(positions[0], self.position)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from torch.utils.data import DataLoader
 
+from hookfit.data.hidden import remember_attributes
 from hookfit.tensors.insides import data_parts
 
 
@@ -17,16 +18,11 @@ def position_kept(training: Iterable[object], validation: Iterable[object]) -> I
         for part in data_parts(*training)
         if id(part) in in_validation and isinstance(part, Iterable) and hasattr(part, "__dict__")
     ]
-    attributes = [(vars(part), dict(vars(part))) for part in shared]
-    # A list among them may be an order that `__iter__` shuffles in place.
-    lists = [(v, v.copy()) for _, kept in attributes for v in kept.values() if type(v) is list]
+    put_back = remember_attributes(shared)
     for part in shared:
         if isinstance(part, DataLoader):
             part._iterator = None  # With persistent workers, iter() would restart this iterator.
     try:
         yield
     finally:
-        for live, kept in attributes:
-            live.update(kept)
-        for live_list, kept_list in lists:
-            live_list[:] = kept_list
+        put_back()

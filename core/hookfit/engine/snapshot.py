@@ -97,7 +97,7 @@ def _capture(run: Run, state: State) -> Snapshot:
     history += map(dict, state.history[len(history) :])
     process: SavedProcess = {
         "rng": generators,
-        "data": run.cursor.state_dict(state.in_epoch),
+        "data": run.cursor.state_dict(),
         "recent": recent,
         "this_epoch": this_epoch,
         "tokens": run.meter.saved_tokens(),

@@ -86,7 +86,7 @@ class Progress:
             return
         spent = now - self._began
         rate = max(done - self._done_before, 1) / spent
-        left = f"{_duration((total - done) / rate)} left" if total and total > done else ""
+        left = f"{duration((total - done) / rate)} left" if total and total > done else ""
         parts = (title, f"{unit} {done}/{total or '?'}", postfix, f"{rate:.3g} {unit}/s", left)
         self.write("  ".join(filter(None, parts)))
         # Keep a log file short: one line for each quarter of the pass, or, if its length is
@@ -107,7 +107,7 @@ class Progress:
                 for key, value in record.items()
                 if "/" in key and isinstance(value, (int, float))
             ]
-            self.write("  ".join([title, *values, _duration(record["elapsed_s"])]))
+            self.write("  ".join([title, *values, duration(record["elapsed_s"])]))
 
     def print(self, text: str, file: TextIO | None, summary: bool) -> None:
         self._summarised |= summary
@@ -140,7 +140,7 @@ def _in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(int(seconds), 60)

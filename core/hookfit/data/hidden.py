@@ -1,0 +1,106 @@
+"""State that data keeps where no snapshot holds it: in attributes, closures and globals."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+
+from torch import Tensor
+
+from hookfit.tensors import rng
+from hookfit.tensors.insides import data_parts, find_generators
+
+_SCALARS = (bool, int, float, str, type(None))
+_MOST_OBJECTS = 2000
+_LONGEST_LIST = 64  # A longer list holds data, and not transforms.
+
+
+class HiddenState:
+    """Notes the state of some data, so that a seek that fails leaves no trace for the replay."""
+
+    def __init__(self, data: object) -> None:
+        found = _reachable(data)
+        self._generators = _generators_among(found)
+        self._states = rng.capture_generators(self._generators)
+        self._parts = [(vars(each), set(vars(each))) for each in _with_dict(data_parts(data))]
+        self._put_back_parts = remember_attributes(_with_dict(data_parts(data)))
+        self._counters = [
+            (vars(each), {k: v for k, v in vars(each).items() if type(v) in _SCALARS})
+            for each in _with_dict(found.values())
+        ]
+
+    def has_drawn(self) -> bool:
+        """Whether any generator that the data's code can reach has moved."""
+        return bool(rng.differing(rng.capture_generators(self._generators), self._states))
+
+    def put_back(self) -> None:
+        rng.restore_generators(self._states, self._generators)
+        self._put_back_parts()
+        for live, kept in self._counters:
+            live.update(kept)
+        for live, names in self._parts:
+            for name in live.keys() - names:
+                del live[name]
+
+
+def remember_attributes(parts: Iterable[object]) -> Callable[[], None]:
+    """A function that gives the attributes of these objects their present values again."""
+    attributes = [(vars(part), dict(vars(part))) for part in parts]
+    # A list among them may be an order that `__iter__` shuffles in place.
+    lists = [(v, v.copy()) for _, kept in attributes for v in kept.values() if type(v) is list]
+
+    def put_back() -> None:
+        for live, kept in attributes:
+            live.update(kept)
+        for live_list, kept_list in lists:
+            live_list[:] = kept_list
+
+    return put_back
+
+
+def reachable_generators(root: object) -> rng.Generators:
+    """The generators that `root` holds or that its code names, by path."""
+    return _generators_among(_reachable(root)) | find_generators(root)
+
+
+def _generators_among(found: dict[str, object]) -> dict[str, object]:
+    return {path: each for path, each in found.items() if find_generators(each, depth=0)}
+
+
+def _with_dict(objects: Iterable[object]) -> list[object]:
+    return [each for each in objects if type(getattr(each, "__dict__", None)) is dict]
+
+
+def _reachable(root: object) -> dict[str, object]:
+    """The objects nearest to `root`, by path."""
+    found, seen = [("", root)], {id(root)}
+    for path, value in islice(found, _MOST_OBJECTS):
+        for name, child in _children(value):
+            is_leaf = type(child) in _SCALARS or isinstance(child, (Tensor, ModuleType))
+            if not is_leaf and id(child) not in seen and name != "_iterator":
+                seen.add(id(child))
+                found.append((f"{path}.{name}", child))
+    return dict(found)
+
+
+def _children(value: object) -> Iterator[tuple[object, object]]:
+    if isinstance(value, FunctionType):
+        code, outer = value.__code__, value.__globals__
+        yield from ((name, outer[name]) for name in code.co_names if name in outer)
+        yield "defaults", value.__defaults__
+        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The variable has no value yet.
+                yield name, cell.cell_contents
+    elif isinstance(value, MethodType):
+        yield from (("self", value.__self__), ("function", value.__func__))
+    elif isinstance(value, partial):
+        yield from enumerate((value.func, value.args, value.keywords))
+    elif isinstance(value, type):
+        if not str(value.__module__).startswith(("torch.", "builtins", "typing")):
+            yield from (*vars(value).items(), ("bases", value.__bases__))
+    elif isinstance(value, (list, tuple, dict)):
+        if len(value) <= _LONGEST_LIST:
+            yield from list(value.items() if isinstance(value, dict) else enumerate(value))
+    else:
+        yield from (*getattr(value, "__dict__", {}).items(), ("class", type(value)))

@@ -1,0 +1,173 @@
+"""Coming back to a position without loading the batches before it.
+
+A seek reads a few batches for which checks were saved. If any differs, it is undone.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import TYPE_CHECKING, cast
+
+from torch.utils.data import DataLoader
+
+from hookfit.data.batching import length
+from hookfit.data.checks import Check
+from hookfit.data.hidden import HiddenState
+from hookfit.data.reader import Reader, Route, start_workers
+from hookfit.data.workers import Entry, jumps_between
+from hookfit.tensors import rng
+from hookfit.values.types import StateDict
+
+if TYPE_CHECKING:
+    from hookfit.data.feed import Feed
+
+
+class Seek:
+    """Seeks the position that `Feed.state_dict` saved.
+
+    Attributes:
+        starts: The positions, counted in batches, from which the data's own state lets it read.
+            A map-style dataset can start anywhere, and has just 0.
+    """
+
+    def __init__(self, feed: "Feed", saved: StateDict, epoch: int) -> None:
+        self._feed, self._source, self._saved, self._epoch = feed, feed.source, saved, epoch
+        self._checks: list[Check] = saved["checks"] or []
+        self._pass: StateDict = saved["passes"][-1]
+        self.starts: dict[int, Check | Entry | None] = self._find_starts()
+
+    def _find_starts(self) -> dict[int, Check | Entry | None]:
+        source, checks, seek = self._source, self._checks, self._saved.get("seek")
+        by_state: dict[int, Check | Entry | None] = {}
+        if source.within_pass is not None:
+            by_state = {check["from"]: check for check in checks if "loader" in check}
+        if seek is None:  # Release 0.1.0 saved only the states of loaders, for use inside a pass.
+            return by_state if self._saved.get("loader") and not source.is_wrapped else {}
+        workers = 0 if source.loader is None else source.loader.num_workers
+        if self._saved["checks"] is None:  # The data is divided anew, so nothing can be compared.
+            return {0: None} if source.is_indexed else {}
+        if not checks or checks[-1]["to"] != self._saved["taken"] or not seek["stride"]:
+            return {}
+        if source.within_pass is not None or source.loader is None or workers != seek["workers"]:
+            return by_state
+        entries = checks[-1].get("entries", [])
+        if source.is_indexed:
+            return {0: None} if entries or not workers else {}
+        return {sum(entry["counts"]) // seek["stride"]: entry for entry in entries}
+
+    def run(self, start: int) -> tuple[Reader, bool]:
+        """Read from one of `starts` to the position. Also return whether all was as saved."""
+        feed = self._feed
+        self.hidden = HiddenState(feed.given)
+        known = rng.capture(feed.devices, feed.generators)
+        if self._source.within_pass is not None and self.starts[start] is not None:
+            reader, is_same = self._by_state(self.starts[start])  # type: ignore[arg-type]
+        else:
+            reader, is_same = self._by_index() if self._source.is_indexed else self._by_entry(start)
+        if self._pass["exhausted"]:
+            is_same &= reader.ends_at(self._saved["taken"])
+        # A generator that no snapshot holds is behind by the batches that were left out, even if
+        # it changed none of those that were compared.
+        with rng.forked(feed.devices, feed.generators):
+            rng.restore(known, feed.devices, feed.generators)
+            return reader, is_same and not (self._has_left_out and self.hidden.has_drawn())
+
+    @property
+    def _has_left_out(self) -> bool:
+        """Whether batches were left out whose draws in this process no state accounts for."""
+        return self._source.within_pass is None and not self._source.with_workers
+
+    def _by_index(self) -> tuple[Reader, bool]:
+        """Load only the checked windows. The sampler is run, so it draws and counts as before."""
+        source, checks = self._source, self._checks
+        if not checks:
+            route = Route({0: max(self._saved["taken"] - 1, 0)})
+        elif source.with_workers:
+            checks = [check for check in checks if check.get("entries")]
+            route = _route_by_rounds(checks)
+        else:
+            ends = [0, *(check["to"] for check in checks)]
+            gaps = {end: each["from"] for end, each in zip(ends, checks, strict=False)}
+            route = Route(gaps, before_index=self._generator_restorer(checks))
+        reader = self._open(route)
+        is_same = all([reader.matches(check) for check in checks])  # noqa: C419
+        reader.read_to(self._saved["taken"])
+        return reader, is_same
+
+    def _generator_restorer(self, checks: list[Check]) -> Callable[[int], None]:
+        states = {check["from"]: check["rng"] for check in checks if "rng" in check}
+        devices, generators = self._feed.devices, self._feed.generators
+
+        def restore(position: int) -> None:
+            if position in states:
+                rng.restore(states.pop(position), devices, generators)
+
+        return restore
+
+    def _by_entry(self, start: int) -> tuple[Reader, bool]:
+        """Start the workers of a stream from their saved states."""
+        entry = cast(Entry, self.starts[start])
+        reader = self._open(Route({0: start}, jumps_between([(0, entry)])))
+        return reader, reader.matches(self._checks[-1])
+
+    def _by_state(self, first: Check) -> tuple[Reader, bool]:
+        """Load the state that the data had before a window, and read on from there."""
+        feed, is_indexed = self._feed, self._source.is_indexed
+        checks = [check for check in self._checks if check["from"] >= first["from"]]
+        # A dataset's state holds no position, so its loader's sampler must skip.
+        skips = is_indexed and self._source.within_pass is not self._source.inner
+        if skips:
+            route = Route({0: first["from"]}, before_index=self._generator_restorer(checks))
+            reader = self._open(route, first["loader"])
+            return reader, all([reader.matches(check) for check in checks])  # noqa: C419
+        reader = self._open(None, first["loader"], gaps={0: first["from"]})
+        rng.restore_generators(first["rng"], feed.generators)
+        # Unless this window drew from the global generators, leave them as the pass began: a
+        # stream may first draw its order again.
+        drew = bool(rng.differing(first["rng_after"], first["rng"]) - feed.generators.keys())
+        if drew:
+            rng.restore(first["rng"], feed.devices)
+        is_same = reader.matches(first)
+        moved = rng.differing(rng.capture(feed.devices, feed.generators), first["rng_after"])
+        is_same &= not (moved if drew else moved & feed.generators.keys())
+        if is_same and "seek" not in self._saved and self._may_load_last_state():
+            return self._open(None, self._saved["loader"]), True
+        for check in checks[1:]:
+            is_same &= feed.matches_with_generators(reader, check)
+        return reader, is_same
+
+    def _may_load_last_state(self) -> bool:
+        """After the last batch, a position may have wrapped around. A DataLoader's has not."""
+        feed = self._feed
+        return self._saved["taken"] != length(feed.data) or isinstance(feed.given, DataLoader)
+
+    def _open(
+        self,
+        route: Route | None,
+        state: StateDict | None = None,
+        gaps: dict[int, int] | None = None,
+    ) -> Reader:
+        feed, source, passes = self._feed, self._source, self._saved["passes"]
+        if route is not None and source.persistent:
+            source.persistent[0]._iterator = None
+            if self._pass["warm"]:
+                # Workers keep the seed, and the copy of the dataset, of the pass that started them.
+                feed.set_epoch(self._epoch - len(passes) + 1)
+                rng.restore(passes[0]["rng"], feed.devices, feed.generators)
+                start_workers(source, route)
+        feed.set_epoch(self._epoch)
+        if state is not None and source.within_pass is not None:
+            source.within_pass.load_state_dict(deepcopy(state))
+        return feed.reopen(self._pass, route, gaps)
+
+
+def _route_by_rounds(checks: list[Check]) -> Route:
+    """Read the whole round of each check, so that every batch goes to the worker that it went to."""
+    gaps, stops, turn = {}, [], 0
+    for check in checks:
+        entry: Entry = check["entries"][0]
+        workers, wanted = len(entry["counts"]), entry["counts"][0]
+        if wanted >= turn:
+            gaps[turn * workers] = wanted * workers
+            stops.append((turn, entry))
+            turn = wanted + 1
+    return Route(gaps, jumps_between(stops))

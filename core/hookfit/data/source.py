@@ -1,0 +1,117 @@
+"""What the training data is made of, and so which ways there are to come back to a position."""
+
+from copy import deepcopy
+from typing import cast
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from hookfit.tensors.insides import data_parts
+from hookfit.values.types import Batch, Batches, StateDict, Stateful, has_state
+
+
+class Source:
+    """Looks into the data once, as a run starts to use it.
+
+    Args:
+        given: The data before `transform_data`.
+        data: The data after it.
+
+    Attributes:
+        inner: The data inside the wrappers that have `seeks_through`.
+        loader: `inner`, if it is a DataLoader that yields in torch's own order.
+        is_indexed: Whether that loader has a map-style dataset.
+        has_custom_iter: Whether a part of the data has an `__iter__` that is not torch's.
+        with_workers: The loaders anywhere in the data that have workers.
+        persistent: Those of them whose workers last from one pass to the next.
+        between_passes: The object whose state carries over from one pass to the next, if any.
+        within_pass: The object whose state may hold the position within a pass, if any.
+    """
+
+    def __init__(self, given: Batches, data: Batches) -> None:
+        self._data = data
+        self.inner = inner = _unwrapped(data)[0]
+        is_plain = isinstance(inner, DataLoader) and _iterates_as_torch(inner) and inner.in_order
+        self.loader = cast(DataLoader[Batch], inner) if is_plain else None
+        self.is_indexed = bool(self.loader is not None and not _is_stream(self.loader))
+        self.has_custom_iter = not all(map(_iterates_as_torch, data_parts(given)))
+        loaders = [part for part in data_parts(data, given) if isinstance(part, DataLoader)]
+        self.with_workers = [loader for loader in loaders if loader.num_workers]
+        self.persistent = [loader for loader in self.with_workers if loader.persistent_workers]
+
+        self.between_passes = next((part for part in (data, given) if has_state(part)), None)
+        self.within_pass = inner if has_state(inner) else None
+        if (loader := next((each for each in loaders if has_state(each)), None)) is not None:
+            # A StatefulDataLoader draws random numbers when it loads a state, so ask its dataset.
+            loader = cast(DataLoader[Batch], loader)  # type: ignore[assignment]
+            self.between_passes = loader.dataset if has_state(loader.dataset) else None
+            # On a stream without state, torchdata skips ahead and then counts those batches twice.
+            if self.between_passes is None and _is_stream(loader):
+                self.within_pass = None
+        elif self.between_passes is None and self.loader is not None and not self.with_workers:
+            dataset = self.loader.dataset
+            if has_state(dataset):
+                self.between_passes = self.within_pass = cast(Stateful, _Storable(dataset))
+        if self.with_workers:  # No state in this process includes the generators of workers.
+            self.within_pass = None
+
+    @property
+    def is_wrapped(self) -> bool:
+        """If so, starting a pass may exchange values with the other processes."""
+        return self.inner is not self._data
+
+    @property
+    def stride(self) -> int | None:
+        """How many batches of `inner` go into one batch. None if the wrappers allow no seek."""
+        inner, stride = _unwrapped(self._data)
+        return stride if inner is self.inner else None
+
+    def state_between_passes(self) -> StateDict | None:
+        return None if self.between_passes is None else deepcopy(self.between_passes.state_dict())
+
+
+def _unwrapped(data: Batches) -> tuple[Batches, int]:
+    stride = 1
+    while hasattr(type(data), "seeks_through") and (found := data.seeks_through()):  # type: ignore[attr-defined]
+        data, stride = found[0], stride * found[1]
+    return data, stride
+
+
+def _iterates_as_torch(part: object) -> bool:
+    origin = getattr(getattr(type(part), "__iter__", None), "__module__", "torch.")
+    return origin.startswith(("torch.", "torchdata."))
+
+
+def _is_stream(loader: DataLoader[Batch]) -> bool:
+    return isinstance(loader.dataset, IterableDataset)
+
+
+class _Storable:
+    """A dataset whose `state_dict` gives None where `storable_state` does."""
+
+    def __init__(self, dataset: Stateful) -> None:
+        self._dataset, self.load_state_dict = dataset, dataset.load_state_dict
+
+    def state_dict(self) -> StateDict | None:
+        return storable_state(self._dataset)
+
+
+def storable_state(dataset: object) -> StateDict | None:
+    """A dataset's state, if it has one that a checkpoint can hold.
+
+    A DataLoader never asks for it, so a dataset that fails here must still train and be replayed.
+    """
+    try:
+        state = dataset.state_dict() if has_state(dataset) else None
+    except Exception:
+        return None
+    return state if _is_plain(state) else None
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, dict):
+        return type(value).__module__ in ("builtins", "collections") and _is_plain([*value.items()])
+    if type(value) in (list, tuple, set):
+        return all(map(_is_plain, cast(list[object], value)))
+    if hasattr(value, "dtype"):  # A tensor, or a NumPy array or scalar.
+        return not getattr(value.dtype, "hasobject", False)
+    return type(value) in (type(None), bool, int, float, str, bytes)
