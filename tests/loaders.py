@@ -1,5 +1,6 @@
 """Training data of every kind that a run must resume in. Each pass has 6 batches of 4."""
 
+import multiprocessing
 import random
 
 import numpy
@@ -142,6 +143,55 @@ class Noisy:
 class WithEpoch(Counting):
     def set_epoch(self, epoch):
         self.passes = epoch
+
+
+class Long:
+    """Many samples, augmented from every kind of generator. It counts loads in all processes."""
+
+    def __init__(self, samples):
+        self.samples, self.own = samples, numpy.random.default_rng(0)
+        self.loads = multiprocessing.Value("q", 0)
+
+    def __len__(self):
+        return self.samples
+
+    def count(self):
+        with self.loads.get_lock():
+            self.loads.value += 1
+
+    def __getitem__(self, index):
+        self.count()
+        return X[index % 24] + index / self.samples + noise() + self.own.random(), Y[index % 24]
+
+
+class LongStream(IterableDataset):
+    """A stream with a position. Its workers get shares of unequal length."""
+
+    def __init__(self, samples, augments=True, first=0):
+        self.source, self.augments, self.first = Long(samples), augments, first
+        self.loads, self.position, self.start = self.source.loads, 0, 0
+
+    def __iter__(self):
+        worker = get_worker_info()
+        indices = range(self.first, len(self.source))
+        if worker:
+            cut = len(indices) * 2 // 5
+            indices = indices[cut:] if worker.id else indices[:cut]
+        self.position, self.start = self.start, 0
+        for index in indices[self.position :]:
+            self.position += 1
+            if self.augments:
+                yield self.source[index]
+            else:
+                self.source.count()
+                yield X[index % 24] + index / 100, Y[index % 24]
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, saved):
+        self.start = saved["position"]
 
 
 def stateful(dataset, **options):

@@ -29,6 +29,7 @@ from hookfit.values.errors import (
 )
 from hookfit.values.output import Output
 from hookfit.values.record import Record
+from hookfit.values.restore import Restore
 from hookfit.values.snapshot import Snapshot
 from hookfit.values.state import State
 from hookfit.values.types import Batch, Compute, Data, PluginLike
@@ -50,6 +51,7 @@ __all__ = [
     "PluginError",
     "PluginLike",
     "Record",
+    "Restore",
     "ResumeError",
     "ResumeWarning",
     "SkipEpoch",

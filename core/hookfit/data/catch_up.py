@@ -1,9 +1,11 @@
 """Bringing the data to a saved position: by a seek if that proves right, and else by a replay."""
 
-from typing import TYPE_CHECKING, TypeVar
-
-from hookfit.data.batching import is_one_shot
+from hookfit.data.agreement import Agreement
+from hookfit.data.batching import is_one_shot, iterate
 from hookfit.data.checks import Check
+from hookfit.data.countdown import Countdown
+from hookfit.data.feed import Feed
+from hookfit.data.hidden import HiddenState
 from hookfit.data.reader import Reader
 from hookfit.data.replay import Replay
 from hookfit.data.seek import Seek
@@ -13,11 +15,6 @@ from hookfit.tensors.fingerprint import fingerprint, same_batch
 from hookfit.values.errors import warn_inexact
 from hookfit.values.types import StateDict
 from hookfit.values.world import World
-
-if TYPE_CHECKING:
-    from hookfit.data.feed import Feed
-
-T = TypeVar("T")
 
 
 class CatchUp:
@@ -30,7 +27,7 @@ class CatchUp:
 
     def __init__(
         self,
-        feed: "Feed",
+        feed: Feed,
         saved: StateDict,
         *,
         epoch: int,
@@ -40,11 +37,11 @@ class CatchUp:
         may_replay: bool,
     ) -> None:
         self._feed, self._saved, self._epoch, self._in_epoch = feed, saved, epoch, in_epoch
-        self._world, self._may_replay = world, may_replay
-        # A plugin that divides the data puts a new object in its place, in every process.
-        self._is_shared = all(world.gather(feed.data is not feed.given))
+        self._may_replay, self._progress, self._speaks = may_replay, progress, world.rank == 0
         self._checks: list[Check] = saved["checks"] or []
-        self._replay = Replay(feed, saved, epoch, progress, self._anywhere, world.rank == 0)
+        self._agreement = Agreement(world, is_transformed=feed.data is not feed.given)
+        self._anywhere = self._agreement.anywhere
+        self._replay = Replay(feed, saved, epoch, self._agreement)
 
     def run(self, same_object: bool) -> Reader | None:
         """The pass at the saved position, or None if that position belongs to other data.
@@ -57,7 +54,7 @@ class CatchUp:
             warn_inexact("a loader with in_order=False hands out batches as they happen to come.")
             self._checks = []
         if self._in_epoch and same_object and is_one_shot(feed.data):
-            return Reader(iter(feed.data))
+            return Reader(iterate(feed.data))
         if not self._in_epoch:
             needless = same_object and not source.persistent
             if needless or is_one_shot(feed.given) or saved["checks"] is None:
@@ -89,11 +86,11 @@ class CatchUp:
         """Also return the number of a batch that differs."""
         replay = self._replay
         if not self._in_epoch and not self._anywhere(self._may_carry_state()):
-            differs = replay.first_window(self._checks)
+            differs = replay.first_window(self._checks, self._countdown(1))
         elif reader := self._seek():
             return reader, None
-        elif self._may_replay or self._is_quick():
-            differs = replay.run(self._checks)
+        elif self._may_replay or not self._anywhere(not self._replay_is_quick()):
+            differs = replay.run(self._checks, self._countdown(replay.batches))
         else:
             return self._start_again(), None
         return replay.reader, differs
@@ -107,39 +104,44 @@ class CatchUp:
         keeps_state = bool(source.persistent) or source.between_passes is not None
         return unproven or source.has_custom_iter or keeps_state
 
+    def _countdown(self, total: int) -> Countdown:
+        return Countdown(self._progress, total, self._speaks)
+
     def _seek(self) -> Reader | None:
-        seek = Seek(self._feed, self._saved, self._epoch)
-        for start in self._agreed(set(seek.starts)):
-            reader, is_same = seek.run(start)
+        seek = Seek(self._feed, self._saved, self._epoch, self._countdown(self._saved["taken"]))
+        for start in self._starts_to_try(seek):
+            hidden = HiddenState(self._feed.given)
+            try:
+                reader, is_same = seek.run(start, hidden)
+            except Exception:
+                # The saved state may be that of other data. A replay raises any other error again.
+                self._replay.forget_states()
+                reader, is_same = None, False
             if not self._anywhere(not is_same):
                 return reader
-            if not self._may_replay:
+            if not (self._may_replay or self._anywhere(reader is None)):
                 warn_inexact(
                     "the data did not come back to the same batches from its saved state, and "
                     "replay=False declined to load the earlier ones again."
                 )
                 return reader
             del reader  # End its workers.
-            seek.hidden.put_back()
+            hidden.put_back()
         return None
 
-    def _agreed(self, starts: set[int]) -> list[int]:
-        """Where to try to start: the latest place, and then the start of the pass."""
-        stride = (self._saved.get("seek") or {}).get("stride") or 1
-        offers: list[set[int]] = self._gather(starts)
-        if stride > 1:  # The processes read one stream, and must do so from the same place.
-            starts = set.intersection(*offers)
-        elif not all(offers):
-            return []
+    def _starts_to_try(self, seek: Seek) -> list[int]:
+        """The latest start, and then that of the pass. All processes get equally many."""
+        starts = {each for each in seek.starts if self._may_replay or not seek.loads_all(each)}
+        offers = self._agreement.gather(starts)
+        if seek.stride > 1:  # The processes read one stream, and must do so from the same place.
+            starts = starts.intersection(*offers)
         tries = sorted({max(starts), *(starts & {0})}, reverse=True) if starts else []
-        return tries[: min(self._gather(len(tries)))]
+        return tries[: min(self._agreement.gather(len(tries)))]
 
-    def _is_quick(self) -> bool:
+    def _replay_is_quick(self) -> bool:
         """Whether a replay loads nothing, or no more than the first window."""
         first = self._checks[0]["to"] if self._checks else 0
-        is_list = isinstance(self._feed.given, (list, tuple))
-        is_early = sum(each["taken"] for each in self._saved["passes"]) <= first
-        return not self._anywhere(not (is_list or is_early))
+        return isinstance(self._feed.given, (list, tuple)) or self._replay.batches <= first
 
     def _start_again(self) -> Reader:
         effect = "This epoch's data starts again" if self._in_epoch else "It starts afresh"
@@ -150,10 +152,3 @@ class CatchUp:
             return Reader()
         self._feed.set_epoch(self._epoch)
         return self._feed.reopen(self._saved["passes"][-1])
-
-    def _gather(self, value: T) -> list[T]:
-        """The value of each process whose passes must start together with this one's."""
-        return self._world.gather(value) if self._is_shared else [value]
-
-    def _anywhere(self, condition: bool) -> bool:
-        return any(self._gather(condition))

@@ -24,7 +24,7 @@ _WIDEST_GAP = 32  # The most windows between two notes of the data's own state.
 
 
 class Checks:
-    """Checks the first window of a pass, the latest of windows 2, 5, 14, 41 and so on, and the last.
+    """Checks a pass's first window, the latest of windows 2, 5, 14, 41 and so on, and the last.
 
     If the data has a state of its own, it also notes that state every few windows.
 
@@ -84,7 +84,7 @@ class Checks:
             self._with_state = [*self._with_state[-1:], check]
         if is_due and taken and not self._draws:
             self._draws = rng.moved_since(check["rng"], self._devices, own)
-        # A shuffle buffer that is read again wrongly may still yield one right batch. Check several.
+        # A shuffle buffer that is replayed wrongly may still yield one right batch. Check several.
         several = self._draws and source.has_custom_iter
         if is_due or self._edited or several:
             check["marks"] = Fingerprint(window[-1])
@@ -130,14 +130,13 @@ def _entries(mailbox: Mailbox, source: Source, end: int, stride: int) -> list[En
         return [mailbox.entry(counts) for counts in islice(mailbox.entries(end), 1)]
     # Leave a whole round to be read: a worker whose stream has ended may start it again when it
     # loads its state, and that shows only as a shift of the later batches.
-    before = islice(mailbox.entries((end - 1) * stride + 1), 1, None)
+    earlier = islice(mailbox.entries((end - 1) * stride + 1), 1, None)
+    usable = (counts for counts in earlier if any(counts) and sum(counts) % stride == 0)
     # Processes that share a stream need the same entry, and one may be a batch behind: keep two.
-    usable = islice(
-        (each for each in before if any(each) and sum(each) % stride == 0), 1 + (stride > 1)
-    )
-    entries = [each for each in map(mailbox.entry, usable) if _has_dataset_states(each)]
+    found = map(mailbox.entry, islice(usable, 1 if stride == 1 else 2))
+    entries = [each for each in found if _has_dataset_states(each)]
     if source.persistent:  # From the start of this pass, there is no need to repeat earlier ones.
-        entries.append(mailbox.entry([0] * source.persistent[0].num_workers))
+        entries.append(mailbox.entry([0] * source.workers))
     return entries
 
 

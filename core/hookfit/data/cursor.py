@@ -16,6 +16,7 @@ class Cursor:
 
     Args:
         feed: The data that was given to `init`, if any.
+        may_replay: Whether a resume may load earlier batches again, if the data cannot seek.
 
     Attributes:
         default: The feed that was given to `init`.
@@ -24,13 +25,15 @@ class Cursor:
         first_length: What `batches_per_epoch` was before the first epoch.
         position: How many of those batches have been trained on.
         cut_short: Whether a hook has raised `SkipEpoch` in this epoch.
+        to_skip: How many of the next batches to pass over without training on them.
+        was_dropped: Whether some resume of this run has left out the place in the data.
     """
 
-    def __init__(self, feed: Feed | None, world: World) -> None:
+    def __init__(self, feed: Feed | None, world: World, *, may_replay: bool = True) -> None:
         self.default, self._world = feed, world
         self.position, self.cut_short = 0, False
         self._to_reach: StateDict | None = None  # A loaded position that the data is not yet at.
-        self._may_replay = True
+        self._may_replay, self.to_skip, self.was_dropped = may_replay, 0, False
         self.use(feed)
 
     def use(self, feed: Feed | None) -> None:
@@ -85,6 +88,8 @@ class Cursor:
         """This process's next `count` batches or fewer, and the latest ones that it has had."""
         feed = self.feed
         assert feed is not None
+        while self.to_skip and any(self._world.gather(bool(feed.take(1)))):
+            self.position, self.to_skip = self.position + 1, self.to_skip - 1
         return feed.take(count), feed.latest
 
     def undo_failed_take(self) -> bool:
@@ -111,6 +116,8 @@ class Cursor:
     def load(self, saved: Snapshot) -> None:
         """Take over a saved position. The data is not read until `catch_up`."""
         self.position, self.cut_short = saved["progress"]["position"], saved["progress"]["cut"]
+        self.to_skip = saved["progress"]["to_skip"]
+        self.was_dropped = saved["progress"]["data_was_dropped"]
         lengths = saved["setup"]["batches_per_epoch"], saved["progress"]["batches_per_epoch"]
         if self.batches_per_epoch in lengths and None not in lengths:  # The data is the same.
             self.first_length, self.batches_per_epoch = lengths

@@ -107,12 +107,11 @@ class Feed:
 
     def state_dict(self) -> StateDict:
         source = self.source
-        workers = 0 if source.loader is None else source.loader.num_workers
         return {
             "taken": self.taken,
             "passes": self._passes(),
             "checks": self._checks.saved(self.data, self.taken, self.latest),
-            "seek": {"stride": source.stride, "workers": workers},
+            "seek": {"stride": source.stride, "workers": source.workers},
             # A fetch that failed has moved the data's generators. A resume brings them here.
             "generators": {} if self._failed else rng.capture(self.devices, self.generators),
             "keeper": source.state_between_passes() if self._starts else None,

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
 
+from hookfit.data.batching import iterate
 from hookfit.data.checks import Check
 from hookfit.data.source import Source
 from hookfit.data.workers import Jumps, Mailbox, replaced, reporting
@@ -44,7 +45,7 @@ def open_pass(
             if loader.persistent_workers:
                 stack.callback(_give_sampler, loader, sampler)
                 _give_sampler(loader, skipping)
-        return iter(data), mailbox
+        return iterate(data), mailbox
 
 
 def start_workers(source: Source, route: Route) -> None:

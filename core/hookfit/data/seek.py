@@ -5,20 +5,19 @@ A seek reads a few batches for which checks were saved. If any differs, it is un
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from torch.utils.data import DataLoader
 
 from hookfit.data.batching import length
 from hookfit.data.checks import Check
+from hookfit.data.countdown import Countdown
+from hookfit.data.feed import Feed
 from hookfit.data.hidden import HiddenState
 from hookfit.data.reader import Reader, Route, start_workers
 from hookfit.data.workers import Entry, jumps_between
 from hookfit.tensors import rng
-from hookfit.values.types import StateDict
-
-if TYPE_CHECKING:
-    from hookfit.data.feed import Feed
+from hookfit.values.types import StateDict, has_state
 
 
 class Seek:
@@ -27,12 +26,15 @@ class Seek:
     Attributes:
         starts: The positions, counted in batches, from which the data's own state lets it read.
             A map-style dataset can start anywhere, and has just 0.
+        stride: How many batches of the innermost data went into each batch of this process.
     """
 
-    def __init__(self, feed: "Feed", saved: StateDict, epoch: int) -> None:
+    def __init__(self, feed: Feed, saved: StateDict, epoch: int, countdown: Countdown) -> None:
         self._feed, self._source, self._saved, self._epoch = feed, feed.source, saved, epoch
         self._checks: list[Check] = saved["checks"] or []
         self._pass: StateDict = saved["passes"][-1]
+        self._countdown = countdown
+        self.stride: int = saved.get("seek", {}).get("stride") or 1
         self.starts: dict[int, Check | Entry | None] = self._find_starts()
 
     def _find_starts(self) -> dict[int, Check | Entry | None]:
@@ -41,46 +43,48 @@ class Seek:
         if source.within_pass is not None:
             by_state = {check["from"]: check for check in checks if "loader" in check}
         if seek is None:  # Release 0.1.0 saved only the states of loaders, for use inside a pass.
-            return by_state if self._saved.get("loader") and not source.is_wrapped else {}
-        workers = 0 if source.loader is None else source.loader.num_workers
+            return by_state if self._saved.get("loader") and has_state(self._feed.data) else {}
+        workers = source.workers
         if self._saved["checks"] is None:  # The data is divided anew, so nothing can be compared.
-            return {0: None} if source.is_indexed else {}
+            return {0: None} if source.is_indexed and source.stride == 1 else {}
         if not checks or checks[-1]["to"] != self._saved["taken"] or not seek["stride"]:
             return {}
         if source.within_pass is not None or source.loader is None or workers != seek["workers"]:
             return by_state
         entries = checks[-1].get("entries", [])
         if source.is_indexed:
-            return {0: None} if entries or not workers else {}
-        return {sum(entry["counts"]) // seek["stride"]: entry for entry in entries}
+            return {0: None} if self.stride == 1 and (entries or not workers) else {}
+        return {sum(entry["counts"]) // self.stride: entry for entry in entries}
 
-    def run(self, start: int) -> tuple[Reader, bool]:
+    def loads_all(self, start: int) -> bool:
+        """Whether this start leaves nothing of the pass out. It still leaves out earlier passes."""
+        return start == 0 and not self._source.is_indexed
+
+    def run(self, start: int, hidden: HiddenState) -> tuple[Reader, bool]:
         """Read from one of `starts` to the position. Also return whether all was as saved."""
-        feed = self._feed
-        self.hidden = HiddenState(feed.given)
+        feed, source, origin = self._feed, self._source, self.starts[start]
         known = rng.capture(feed.devices, feed.generators)
-        if self._source.within_pass is not None and self.starts[start] is not None:
-            reader, is_same = self._by_state(self.starts[start])  # type: ignore[arg-type]
+        if origin is None:
+            reader, is_same = self._by_index()
+        elif source.with_workers:
+            reader, is_same = self._by_entry(start, cast(Entry, origin))
         else:
-            reader, is_same = self._by_index() if self._source.is_indexed else self._by_entry(start)
+            reader, is_same = self._by_state(cast(Check, origin))
         if self._pass["exhausted"]:
             is_same &= reader.ends_at(self._saved["taken"])
-        # A generator that no snapshot holds is behind by the batches that were left out, even if
-        # it changed none of those that were compared.
-        with rng.forked(feed.devices, feed.generators):
-            rng.restore(known, feed.devices, feed.generators)
-            return reader, is_same and not (self._has_left_out and self.hidden.has_drawn())
-
-    @property
-    def _has_left_out(self) -> bool:
-        """Whether batches were left out whose draws in this process no state accounts for."""
-        return self._source.within_pass is None and not self._source.with_workers
+        if is_same and origin is None and self._checks and not source.with_workers:
+            # A generator that no snapshot holds is behind by the batches that were left out, even
+            # if it changed none of those that were compared. Rewind the others, to tell them apart.
+            with rng.forked(feed.devices, feed.generators):
+                rng.restore(known, feed.devices, feed.generators)
+                is_same = not hidden.has_drawn()
+        return reader, is_same
 
     def _by_index(self) -> tuple[Reader, bool]:
         """Load only the checked windows. The sampler is run, so it draws and counts as before."""
         source, checks = self._source, self._checks
         if not checks:
-            route = Route({0: max(self._saved["taken"] - 1, 0)})
+            route = _route_without_checks(max(self._saved["taken"] - 1, 0), source.workers)
         elif source.with_workers:
             checks = [check for check in checks if check.get("entries")]
             route = _route_by_rounds(checks)
@@ -89,7 +93,7 @@ class Seek:
             gaps = {end: each["from"] for end, each in zip(ends, checks, strict=False)}
             route = Route(gaps, before_index=self._generator_restorer(checks))
         reader = self._open(route)
-        is_same = all([reader.matches(check) for check in checks])  # noqa: C419
+        is_same = _all_match(reader, checks)
         reader.read_to(self._saved["taken"])
         return reader, is_same
 
@@ -103,11 +107,13 @@ class Seek:
 
         return restore
 
-    def _by_entry(self, start: int) -> tuple[Reader, bool]:
+    def _by_entry(self, start: int, entry: Entry) -> tuple[Reader, bool]:
         """Start the workers of a stream from their saved states."""
-        entry = cast(Entry, self.starts[start])
         reader = self._open(Route({0: start}, jumps_between([(0, entry)])))
-        return reader, reader.matches(self._checks[-1])
+        if start:
+            return reader, _all_match(reader, [c for c in self._checks if c["to"] > start])
+        with self._countdown.following(reader, self._epoch, self._saved["taken"]):
+            return reader, _all_match(reader, self._checks)
 
     def _by_state(self, first: Check) -> tuple[Reader, bool]:
         """Load the state that the data had before a window, and read on from there."""
@@ -118,7 +124,7 @@ class Seek:
         if skips:
             route = Route({0: first["from"]}, before_index=self._generator_restorer(checks))
             reader = self._open(route, first["loader"])
-            return reader, all([reader.matches(check) for check in checks])  # noqa: C419
+            return reader, _all_match(reader, checks)
         reader = self._open(None, first["loader"], gaps={0: first["from"]})
         rng.restore_generators(first["rng"], feed.generators)
         # Unless this window drew from the global generators, leave them as the pass began: a
@@ -160,8 +166,20 @@ class Seek:
         return feed.reopen(self._pass, route, gaps)
 
 
+def _all_match(reader: Reader, checks: list[Check]) -> bool:
+    """Read through every check, even after one that differs."""
+    return sum(map(reader.matches, checks)) == len(checks)
+
+
+def _route_without_checks(position: int, workers: int) -> Route:
+    if not workers:
+        return Route({0: position})
+    entry: Entry = {"counts": [position // workers] * workers, "reports": [None] * workers}
+    return _route_by_rounds([{"entries": [entry]}])
+
+
 def _route_by_rounds(checks: list[Check]) -> Route:
-    """Read the whole round of each check, so that every batch goes to the worker that it went to."""
+    """Read the whole round of each check, so that each batch goes to the same worker again."""
     gaps, stops, turn = {}, [], 0
     for check in checks:
         entry: Entry = check["entries"][0]

@@ -20,6 +20,7 @@ class Source:
         inner: The data inside the wrappers that have `seeks_through`.
         loader: `inner`, if it is a DataLoader that yields in torch's own order.
         is_indexed: Whether that loader has a map-style dataset.
+        workers: How many workers that loader has.
         has_custom_iter: Whether a part of the data has an `__iter__` that is not torch's.
         with_workers: The loaders anywhere in the data that have workers.
         persistent: Those of them whose workers last from one pass to the next.
@@ -33,16 +34,19 @@ class Source:
         is_plain = isinstance(inner, DataLoader) and _iterates_as_torch(inner) and inner.in_order
         self.loader = cast(DataLoader[Batch], inner) if is_plain else None
         self.is_indexed = bool(self.loader is not None and not _is_stream(self.loader))
+        self.workers = 0 if self.loader is None else self.loader.num_workers
         self.has_custom_iter = not all(map(_iterates_as_torch, data_parts(given)))
         loaders = [part for part in data_parts(data, given) if isinstance(part, DataLoader)]
-        self.with_workers = [loader for loader in loaders if loader.num_workers]
+        # A plugin may have put a copy in the place of the given loader, whose workers then idle.
+        used = loaders if self.loader is None else data_parts(self.loader)
+        self.with_workers = [x for x in used if isinstance(x, DataLoader) and x.num_workers]
         self.persistent = [loader for loader in self.with_workers if loader.persistent_workers]
 
         self.between_passes = next((part for part in (data, given) if has_state(part)), None)
         self.within_pass = inner if has_state(inner) else None
-        if (loader := next((each for each in loaders if has_state(each)), None)) is not None:
+        if torchdata := [each for each in loaders if has_state(each)]:
             # A StatefulDataLoader draws random numbers when it loads a state, so ask its dataset.
-            loader = cast(DataLoader[Batch], loader)  # type: ignore[assignment]
+            loader = cast(DataLoader[Batch], torchdata[0])
             self.between_passes = loader.dataset if has_state(loader.dataset) else None
             # On a stream without state, torchdata skips ahead and then counts those batches twice.
             if self.between_passes is None and _is_stream(loader):
@@ -53,11 +57,6 @@ class Source:
                 self.between_passes = self.within_pass = cast(Stateful, _Storable(dataset))
         if self.with_workers:  # No state in this process includes the generators of workers.
             self.within_pass = None
-
-    @property
-    def is_wrapped(self) -> bool:
-        """If so, starting a pass may exchange values with the other processes."""
-        return self.inner is not self._data
 
     @property
     def stride(self) -> int | None:

@@ -59,6 +59,7 @@ def fit(model: M, data: Data, **options: "Unpack[Options]") -> State[M]:
         check_finite: Whether to raise before an update whose loss is NaN or infinite. With
             "gradients", the same goes for its gradients.
         resume: A State or a snapshot to continue from.
+        restore: A `Restore`, to take only a part of the snapshot that `resume` or a plugin gives.
         val_every_epochs: Validate after every so many epochs, and after the run's last.
         val_batches: Validate on only so many batches of each set, counted over all processes.
         val_metrics: Like `metrics`, but computed only in validation.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal, TypedDict, TypeVar
 
 from hookfit.values.errors import did_you_mean
+from hookfit.values.restore import Restore
 from hookfit.values.state import State
 from hookfit.values.types import (
     Data,
@@ -42,6 +43,7 @@ class Options(TypedDict, total=False):
     progress: bool
     check_finite: bool | Literal["gradients"]
     resume: State | Mapping[str, Tree] | None
+    restore: Restore | None
     val_every_epochs: int
     val_batches: int | None
     val_metrics: MetricsLike | None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hookfit.data.cursor import Cursor
+from hookfit.values.restore import Restore
 from hookfit.values.state import State
 
 
@@ -20,6 +21,7 @@ class Plan:
     log_every_steps: int | None
     check_finite: bool
     check_gradients: bool
+    restore: Restore
 
     @cached_property
     def is_open_ended(self) -> bool:

@@ -103,7 +103,7 @@ def load(run: Run, state: State, saved: Snapshot) -> State:
         history=tuple(map(Record, saved["history"])),
         resumed=True,
     )
-    if run.cursor.batches_per_epoch == run.cursor.first_length:
+    if run.cursor.batches_per_epoch == run.cursor.first_length and not run.cursor.was_dropped:
         return state
     return run.life.advance(state, **run.plan.totals_from(state, run.cursor))
 
@@ -201,7 +201,7 @@ def _warn_of_overruled_settings(state: State, then: SavedSetup, now: SavedSetup)
     if overruled:
         warnings.warn(
             f"The optimizer takes its settings from the snapshot: {'; '.join(overruled[:4])}. "
-            "To change them, set them in an on_fit_start hook.",
+            "To use the new ones, pass restore=Restore(without=['optimizer_settings']).",
             ResumeWarning,
             stacklevel=2,
         )

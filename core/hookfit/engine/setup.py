@@ -20,6 +20,7 @@ from hookfit.engine.audit import Audit
 from hookfit.engine.loop import ask_to_stop, boundary
 from hookfit.engine.options import Options, changed_options
 from hookfit.engine.plan import Plan
+from hookfit.engine.restore import apply_choice
 from hookfit.engine.resume import (
     find_snapshot,
     load,
@@ -40,6 +41,7 @@ from hookfit.tensors.traces import Traces
 from hookfit.values.arguments import check_flag, check_number
 from hookfit.values.errors import PluginError, ResumeWarning, UsageError
 from hookfit.values.record import Record
+from hookfit.values.restore import Restore
 from hookfit.values.snapshot import Snapshot
 from hookfit.values.state import State
 from hookfit.values.types import Batches, Data, NamedSets, OptimizerLike, has_state
@@ -106,7 +108,7 @@ def _build_run(
         updater=Updater(state.optimizers, hooked="run_optimizer" in dispatch.implemented),
         val=transform_sets(session, replace(state, split="val"), val),
         val_given=tuple(val.values()),
-        cursor=Cursor(feed, state.world),
+        cursor=Cursor(feed, state.world, may_replay=plan.restore.replay),
         batcher=batcher,
         switches=Switches(),
         attributes=Attributes(watched, per_epoch),
@@ -141,6 +143,12 @@ def new_feed(
 
 def _make_plan(options: Options) -> Plan:
     gradients = options["check_finite"] == "gradients"
+    restore = Restore() if options["restore"] is None else options["restore"]
+    if not isinstance(restore, Restore):
+        raise UsageError(
+            f"restore= got a {type(restore).__name__}. Pass a hookfit.Restore, such as "
+            "Restore(weights_only=True). The snapshot itself goes in resume=."
+        )
     return Plan(
         epochs=optional_count("epochs", options["epochs"], at_least=0),
         steps=optional_count("steps", options["steps"], at_least=0),
@@ -152,6 +160,7 @@ def _make_plan(options: Options) -> Plan:
         log_every_steps=optional_count("log_every_steps", options["log_every_steps"]),
         check_finite=gradients or check_flag("check_finite", options["check_finite"]),
         check_gradients=gradients,
+        restore=restore,
     )
 
 
@@ -226,7 +235,7 @@ def _start(run: Run, state: State, saved: Snapshot | None) -> State:
     run.call.on_fit_setup(state)
     with run.life.working():
         run.updater.start_training()  # Before loading, which overwrites the weights and the mode.
-        saved = saved or find_snapshot(run, state)
+        saved = apply_choice(run, state, saved or find_snapshot(run, state))
         if saved is None:
             run.meter.start_clock()
         else:

@@ -122,6 +122,8 @@ def _capture(run: Run, state: State) -> Snapshot:
             "position": run.cursor.position,
             "batches_per_epoch": run.cursor.batches_per_epoch,
             "cut": run.cursor.cut_short,
+            "to_skip": run.cursor.to_skip,
+            "data_was_dropped": run.cursor.was_dropped,
             "owes_validation": run.life.owes_validation,
             "stop_reason": state.stop_reason,
             "label_use": run.objective.labels.finding,
@@ -154,6 +156,7 @@ def describe_setup(run: Run, state: State) -> SavedSetup:
         "optimizers": [type(optimizer).__name__ for optimizer in state.optimizers],
         "hyperparameters": run.updater.first_hyperparameters,
         "reports_only": [name for name, each in plugins if getattr(each, "reports_only", False)],
+        "restore": run.plan.restore.choice,
     }
 
 

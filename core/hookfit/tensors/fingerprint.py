@@ -3,6 +3,7 @@
 import ctypes
 import weakref
 import zlib
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,50 +11,71 @@ from torch import Tensor
 from hookfit.tensors.trees import leaves
 from hookfit.values.types import Batch
 
+# For each part of a batch: its checksum, its count of in-place edits, and, if only every so many
+# of its values went into the checksum, how many.
 Marks = list[list[int]]
+
+_MOST_COPIED = 2**16  # How many values of a tensor on a device are kept, roughly.
+
+
+class _Part(NamedTuple):
+    content: int | Tensor  # A checksum, or values that are still on their device.
+    edits: int = 0
+    step: int = 1
+    source: "weakref.ref[Tensor] | None" = None
 
 
 class Fingerprint:
-    """A checksum of each tensor of a batch, with its count of in-place edits, and one of the rest.
+    """A checksum of each tensor of a batch, and one of all the rest.
 
-    Taking it does not make the host wait for a device. A tensor that is there is copied in the
-    background, and its checksum is computed only when `marks` is called.
+    Taking it does not make the host wait for a device. Of a tensor that is there, it keeps a copy
+    of some values, and their checksum is computed only when `marks` is called.
 
     Args:
-        depth: How far to follow the attributes of objects that are not containers.
+        like: Take the same values as went into these marks. An empty list stands for all values.
     """
 
-    def __init__(self, batch: Batch, depth: int = 2) -> None:
-        self._parts: list[tuple[int | _Copy, int]] = []
-        self._parts.append((self._add(batch, depth), 0))
+    def __init__(self, batch: Batch, like: Marks | None = None) -> None:
+        self._parts: list[_Part] = []
+        self._like = like
+        self._parts.append(_Part(self._add(batch, depth=2)))
 
     def _add(self, batch: Batch, depth: int) -> int:
-        """Note each tensor. Return the checksum of everything else."""
+        """Note each tensor, following attributes `depth` deep. Return a checksum of the rest."""
         rest = 0
         for leaf in leaves(batch):
             if isinstance(leaf, Tensor):
                 if _has_plain_memory(leaf):
-                    content = _checksum(leaf) if leaf.is_cpu else _Copy(leaf)
-                    self._parts.append((content, 0 if leaf.is_inference() else leaf._version))
+                    self._parts.append(self._part(leaf))
             elif isinstance(leaf, (str, bytes, int, float)):
                 rest = zlib.crc32(repr(leaf).encode(), rest)
             elif getattr(getattr(leaf, "dtype", None), "hasobject", False):  # An array of objects.
-                self._parts.append((self._add(leaf.tolist(), depth), 0))
+                self._parts.append(_Part(self._add(leaf.tolist(), depth)))
             elif hasattr(type(leaf), "tobytes"):
                 rest = zlib.crc32(leaf.tobytes(), rest)
             elif depth and not callable(leaf) and hasattr(leaf, "__dict__"):
                 self._add(vars(leaf), depth - 1)
         return rest
 
+    def _part(self, tensor: Tensor) -> _Part:
+        index, step = len(self._parts), 1
+        if self._like is None and not tensor.is_cpu:
+            step = tensor.numel() // _MOST_COPIED | 1  # Odd, so that it meets every column.
+        elif self._like and index < len(self._like) and len(self._like[index]) > 2:
+            step = self._like[index][2]
+        values = tensor.detach() if step == 1 else tensor.detach().flatten()[::step]
+        edits = 0 if tensor.is_inference() else tensor._version
+        if tensor.is_cpu:
+            return _Part(_checksum(values), edits, step)
+        return _Part(values.clone(), edits, step, weakref.ref(tensor))
+
     def marks(self) -> Marks:
-        """The fingerprint as plain numbers. This waits for any copies."""
-        for device in {each.device for each, _ in self._parts if isinstance(each, _Copy)}:
-            torch.accelerator.synchronize(device)
-        marks = [
-            [_checksum(each.on_host) if isinstance(each, _Copy) else each, edits]
-            for each, edits in self._parts
-        ]
-        self._parts = [(checksum, edits) for checksum, edits in marks]
+        """The fingerprint as plain numbers. The first call waits for the device."""
+        marks = []
+        for index, part in enumerate(self._parts):
+            checksum = _checksum(part.content) if isinstance(part.content, Tensor) else part.content
+            self._parts[index] = part._replace(content=checksum)
+            marks.append([checksum, part.edits, *([part.step] if part.step > 1 else [])])
         return marks
 
     def was_edited(self, batch: Batch) -> bool:
@@ -62,28 +84,20 @@ class Fingerprint:
         return len(now) != len(self._parts) or not all(map(_is_unchanged, self._parts, now))
 
 
-class _Copy:
-    """A tensor on its way from a device to the host."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.device, self.source = tensor.device, weakref.ref(tensor)
-        self.on_host = tensor.detach().contiguous().to("cpu", non_blocking=True)
-
-
-def _is_unchanged(then: tuple[int | _Copy, int], now: tuple[int | _Copy, int]) -> bool:
-    (old, old_edits), (new, new_edits) = then, now
-    if not isinstance(new, _Copy):
-        return old == new
-    return old_edits == new_edits and (not isinstance(old, _Copy) or old.source() is new.source())
+def _is_unchanged(then: _Part, now: _Part) -> bool:
+    if then.source is None or now.source is None:
+        return then.source is now.source and then.content == now.content
+    return then.edits == now.edits and then.source() is now.source()
 
 
 def _checksum(tensor: Tensor) -> int:
-    dense = tensor.detach().contiguous()
+    dense = tensor.cpu().contiguous()
     return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
 
 
 def fingerprint(batch: Batch) -> Marks:
-    return Fingerprint(batch).marks()
+    """The marks of all values, at once."""
+    return Fingerprint(batch, like=[]).marks()
 
 
 def _has_plain_memory(tensor: Tensor) -> bool:
@@ -94,8 +108,8 @@ def _has_plain_memory(tensor: Tensor) -> bool:
 
 def same_batch(batch: Batch, saved: Marks, forgive_edits: bool = False) -> bool:
     """Compare with a saved fingerprint. `forgive_edits` ignores tensors edited in place since."""
-    marks = fingerprint(batch)
+    marks = Fingerprint(batch, like=saved).marks()
     return len(marks) == len(saved) and all(
-        checksum == saved_checksum or (forgive_edits and edits != saved_edits)
-        for (checksum, edits), (saved_checksum, saved_edits) in zip(marks, saved, strict=True)
+        now[0] == then[0] or (forgive_edits and now[1] != then[1])
+        for now, then in zip(marks, saved, strict=True)
     )

@@ -22,6 +22,8 @@ class SavedProgress(TypedDict):
     position: int
     batches_per_epoch: int | None
     cut: bool
+    to_skip: int
+    data_was_dropped: bool
     owes_validation: bool
     stop_reason: str | None
     label_use: str | None
@@ -42,6 +44,7 @@ class SavedSetup(TypedDict):
     optimizers: list[str]
     hyperparameters: dict[str, float | tuple[float, ...]]
     reports_only: list[str]
+    restore: str | None  # The `Restore.choice` of the run that took the snapshot.
 
 
 class SavedMeans(TypedDict):
@@ -101,11 +104,14 @@ def migrate(tree: Mapping[str, Tree]) -> Snapshot:
         if {"progress", "setup", "processes"} <= saved.keys():
             saved["progress"] = {
                 "batches_per_epoch": saved["setup"]["batches_per_epoch"],
+                "to_skip": 0,
+                "data_was_dropped": False,
                 "owes_validation": False,
                 "stop_reason": None,
                 "label_use": None,
                 **saved["progress"],
             }
+            saved["setup"] = {"restore": None, **saved["setup"]}
             attributes: SavedAttributes = {"values": {}, "devices": [], "lost": []}
             added: StateDict = {
                 "generators": {},

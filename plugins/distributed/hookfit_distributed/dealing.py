@@ -45,6 +45,17 @@ class Dealt:
         self._source_generators = find_generators(source, skip=[dataset])
         inner = source.sampler if type(source) is torch_data.BatchSampler else source
         self._draws_later = type(inner) not in _DRAW_AT_THE_START
+        self._stride = world.size  # How many items of the source go by for each that is yielded.
+        self._shared: tuple[dict[str, Any], int] | None = None  # With its checksum at the start.
+
+    def seeks_through(self) -> tuple[Iterable[Any], int] | None:
+        """Tells the engine that a resume may seek in the source.
+
+        It may not once the source has drawn from the random numbers that all processes share for
+        it, since no snapshot holds those.
+        """
+        has_drawn = self._shared is not None and checksum(self._shared[0]) != self._shared[1]
+        return None if has_drawn else (self.sampler, self._stride)
 
     def __iter__(self) -> Iterator[Any]:
         # Not a generator: a DataLoader draws its workers' seed between iter() and next().
@@ -56,10 +67,12 @@ class Dealt:
             items = self._check.watch(items)
         group, shared = self._as_rank_zero(lambda: list(islice(items, size)))
         if self._check.is_divided(group):
+            self._stride = 1
             yield from group
             yield from items
             return
         generators, at_start = randomness.global_generators(), checksum(shared)
+        self._shared = None
         while len(group) == size:
             yield group[rank]
             if self._draws_later:
@@ -68,6 +81,7 @@ class Dealt:
                 try:
                     group = list(islice(items, size))
                     shared = randomness.read(generators)
+                    self._shared = shared, at_start
                 finally:
                     randomness.write(generators, own)
                 if len(group) < size and rank == 0 and checksum(own) == at_start:

@@ -38,7 +38,10 @@ class StreamCheck:
 
     def is_divided(self, first_batches: list[Any]) -> bool:
         """Every process must call this at the start of each epoch. The first epoch decides."""
-        different = len(set(self._world.gather((len(first_batches), checksum(first_batches))))) > 1
+        found = set(self._world.gather((len(first_batches), checksum(first_batches))))
+        different = len(found) > 1
+        if not different and not first_batches:  # As from a stream that was resumed at its end.
+            return bool(self._divided)
         if self._divided is None and different and self._on_divided is not None:
             self._divided = True
             self._on_divided()

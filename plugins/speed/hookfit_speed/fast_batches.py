@@ -54,11 +54,11 @@ class FastBatches:
 class FastLoader(DataLoader[Any]):
     """Shares all attributes with a DataLoader, and yields the same batches faster."""
 
-    __slots__ = ("_copies", "_device")
+    __slots__ = ("_copies", "_device", "_loader")
 
     def __init__(self, loader: DataLoader[Any], device: torch.device | None) -> None:
         self.__dict__ = vars(loader)
-        self._device = device
+        self._device, self._loader = device, loader
         # By id(tensor): the tensor, its version when it was copied, and the copy on the device.
         self._copies: dict[int, tuple[Tensor, int, Tensor]] = {}
 
@@ -81,6 +81,13 @@ class FastLoader(DataLoader[Any]):
         if self.pin_memory and can_pin(torch.accelerator.current_accelerator(True)):
             return map(pinned, batches)
         return batches
+
+    def seeks_through(self) -> tuple[Iterable[Batch], int] | None:
+        """Tells the engine that a resume may skip in the loader's sampler, which is also ours.
+
+        With workers, the engine would wait for reports from processes that are never started.
+        """
+        return None if self.num_workers else (self._loader, 1)
 
     def _on_device(self, columns: list[Tensor]) -> list[Tensor]:
         if self._device is None:

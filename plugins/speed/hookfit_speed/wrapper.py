@@ -22,6 +22,10 @@ class DataWrapper:
     def __len__(self) -> int:
         return len(self.dataset)  # type: ignore[arg-type]
 
+    def seeks_through(self) -> tuple[Iterable[Batch], int]:
+        """Tells the engine that a resume may seek in the wrapped data, batch for batch."""
+        return self.dataset, 1
+
     def __getattr__(self, name: str) -> Any:
         if name in ("state_dict", "load_state_dict"):
             return getattr(self.dataset, name)
