@@ -42,3 +42,7 @@ def test_compare_on_an_accelerator(device, monkeypatch, capsys):
     runpy.run_module("compare", run_name="__main__")
     lines = [each for each in capsys.readouterr().out.splitlines() if each.startswith("  hookfit")]
     assert len(lines) == 3 and all("same weights" in line for line in lines)
+
+
+def test_resume_time():
+    assert run("resume_time.py").count(" times") == 3

@@ -130,13 +130,13 @@ class CatchUp:
         return None
 
     def _starts_to_try(self, seek: Seek) -> list[int]:
-        """The latest start, and then that of the pass. All processes get equally many."""
+        """The latest start, and then that of the pass, if every process has such a one."""
         starts = {each for each in seek.starts if self._may_replay or not seek.loads_all(each)}
         offers = self._agreement.gather(starts)
         if seek.stride > 1:  # The processes read one stream, and must do so from the same place.
-            starts = starts.intersection(*offers)
-        tries = sorted({max(starts), *(starts & {0})}, reverse=True) if starts else []
-        return tries[: min(self._agreement.gather(len(tries)))]
+            offers = [starts := starts.intersection(*offers)]
+        latest = [max(starts)] if all(map(any, offers)) else []
+        return latest + [0] * all(0 in each for each in offers)
 
     def _replay_is_quick(self) -> bool:
         """Whether a replay loads nothing, or no more than the first window."""

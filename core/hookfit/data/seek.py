@@ -163,6 +163,8 @@ class Seek:
         feed.set_epoch(self._epoch)
         if state is not None and source.within_pass is not None:
             source.within_pass.load_state_dict(deepcopy(state))
+        if (route.gaps if route else gaps or {}).get(0):
+            source.announce_seek(self.stride)
         return feed.reopen(self._pass, route, gaps)
 
 

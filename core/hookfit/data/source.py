@@ -1,7 +1,7 @@
 """What the training data is made of, and so which ways there are to come back to a position."""
 
 from copy import deepcopy
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -30,7 +30,7 @@ class Source:
 
     def __init__(self, given: Batches, data: Batches) -> None:
         self._data = data
-        self.inner = inner = _unwrapped(data)[0]
+        self.inner = inner = _unwrapped(data).inner
         is_plain = isinstance(inner, DataLoader) and _iterates_as_torch(inner) and inner.in_order
         self.loader = cast(DataLoader[Batch], inner) if is_plain else None
         self.is_indexed = bool(self.loader is not None and not _is_stream(self.loader))
@@ -61,18 +61,31 @@ class Source:
     @property
     def stride(self) -> int | None:
         """How many batches of `inner` go into one batch. None if the wrappers allow no seek."""
-        inner, stride = _unwrapped(self._data)
+        inner, stride, _ = _unwrapped(self._data)
         return stride if inner is self.inner else None
+
+    def announce_seek(self, stride: int) -> None:
+        """Tell the wrappers that their next pass starts in its middle, and with what stride."""
+        for wrapper in _unwrapped(self._data).wrappers:
+            if hasattr(type(wrapper), "before_seek"):
+                wrapper.before_seek(stride)
 
     def state_between_passes(self) -> StateDict | None:
         return None if self.between_passes is None else deepcopy(self.between_passes.state_dict())
 
 
-def _unwrapped(data: Batches) -> tuple[Batches, int]:
-    stride = 1
-    while hasattr(type(data), "seeks_through") and (found := data.seeks_through()):  # type: ignore[attr-defined]
+class _Unwrapped(NamedTuple):
+    inner: Batches
+    stride: int
+    wrappers: list[Any]
+
+
+def _unwrapped(data: Any) -> _Unwrapped:
+    stride, wrappers = 1, []
+    while hasattr(type(data), "seeks_through") and (found := data.seeks_through()):
+        wrappers.append(data)
         data, stride = found[0], stride * found[1]
-    return data, stride
+    return _Unwrapped(data, stride, wrappers)
 
 
 def _iterates_as_torch(part: object) -> bool:

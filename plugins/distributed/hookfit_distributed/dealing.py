@@ -46,6 +46,7 @@ class Dealt:
         inner = source.sampler if type(source) is torch_data.BatchSampler else source
         self._draws_later = type(inner) not in _DRAW_AT_THE_START
         self._stride = world.size  # How many items of the source go by for each that is yielded.
+        self._resumes_own_share = False
         self._shared: tuple[dict[str, Any], int] | None = None  # With its checksum at the start.
 
     def seeks_through(self) -> tuple[Iterable[Any], int] | None:
@@ -57,9 +58,17 @@ class Dealt:
         has_drawn = self._shared is not None and checksum(self._shared[0]) != self._shared[1]
         return None if has_drawn else (self.sampler, self._stride)
 
+    def before_seek(self, stride: int) -> None:
+        """A stream that is known to be divided goes on without reading ahead to compare it."""
+        self._resumes_own_share = stride == 1
+
     def __iter__(self) -> Iterator[Any]:
         # Not a generator: a DataLoader draws its workers' seed between iter() and next().
-        return self._deal(self._as_rank_zero(lambda: iter(self.sampler))[0])
+        items: Iterator[Any] = self._as_rank_zero(lambda: iter(self.sampler))[0]
+        if self._resumes_own_share:
+            self._resumes_own_share, self._stride = False, 1
+            return items
+        return self._deal(items)
 
     def _deal(self, items: Iterator[Any]) -> Iterator[Any]:
         rank, size = self._world.rank, self._world.size

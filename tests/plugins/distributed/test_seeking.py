@@ -13,13 +13,13 @@ from loaders import Long, LongStream, stateful
 from reference import make_batches, make_model, sgd
 
 DATA = {
-    "shuffled": lambda: DataLoader(Long(402), 2, shuffle=True),
-    "persistent": lambda: DataLoader(Long(402), 2, True, num_workers=1, persistent_workers=True),
-    "stream": lambda: DataLoader(LongStream(401, augments=False), 2),
-    "stream, workers": lambda: DataLoader(LongStream(401), 2, num_workers=2),
-    "torchdata stream": lambda: stateful(LongStream(802, augments=False)),
-    "own stream": lambda: DataLoader(LongStream(1202, first=1000 + 41 * rank()), 2),
-    "stream that draws": lambda: DataLoader(LongStream(401), 2),
+    "shuffled": lambda: DataLoader(Long(266), 2, shuffle=True),
+    "persistent": lambda: DataLoader(Long(266), 2, True, num_workers=1, persistent_workers=True),
+    "stream": lambda: DataLoader(LongStream(265, augments=False), 2),
+    "stream, workers": lambda: DataLoader(LongStream(265), 2, num_workers=2),
+    "torchdata stream": lambda: stateful(LongStream(530, augments=False)),
+    "own stream": lambda: DataLoader(LongStream(1134, first=1000 + 21 * rank()), 2),
+    "stream that draws": lambda: DataLoader(LongStream(265), 2),
 }
 
 
@@ -32,7 +32,7 @@ def test_a_late_resume_is_exact_and_short(kind, name):
 
     @hookimpl
     def on_save_point(state):
-        if state.step in (93, 101):  # In step 101, the epoch's last, only rank 0 has a batch.
+        if state.step in (61, 67):  # In step 67, the epoch's last, only rank 0 has a batch.
             saves.append(snapshot(state))
 
     def run(seed, *plugins, **options):
@@ -44,7 +44,7 @@ def test_a_late_resume_is_exact_and_short(kind, name):
         def on_fit_start():  # Comparing the processes' data has loaded some samples.
             at_start.append(data.dataset.loads.value)
 
-        state = quiet_fit(model, data, kind, on_fit_start, *plugins, steps=104, **options)
+        state = quiet_fit(model, data, kind, on_fit_start, *plugins, steps=69, **options)
         return state, (data.dataset.loads.value - at_start[0]) / data.batch_size
 
     torch.distributed.init_process_group("gloo")
