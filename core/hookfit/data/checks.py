@@ -30,13 +30,14 @@ class Checks:
 
     Attributes:
         next_due: The number of the next window that must be read through `read`.
+        draws: Whether fetching a batch has been seen to draw random numbers in this process.
         mailbox: The reports of this pass's workers, if it has any.
     """
 
     def __init__(self, source: Source, devices: rng.Devices, generators: rng.Generators) -> None:
         self._source, self._devices, self._generators = source, devices, generators
         self.mailbox: Mailbox | None = None
-        self._draws = False  # Whether fetching a batch draws random numbers.
+        self.draws = False
         self._edited = False  # Whether hooks change batches in place.
         self._rng_before: StateDict | None = None  # Set while a window is being fetched.
         self.start([])
@@ -68,7 +69,7 @@ class Checks:
         # again without running the model, a resume needs their states from just before it.
         # To load it without the batches before it, it needs the data's own generators too.
         own = self._generators if source.is_indexed and not source.with_workers else {}
-        if taken and (is_due or self._draws):
+        if taken and (is_due or self.draws):
             check["rng"] = rng.capture(
                 self._devices, self._generators if "loader" in check else own
             )
@@ -82,10 +83,10 @@ class Checks:
         if "loader" in check:
             check["rng_after"] = rng.capture(self._devices, self._generators)
             self._with_state = [*self._with_state[-1:], check]
-        if is_due and taken and not self._draws:
-            self._draws = rng.moved_since(check["rng"], self._devices, own)
+        if is_due and taken and not self.draws:
+            self.draws = rng.moved_since(check["rng"], self._devices, own)
         # A shuffle buffer that is replayed wrongly may still yield one right batch. Check several.
-        several = self._draws and source.has_custom_iter
+        several = self.draws and source.has_custom_iter
         if is_due or self._edited or several:
             check["marks"] = Fingerprint(window[-1])
         if is_sparse:
@@ -94,7 +95,7 @@ class Checks:
         kept = 1 if not several else _RECENT if source.within_pass is None else _WIDEST_GAP
         self._recent = [*self._recent, check][-kept:]
         upcoming = self._next_sparse if source.within_pass is None else self._next_state
-        self.next_due = 0 if self._draws or self._edited else min(upcoming, self._next_sparse)
+        self.next_due = 0 if self.draws or self._edited else min(upcoming, self._next_sparse)
         return window
 
     def undo_failed_read(self) -> None:
@@ -126,6 +127,8 @@ class Checks:
 
 def _entries(mailbox: Mailbox, source: Source, end: int, stride: int) -> list[Entry]:
     """The entries from which batch `end` can be read again."""
+    if mailbox.keeps_samples:
+        return []
     if source.is_indexed:
         return [mailbox.entry(counts) for counts in islice(mailbox.entries(end), 1)]
     # Leave a whole round to be read: a worker whose stream has ended may start it again when it

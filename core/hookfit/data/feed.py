@@ -111,7 +111,11 @@ class Feed:
             "taken": self.taken,
             "passes": self._passes(),
             "checks": self._checks.saved(self.data, self.taken, self.latest),
-            "seek": {"stride": source.stride, "workers": source.workers},
+            "seek": {
+                "stride": source.stride,
+                "workers": source.workers,
+                "draws": self._checks.draws,
+            },
             # A fetch that failed has moved the data's generators. A resume brings them here.
             "generators": {} if self._failed else rng.capture(self.devices, self.generators),
             "keeper": source.state_between_passes() if self._starts else None,

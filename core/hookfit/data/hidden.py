@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hookfit.tensors import rng
 from hookfit.tensors.insides import data_parts, find_generators
+from hookfit.tensors.trees import leaves
 
 _SCALARS = (bool, int, float, str, type(None))
 _MOST_OBJECTS = 2000
@@ -25,6 +26,7 @@ class HiddenState:
         self._states = rng.capture_generators(self._generators)
         self._parts = [(vars(each), set(vars(each))) for each in _with_dict(data_parts(data))]
         self._put_back_parts = remember_attributes(_with_dict(data_parts(data)))
+        self.caches = Caches(data)
         self._counters = [
             (vars(each), {k: v for k, v in vars(each).items() if type(v) in _SCALARS})
             for each in _with_dict(found.values())
@@ -37,11 +39,38 @@ class HiddenState:
     def put_back(self) -> None:
         rng.restore_generators(self._states, self._generators)
         self._put_back_parts()
+        self.caches.put_back()
         for live, kept in self._counters:
             live.update(kept)
         for live, names in self._parts:
             for name in live.keys() - names:
                 del live[name]
+
+
+class Caches:
+    """The dicts and lists of some data's datasets, in which they may keep samples."""
+
+    def __init__(self, data: object) -> None:
+        values = (v for part in _with_dict(data_parts(data)) for v in vars(part).values())
+        self._containers = [(each, each.copy()) for each in values if type(each) in (dict, list)]
+
+    def have_grown(self) -> bool:
+        """Whether a tensor or an array has been put into one of them."""
+        for live, kept in self._containers:
+            old = set(map(id, kept.values() if type(kept) is dict else kept))
+            items = live.values() if type(live) is dict else live
+            new = [each for each in items if id(each) not in old]
+            if any(getattr(leaf, "ndim", 0) for leaf in leaves(new)):
+                return True
+        return False
+
+    def put_back(self) -> None:
+        for live, kept in self._containers:
+            if type(live) is dict:
+                live.clear()
+                live.update(kept)
+            else:
+                live[:] = kept
 
 
 def remember_attributes(parts: Iterable[object]) -> Callable[[], None]:
@@ -76,11 +105,12 @@ def _reachable(root: object) -> dict[str, object]:
     """The objects nearest to `root`, by path."""
     found, seen = [("", root)], {id(root)}
     for path, value in islice(found, _MOST_OBJECTS):
-        for name, child in _children(value):
-            is_leaf = type(child) in _SCALARS or isinstance(child, (Tensor, ModuleType))
-            if not is_leaf and id(child) not in seen and name != "_iterator":
-                seen.add(id(child))
-                found.append((f"{path}.{name}", child))
+        with suppress(Exception):  # A proxy may fail as it is looked at. It hides what it holds.
+            for name, child in _children(value):
+                is_leaf = type(child) in _SCALARS or isinstance(child, (Tensor, ModuleType))
+                if not is_leaf and id(child) not in seen and name != "_iterator":
+                    seen.add(id(child))
+                    found.append((f"{path}.{name}", child))
     return dict(found)
 
 

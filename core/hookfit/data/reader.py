@@ -36,7 +36,7 @@ def open_pass(
     loader, mailbox = source.loader, None
     with ExitStack() as stack:
         if loader is not None and loader.num_workers:
-            mailbox = stack.enter_context(reporting(loader, route and route.workers))
+            mailbox = stack.enter_context(reporting(loader, route.workers if route else None))
         if loader is not None and route is not None and source.is_indexed:
             sampler = loader._index_sampler
             skipping = _Skipping(sampler, route)

@@ -78,6 +78,8 @@ class Seek:
             with rng.forked(feed.devices, feed.generators):
                 rng.restore(known, feed.devices, feed.generators)
                 is_same = not hidden.has_drawn()
+            # Random samples that a dataset keeps would be missing for the batches left out.
+            is_same &= not (self._saved["seek"]["draws"] and hidden.caches.have_grown())
         return reader, is_same
 
     def _by_index(self) -> tuple[Reader, bool]:
@@ -120,7 +122,7 @@ class Seek:
         feed, is_indexed = self._feed, self._source.is_indexed
         checks = [check for check in self._checks if check["from"] >= first["from"]]
         # A dataset's state holds no position, so its loader's sampler must skip.
-        skips = is_indexed and self._source.within_pass is not self._source.inner
+        skips = is_indexed and not has_state(self._source.inner)
         if skips:
             route = Route({0: first["from"]}, before_index=self._generator_restorer(checks))
             reader = self._open(route, first["loader"])

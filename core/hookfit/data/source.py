@@ -1,5 +1,6 @@
 """What the training data is made of, and so which ways there are to come back to a position."""
 
+import math
 from copy import deepcopy
 from typing import Any, NamedTuple, cast
 
@@ -7,6 +8,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from hookfit.tensors.insides import data_parts
 from hookfit.values.types import Batch, Batches, StateDict, Stateful, has_state
+
+_LARGEST_STATE = 2**22  # In bytes. A larger one would slow training and saving down.
 
 
 class Source:
@@ -54,7 +57,9 @@ class Source:
         elif self.between_passes is None and self.loader is not None and not self.with_workers:
             dataset = self.loader.dataset
             if has_state(dataset):
-                self.between_passes = self.within_pass = cast(Stateful, _Storable(dataset))
+                self.between_passes = self.within_pass = cast(
+                    Stateful, DatasetState(dataset, _LARGEST_STATE)
+                )
         if self.with_workers:  # No state in this process includes the generators of workers.
             self.within_pass = None
 
@@ -97,33 +102,36 @@ def _is_stream(loader: DataLoader[Batch]) -> bool:
     return isinstance(loader.dataset, IterableDataset)
 
 
-class _Storable:
-    """A dataset whose `state_dict` gives None where `storable_state` does."""
-
-    def __init__(self, dataset: Stateful) -> None:
-        self._dataset, self.load_state_dict = dataset, dataset.load_state_dict
-
-    def state_dict(self) -> StateDict | None:
-        return storable_state(self._dataset)
-
-
-def storable_state(dataset: object) -> StateDict | None:
-    """A dataset's state, if it has one that a checkpoint can hold.
+class DatasetState:
+    """A dataset's `state_dict`, or None if it has none that a checkpoint can hold in `most` bytes.
 
     A DataLoader never asks for it, so a dataset that fails here must still train and be replayed.
     """
-    try:
-        state = dataset.state_dict() if has_state(dataset) else None
-    except Exception:
-        return None
-    return state if _is_plain(state) else None
+
+    def __init__(self, dataset: Any, most: int) -> None:
+        self._dataset, self._most, self._is_usable = dataset, most, has_state(dataset)
+
+    def state_dict(self) -> StateDict | None:
+        try:
+            state = self._dataset.state_dict() if self._is_usable else None
+        except Exception:  # It may have no state until it is iterated.
+            return None
+        self._is_usable &= _size(state) <= self._most
+        return state if self._is_usable else None
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._dataset.load_state_dict(state)
 
 
-def _is_plain(value: object) -> bool:
-    if isinstance(value, dict):
-        return type(value).__module__ in ("builtins", "collections") and _is_plain([*value.items()])
+def _size(value: Any) -> float:
+    """Roughly, in bytes. It is infinite for anything but plain values, tensors and arrays."""
+    if type(value) in (type(None), bool, int, float):
+        return 8
+    if type(value) in (str, bytes):
+        return len(value)
     if type(value) in (list, tuple, set):
-        return all(map(_is_plain, cast(list[object], value)))
-    if hasattr(value, "dtype"):  # A tensor, or a NumPy array or scalar.
-        return not getattr(value.dtype, "hasobject", False)
-    return type(value) in (type(None), bool, int, float, str, bytes)
+        return sum(map(_size, value))
+    if isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
+        return _size([*value.items()])
+    holds_objects = getattr(getattr(value, "dtype", None), "hasobject", False)
+    return math.inf if holds_objects else getattr(value, "nbytes", math.inf)

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, get_worker_info
 
-from hookfit.data.hidden import reachable_generators
-from hookfit.data.source import storable_state
+from hookfit.data.hidden import Caches, reachable_generators
+from hookfit.data.source import DatasetState
 from hookfit.tensors import rng
 from hookfit.values.types import Batch, StateDict
 
@@ -40,11 +40,16 @@ class Entry(TypedDict):
 
 
 class Mailbox:
-    """The reports of the current pass. It lives in the main process."""
+    """The reports of the current pass. It lives in the main process.
+
+    Attributes:
+        keeps_samples: Whether a worker's dataset keeps random samples, which no report holds.
+    """
 
     def __init__(self, workers: int) -> None:
         self.name = os.urandom(8).hex()
         _mailboxes[self.name] = self
+        self.keeps_samples = False
         self._counts = [0] * workers
         self._latest = [pickle.dumps(None)] * workers
         self._reports: list[dict[int, bytes]] = []
@@ -93,33 +98,35 @@ class _Reporter:
     def __init__(self, loader: DataLoader[Batch], mailbox: Mailbox, jumps: Jumps | None) -> None:
         self.mailbox, self._all_jumps = mailbox, jumps
         self._collate, self._init = loader.collate_fn, loader.worker_init_fn
+        self._persistent = loader.persistent_workers
 
     def start(self, worker: int) -> None:
         if self._init is not None:
             self._init(worker)
         self._worker, self._count = worker, 0
         self._jumps = self._all_jumps[worker] if self._all_jumps else {}
-        self._dataset: Any = cast(Any, get_worker_info()).dataset
-        self._asks_dataset = True
-        found = reachable_generators([self._dataset, self._collate, self._init])
+        dataset = cast(Any, get_worker_info()).dataset
+        self._dataset = DatasetState(dataset, _LARGEST_STATE)
+        found = reachable_generators([dataset, self._collate, self._init])
         # A forked worker must not touch a generator on an accelerator.
         self._generators = {k: v for k, v in found.items() if _device_type(v) == "cpu"}
         self._follow_jump()
+        # Only persistent workers carry a cache into the next pass. The first batch shows one.
+        self._at_start = (Caches(dataset), self._capture()) if self._persistent else None
 
     def __call__(self, samples: Any) -> "_Envelope":
-        envelope = _Envelope(
-            self.mailbox.name, self._worker, self._collate(samples), self._report()
-        )
+        batch = self._collate(samples)
+        states, keeps_samples = self._capture(), False
+        if self._at_start is not None:
+            (caches, before), self._at_start = self._at_start, None
+            keeps_samples = states != before and caches.have_grown()
+        report = pickle.dumps({"rng": states, "dataset": self._dataset.state_dict()})
         self._count += 1
         self._follow_jump()
-        return envelope
+        return _Envelope(self.mailbox.name, batch, self._worker, report, keeps_samples)
 
-    def _report(self) -> bytes:
-        states = {k: _as_bytes(v) for k, v in rng.capture(_CPU, self._generators).items()}
-        own = storable_state(self._dataset) if self._asks_dataset else None
-        report = pickle.dumps({"rng": states, "dataset": own})
-        self._asks_dataset = len(report) < _LARGEST_STATE
-        return report
+    def _capture(self) -> StateDict:
+        return {name: _as_bytes(each) for name, each in rng.capture(_CPU, self._generators).items()}
 
     def _follow_jump(self) -> None:
         if jump := self._jumps.pop(self._count, None):
@@ -144,9 +151,10 @@ class _Envelope:
         return _deliver, self._contents
 
 
-def _deliver(name: str, worker: int, batch: Batch, report: bytes) -> Batch:
+def _deliver(name: str, batch: Batch, worker: int, report: bytes, keeps_samples: bool) -> Batch:
     if mailbox := _mailboxes.get(name):
         mailbox.receive(worker, report)
+        mailbox.keeps_samples |= keeps_samples
     return batch
 
 

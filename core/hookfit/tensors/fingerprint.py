@@ -86,7 +86,7 @@ class Fingerprint:
 
 def _is_unchanged(then: _Part, now: _Part) -> bool:
     if then.source is None or now.source is None:
-        return then.source is now.source and then.content == now.content
+        return then.source is now.source and bool(then.content == now.content)
     return then.edits == now.edits and then.source() is now.source()
 
 

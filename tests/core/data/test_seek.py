@@ -6,10 +6,12 @@ import re
 import numpy
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from hookfit import Restore, ResumeWarning, finish, fit, hookimpl, init, snapshot, train_epoch
 from hookfit.data import countdown
+from hookfit_checkpoint import Checkpoint
+from hookfit_speed import FastBatches
 from loaders import Augmented, Long, LongStream, Stream, X, Y, seeded, stateful
 from reference import StopAt, assert_same_weights, hand_loop, make_batches, make_model, sgd
 from stand_in.waits import count_waits
@@ -187,6 +189,74 @@ def test_state_inside_a_dataset_is_not_lost_by_a_seek(make_dataset, step):
 
     unbroken, saved = saving(make_data, [step], epochs=2)
     assert_same_weights(train(make_data, 5, resume=saved[step], epochs=2).model, unbroken.model)
+
+
+class Keeping(Augmented):
+    """Augments each sample once."""
+
+    def __init__(self):
+        self.generator, self.kept = seeded(), {}
+
+    def __getitem__(self, index):
+        if index not in self.kept:
+            self.kept[index] = X[index] + torch.randn(6, generator=self.generator), Y[index]
+        return self.kept[index]
+
+
+@pytest.mark.parametrize("options", [{}, KEPT], ids=["no workers", "persistent"])
+def test_random_samples_that_a_dataset_keeps_are_made_again(options):
+    def make_data():
+        return DataLoader(Keeping(), 2, **options)
+
+    unbroken, saved = saving(make_data, [11], epochs=2)
+    assert_same_weights(train(make_data, 5, resume=saved[11], epochs=2).model, unbroken.model)
+
+
+class Fading:
+    """A wrapper whose count of batches shows only late in the epoch."""
+
+    def __init__(self, loader):
+        self.dataset = loader
+
+    def __iter__(self):
+        return ((x * (number < 10), y) for number, (x, y) in enumerate(self.dataset))
+
+
+def test_no_seek_goes_through_a_wrapper_that_does_not_allow_it():
+    def make_data():
+        return Fading(DataLoader(Augmented(), 2))
+
+    unbroken, saved = saving(make_data, [9])
+    assert_same_weights(train(make_data, 5, resume=saved[9]).model, unbroken.model)
+
+
+def test_a_run_saved_with_fast_batches_seeks_with_or_without_them():
+    asked = []
+
+    class Counted(TensorDataset):
+        def __getitem__(self, index):
+            asked.append(index)
+            return super().__getitem__(index)
+
+    def make_data(kind=TensorDataset):
+        return DataLoader(kind(X, Y), 1, shuffle=True)
+
+    unbroken, fast = train(make_data), {"plugins": [FastBatches()]}
+    saved = snapshot(train(make_data, steps=20, **fast))
+    assert_same_weights(train(make_data, 5, resume=saved, **fast).model, unbroken.model)
+    assert_same_weights(train(lambda: make_data(Counted), 5, resume=saved).model, unbroken.model)
+    assert len(asked) == 3 + 4
+
+
+def test_a_checkpoint_holds_the_states_of_workers():
+    def make_data():
+        return DataLoader(Long(2 * 50), 2, shuffle=True, **KEPT)
+
+    train(make_data, run_dir="run", plugins=[Checkpoint(), StopAt(45)])
+    data = make_data()
+    resumed = train(lambda: data, 5, run_dir="run", plugins=[Checkpoint()])
+    assert_same_weights(resumed.model, train(make_data).model)
+    assert data.dataset.loads.value <= 2 * (5 + 6)
 
 
 def test_a_stream_whose_state_is_of_no_use_is_replayed():
