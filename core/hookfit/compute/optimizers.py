@@ -185,5 +185,6 @@ def load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
             if isinstance(value, Tensor) and key != "step" and value.layout == torch.strided:
                 if not is_lazy(parameter) and value.ndim and value.shape == parameter.shape:
                     like = torch.empty_like(parameter, dtype=value.dtype)
-                    value = like.copy_(sharded_like(parameter, value))
+                    # Replace it in `saved` too, so that the whole state is never held twice.
+                    value = saved["state"][number][key] = like.copy_(sharded_like(parameter, value))
                 optimizer.state[parameter][key] = value.to(parameter.device)

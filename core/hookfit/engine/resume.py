@@ -30,7 +30,7 @@ _COMPARED = {
 }
 
 
-def snapshot_to_resume(given: object) -> Snapshot | None:
+def snapshot_to_resume(given: object, keep_shards: bool = False) -> Snapshot | None:
     """A checked snapshot in today's layout, copied so that the run cannot change the original."""
     if given is None:
         return None
@@ -45,7 +45,8 @@ def snapshot_to_resume(given: object) -> Snapshot | None:
             f"The snapshot has version {tree['version']}, and this hookfit reads up to {VERSION}. "
             "Upgrade hookfit."
         )
-    saved = migrate({k: each if k in _ONLY_READ else copy_to_cpu(each) for k, each in tree.items()})
+    copies = {k: copy_to_cpu(each, keep_shards) for k, each in tree.items() if k not in _ONLY_READ}
+    saved = migrate({**tree, **copies})
     if missing := [key for key in Snapshot.__annotations__ if key not in saved]:
         raise ResumeError(f"The snapshot lacks {missing}. Pass all that snapshot(state) returned.")
     return saved
@@ -55,7 +56,7 @@ def find_snapshot(run: Run, state: State) -> Snapshot | None:
     answers = run.call.get_snapshot(state)
     if len(answers) > 1:
         raise PluginError("Several plugins answered get_snapshot. Let only one of them resume.")
-    return snapshot_to_resume(answers[0]) if answers else None
+    return snapshot_to_resume(answers[0], keep_shards=True) if answers else None
 
 
 def load(run: Run, state: State, saved: Snapshot) -> State:

@@ -17,7 +17,7 @@ from hookfit.values.state import State
 from hookfit.values.types import Stateful, has_state
 
 
-def snapshot(state: State, *, copy: bool = True) -> Snapshot:
+def snapshot(state: State, *, copy: bool = True, gather: bool = True) -> Snapshot:
     """The whole run, for `resume=` or for a `get_snapshot` hook.
 
     It can be taken between steps, in `on_fit_start` and `on_save_point`, and once a run has ended,
@@ -27,6 +27,8 @@ def snapshot(state: State, *, copy: bool = True) -> Snapshot:
         state: The run's latest State.
         copy: Copy every tensor to the CPU. With False they are the live ones, which is free,
             but the snapshot holds only until the next step.
+        gather: Make sharded tensors whole. With False they stay DTensors, of which each process
+            has its own share, so the snapshot resumes only on the same processes.
 
     Example:
         saved = snapshot(fit(model, data, epochs=2))
@@ -43,11 +45,11 @@ def snapshot(state: State, *, copy: bool = True) -> Snapshot:
     else:
         tree = life.final()
     # The history holds no tensors, and walking it would make each save slower than the last.
-    gathered: Snapshot = map_tensors(tree | {"history": []}, whole)
+    saved: Snapshot = map_tensors(tree | {"history": []}, whole if gather else lambda each: each)
     if copy:
-        gathered = copy_to_cpu(gathered)
-    gathered["history"] = [dict(each) for each in tree["history"]] if copy else [*tree["history"]]
-    return gathered
+        saved = copy_to_cpu(saved)
+    saved["history"] = [dict(each) for each in tree["history"]] if copy else [*tree["history"]]
+    return saved
 
 
 def keep_final(run: Run, state: State) -> None:

@@ -60,7 +60,10 @@ def on_fit_setup(state: State) -> None:
 
 @hookspec
 def get_snapshot(state: State) -> Mapping[str, Tree] | None:
-    """Give a snapshot to continue from. It is not asked when the caller passed `resume=`."""
+    """Give a snapshot to continue from. It is not asked when the caller passed `resume=`.
+
+    The run takes over its sharded tensors, without a copy.
+    """
 
 
 @hookspec

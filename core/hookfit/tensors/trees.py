@@ -62,9 +62,13 @@ def map_tensors(value: Tree, change: Callable[[Tensor], Tree]) -> Tree:
     return map_children(value, lambda item: map_tensors(item, change))
 
 
-def copy_to_cpu(tree: T) -> T:
-    """A deep copy with its tensors on the CPU. Tied tensors stay tied."""
-    return cast(T, _copy_to_cpu({}, tree))
+def copy_to_cpu(tree: T, keep_shards: bool = False) -> T:
+    """A deep copy with its tensors on the CPU. Tied tensors stay tied.
+
+    With `keep_shards`, sharded tensors are neither copied nor moved.
+    """
+    kept = (each for each in leaves(tree) if hasattr(each, "placements")) if keep_shards else ()
+    return cast(T, _copy_to_cpu({id(each): each for each in kept}, tree))
 
 
 def _copy_to_cpu(copies: dict[object, Tensor], value: Tree) -> Tree:

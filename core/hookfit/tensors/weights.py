@@ -16,7 +16,7 @@ _SHOWN = 4
 _SAMPLED = 16
 
 
-def get_weights(model: nn.Module) -> StateDict:
+def get_weights(model: nn.Module, *, gather: bool = True) -> StateDict:
     """`model.state_dict()` as the unwrapped model would give it.
 
     Names lose what `torch.compile` and DDP add, and lazy tensors without a shape are left out.
@@ -24,10 +24,14 @@ def get_weights(model: nn.Module) -> StateDict:
     live tensors, not copies. Weights that change with `eval()`, as a merging adapter's do, are
     given as they are in train mode, and are copies.
 
+    Args:
+        gather: With False, sharded tensors stay the live DTensors, and one process may call this.
+
     Example:
         best = {name: tensor.clone() for name, tensor in get_weights(state.model).items()}
     """
-    return {name: whole(value) for name, value in live_weights(model).items()}
+    weights = live_weights(model)
+    return {name: whole(value) for name, value in weights.items()} if gather else weights
 
 
 def set_weights(model: nn.Module, weights: Mapping[str, Tree]) -> None:
@@ -156,15 +160,22 @@ def local(value: Tree) -> Tree:
 
 
 def whole(value: Tree) -> Tree:
-    """A sharded tensor gathered on the CPU. Treething else, as it is."""
+    """A sharded tensor gathered on the CPU. Anything else, as it is."""
     return value.full_tensor().cpu() if is_sharded(value) else value
 
 
 def sharded_like(live: Tree, value: Tree) -> Tree:
-    """This process's shard of a whole tensor, if `live` is sharded. Else `value` as it is."""
-    if not is_sharded(live) or is_sharded(value):
+    """`value` sharded as `live` is, or whole if `live` is. Either may be sharded in any way."""
+    if _sharding(value) == _sharding(live):
+        return value
+    value = whole(value)
+    if not is_sharded(live):
         return value
     from torch.distributed.tensor import distribute_tensor  # Slow to import, and rarely needed.
 
     mesh, placements = live.device_mesh, live.placements
     return distribute_tensor(value.to(live.device), mesh, placements, src_data_rank=None)
+
+
+def _sharding(value: Tree) -> object:
+    return (value.device_mesh, tuple(value.placements)) if is_sharded(value) else None

@@ -52,8 +52,8 @@ class LiveTensors:
         """Look the tensors up again. That also makes FSDP drop those that it has gathered."""
         everything = self.model.state_dict(keep_vars=True)
         saved = {key: each for key, each in everything.items() if not is_lazy(each)}
-        if list(saved) != list(self._plain_names):  # Only then: it gathers a sharded model.
-            self._plain_names = dict(zip(saved, get_weights(self.model), strict=True))
+        if list(saved) != list(self._plain_names):
+            self._plain_names = dict(zip(saved, get_weights(self.model, gather=False), strict=True))
         self._modules = list(self.model.modules())
         by_id = {id(each): Place(each) for each in self.model.parameters()}
         for module in self._modules:
@@ -76,7 +76,7 @@ class LiveTensors:
         in_eval = [each for each in self._overriding if not each.training]
         if in_eval != self._merged[0]:
             # get_weights gives a copy for such a tensor, and the tensor itself for any other.
-            weights = get_weights(self.model) if in_eval else {}
+            weights = get_weights(self.model, gather=False) if in_eval else {}
             tensors = {name: place.read() for name, place in self.places.items() if name in weights}
             unsharded = {name: each for name, each in tensors.items() if local(each) is each}
             names = {
