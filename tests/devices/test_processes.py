@@ -59,6 +59,20 @@ def test_an_exact_resume(device, kind):
     assert_close(resumed.model, run(0).model, atol=0)
 
 
+@on_two_ranks
+def test_an_exact_resume_from_sharded_files(device):
+    def run(seed, run_dir, *plugins, **offload):
+        saving = plugin("checkpoint", sharded=True, background=True, monitor="loss")
+        plugins = FSDP(**offload), saving, *plugins
+        model, data = make_model(seed, dropout=0.3), make_batches(4, 4, 4, 4, 3)
+        options = {"optimizer": adam, "epochs": 2, "device": device, "run_dir": run_dir}
+        return quiet_fit(model, data, *plugins, **options).model
+
+    for name, offload in [("a", {}), ("b", {"offload_policy": CPUOffloadPolicy(False)})]:
+        run(0, name, StopAt(4), **offload)
+        assert_close(run(1, name, **offload), run(0, f"{name}-unbroken", **offload), atol=0)
+
+
 @both
 @on_two_ranks
 def test_waits(device, kind):

@@ -6,6 +6,7 @@ import math
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hookfit import Record, UsageError
+from hookfit_checkpoint.shards import is_sharded, local
 from hookfit_checkpoint.tensorfile import identity, is_storable
 
 MAX_DEPTH = 64
@@ -34,7 +36,9 @@ class _Unstorable(Exception):
         self.path: list[object] = []  # The keys that lead to the value, innermost first.
 
 
-def encode(tree: object, label: str, prefix: str = "") -> tuple[Any, dict[str, Tensor]]:
+def encode(
+    tree: object, label: str, prefix: str = "", sharded: bool = False
+) -> tuple[Any, dict[str, Tensor]]:
     """Return `tree` in a form that `json.dumps` accepts, and the tensors that it names.
 
     The tensors are not copied.
@@ -42,8 +46,9 @@ def encode(tree: object, label: str, prefix: str = "") -> tuple[Any, dict[str, T
     Args:
         label: The tree's name in error messages.
         prefix: The start of each tensor's name.
+        sharded: Whether sharded tensors are accepted. Every process gives them the same names.
     """
-    encoder = _Encoder(prefix)
+    encoder = _Encoder(prefix, sharded)
     try:
         return encoder.visit(tree, 0), encoder.tensors
     except _Unstorable as error:
@@ -55,8 +60,9 @@ def encode(tree: object, label: str, prefix: str = "") -> tuple[Any, dict[str, T
 
 
 class _Encoder:
-    def __init__(self, prefix: str) -> None:
-        self.prefix = prefix
+    def __init__(self, prefix: str, sharded: bool) -> None:
+        self.prefix, self.sharded = prefix, sharded
+        self._shard_numbers = count()
         self.tensors: dict[str, Tensor] = {}
         self._names: dict[tuple[object, ...], str] = {}
 
@@ -105,6 +111,11 @@ class _Encoder:
         return _tag(type(value).__name__, self._children(value.items(), depth), **more)
 
     def _tensor(self, tensor: Tensor) -> Any:
+        if self.sharded and is_sharded(tensor) and is_storable(local(tensor)):
+            # Counted apart from the other tensors, whose number may differ between processes.
+            name = f"{self.prefix}shard.{next(self._shard_numbers)}"
+            self.tensors[name] = tensor
+            return _tag("tensor", name)
         if tensor.is_sparse:
             # Stored uncoalesced: coalescing would change the rounding of later sums.
             parts = [self._tensor(tensor._indices()), self._tensor(tensor._values())]

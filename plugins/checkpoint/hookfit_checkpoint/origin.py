@@ -4,18 +4,20 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hookfit import ResumeError, ResumeWarning, State, UsageError
+from hookfit import ResumeError, ResumeWarning, State, UsageError, World
 from hookfit.toolkit import same_run
 from hookfit_checkpoint import best, folders
 from hookfit_checkpoint import manifest as manifests
 from hookfit_checkpoint.contents import read_snapshot
-from hookfit_checkpoint.manifest import MODEL, NAME, STATE, Damaged, Manifest
-from hookfit_checkpoint.ranks import run_and_share
+from hookfit_checkpoint.manifest import Damaged, Manifest, is_own_file
+from hookfit_checkpoint.ranks import run_and_share, run_everywhere
+from hookfit_checkpoint.resharding import Layout
 from hookfit_checkpoint.store import Store
 from hookfit_checkpoint.weights import with_frozen
 
@@ -30,7 +32,8 @@ class Origin:
     def read(self, state: State) -> dict[str, Any]:
         """The snapshot, with the model's own frozen weights where it left those out."""
         read: list[tuple[dict[str, Any], dict[str, int]]] = []
-        run_and_share(state.world, lambda: read.append(read_snapshot(self.folder)), everywhere=True)
+        layout = Layout(state.model)
+        run_everywhere(state.world, lambda: read.append(read_snapshot(self.folder, layout.read)))
         saved, left_out = read[0]
         return {**saved, "model": with_frozen(state.model, saved["model"], left_out, self.folder)}
 
@@ -41,8 +44,38 @@ class Origin:
         return f"{place} from {self.folder}{other}"
 
 
-def choose(resume: str | Path, run_dir: Path, criterion: folders.Score | None) -> Origin | None:
+def choose(
+    world: World, resume: str | Path, run_dir: Path, criterion: folders.Score | None
+) -> Origin | None:
     """The undamaged checkpoint that `resume` asks for, or None if the run has none yet."""
+    candidates = run_and_share(world, lambda: _candidates(resume, run_dir, criterion))
+    faults: dict[Path, Damaged] = {}
+    for folder in candidates:
+        found = run_everywhere(world, partial(_fault_in_own_share, world, folder))
+        if not (fault := next(filter(None, found), None)):
+            break
+        faults[folder] = fault
+
+    def verify(folder: Path) -> Manifest:
+        if folder in faults:
+            raise faults[folder]
+        return manifests.read(folder)
+
+    if not candidates:
+        return None
+    return run_and_share(world, lambda: Origin(*folders.first_undamaged(candidates, verify)))
+
+
+def _fault_in_own_share(world: World, folder: Path) -> Damaged | None:
+    share = slice(world.rank, None, world.size)
+    try:
+        manifests.verify(folder, share=share)
+    except Damaged as fault:
+        return fault
+    return None
+
+
+def _candidates(resume: str | Path, run_dir: Path, criterion: folders.Score | None) -> list[Path]:
     if isinstance(resume, Path):
         candidates = _checkpoints_at(resume.absolute())
     else:
@@ -54,7 +87,7 @@ def choose(resume: str | Path, run_dir: Path, criterion: folders.Score | None) -
         )
         ranked = folders.best_first(found, criterion) if criterion else []
         candidates = list(dict.fromkeys(ranked + candidates))
-    return Origin(*folders.first_undamaged(candidates, manifests.verify)) if candidates else None
+    return candidates
 
 
 def refuse_existing(folder: Path) -> None:
@@ -119,7 +152,7 @@ def _checkpoints_at(path: Path) -> list[Path]:
     """The checkpoints that a path given as `resume` stands for, newest first."""
     if not path.is_file():
         return folders.inside(path)
-    if path.name in (MODEL, STATE, NAME) and folders.is_checkpoint(path.parent):
+    if is_own_file(path.name) and folders.is_checkpoint(path.parent):
         return [path.parent]
     about = best.about_best(best.newest(path))
     for folder, each in folders.readable(

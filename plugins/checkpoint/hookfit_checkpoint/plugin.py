@@ -8,18 +8,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from hookfit import HookfitWarning, Monitor, Record, State, UsageError, hookimpl, snapshot
+from hookfit import HookfitWarning, Monitor, Record, State, UsageError, hookimpl
 from hookfit.toolkit import check_flag, check_listed_once, check_number
 from hookfit_checkpoint import lock, origin, store
-from hookfit_checkpoint.ranks import run_and_share
+from hookfit_checkpoint.ranks import run_and_share, run_everywhere
 from hookfit_checkpoint.saver import Saver
 from hookfit_checkpoint.schedule import Schedule
+from hookfit_checkpoint.sharded_saver import ShardedSaver
+from hookfit_checkpoint.shards import is_sharded
 from hookfit_checkpoint.signals import Signals
 from hookfit_checkpoint.weights import Frozen
 from hookfit_checkpoint.workers import make_workers_ignore_signals
 
 _WRITE_FAILED = "a checkpoint could not be written"
 _DEFAULT_MINUTES = 30.0
+_MUCH_TO_GATHER = 1 << 30  # Bytes.
 
 
 class Checkpoint:
@@ -42,6 +45,8 @@ class Checkpoint:
             or a run folder; or False, which refuses a folder that has checkpoints.
         trainable_only: Leave out frozen parameters. The model must have them when it loads.
         background: Write in a thread, so that training waits only for a copy.
+        sharded: Under FSDP, let each process write its own shards, so that none has to hold the
+            whole state. Any number of processes can resume that, and `load_weights` reads it.
 
     Example:
         checkpoint = Checkpoint(every_steps=500, monitor="val/loss")
@@ -61,6 +66,7 @@ class Checkpoint:
         resume: str | os.PathLike[str] | Literal[False] = "last",
         trainable_only: bool = False,
         background: bool = False,
+        sharded: bool = False,
     ) -> None:
         self.every_epochs = _count_or_none("every_epochs", every_epochs)
         self.every_steps = _count_or_none("every_steps", every_steps)
@@ -83,6 +89,7 @@ class Checkpoint:
         self.keep_best, self.resume = keep_best, resume
         self.trainable_only = check_flag("trainable_only", trainable_only, owner="Checkpoint")
         self.background = check_flag("background", background, owner="Checkpoint")
+        self.sharded = check_flag("sharded", sharded, owner="Checkpoint")
         self._saver: Saver
 
     @property
@@ -122,7 +129,8 @@ class Checkpoint:
         run_dir = state.run_dir.absolute()
         files = store.Store(run_dir, self.keep, self.keep_best)
         run_and_share(state.world, lambda: self._lock_and_recover(state, run_dir, files))
-        self._saver = saver = Saver(files, self.monitor, self.background)
+        saver = (ShardedSaver if self.sharded else Saver)(files, self.monitor, self.background)
+        self._saver = saver
         signals = self._signals
         state.add_cleanup(lambda: saver.close(signals.interrupted_twice))
         self._schedule = Schedule(
@@ -130,6 +138,8 @@ class Checkpoint:
         )
         self._origin: origin.Origin | None = None
         self._can_save = False
+        if isinstance(saver, ShardedSaver):
+            saver.check_folder(state)
 
     def _lock_and_recover(self, state: State, run_dir: Path, files: store.Store) -> None:
         try:
@@ -150,10 +160,7 @@ class Checkpoint:
         if self.resume is False:
             return run_and_share(state.world, lambda: origin.refuse_existing(saver.store.folder))
         resume = str(self.resume) if is_keyword else Path(self.resume).expanduser()
-        run_dir = saver.store.run_dir
-        self._origin = run_and_share(
-            state.world, lambda: origin.choose(resume, run_dir, saver.criterion)
-        )
+        self._origin = origin.choose(state.world, resume, saver.store.run_dir, saver.criterion)
         return None if self._origin is None else self._origin.read(state)
 
     # Last, to see the model after other hooks have frozen its layers or loaded weights.
@@ -165,7 +172,7 @@ class Checkpoint:
         if self._origin:
             state.print(f"Resumed at {self._origin}.", file=sys.stderr)
         if self.trainable_only:
-            self._saver.frozen = Frozen(state.model)
+            self._saver.frozen = Frozen(state.model, gather=not self.sharded)
         resumed_last = self._origin is not None and self.resume == "last"
         self._saver.begin(state, self._origin, resumed_last)
         self._schedule.note_save(state)
@@ -199,17 +206,19 @@ class Checkpoint:
             # A signal that reached only one process is passed on by all of them.
             signalled = filter(None, state.world.gather(self._signals.pending))
             self._signals.pending = self._signals.pending or next(signalled, None)
+        if not (self.sharded or self._checked_storable):
+            _suggest_sharding(state)
         self._can_save = False  # If saving raises, on_fit_end does not try it again.
         if due := self._schedule.due(state):
-            self._save(state, snapshot(state, copy=False), interim=due == "interim")
+            self._save(state, self._saver.snapshot(state), interim=due == "interim")
         elif not self._checked_storable:
             # on_fit_start checked this too, but optimizers and loaders had no state then.
-            self._saver.check_storable(state)
+            self._saver.check_storable(state, self._saver.snapshot(state))
         self._can_save = self._checked_storable = True
         if state.stop_reason is not None:
             self._saver.wait_for_writes(state)
             if not self._signals.pending:
-                run_and_share(state.world, self._signals.raise_worker_error, everywhere=True)
+                run_everywhere(state.world, self._signals.raise_worker_error)
 
     def _save(self, state: State, saved: Mapping[str, Any], interim: bool = False) -> None:
         self._saver.save(state, saved, interim)
@@ -224,7 +233,7 @@ class Checkpoint:
         else:
             if self._saved_at != _place(state):
                 try:
-                    saved = snapshot(state, copy=False)
+                    saved = self._saver.snapshot(state)
                 except UsageError as cause:
                     _say(state, f"Step {state.step} is not saved. {cause}")
                 else:
@@ -245,7 +254,7 @@ class Checkpoint:
         if state.step == self._saved_at[0]:  # No step would be lost.
             return
         try:
-            saved = snapshot(state, copy=False)
+            saved = self._saver.snapshot(state)
         except UsageError:  # The error came inside a step.
             return
         self._save(state, saved)
@@ -263,6 +272,20 @@ class Checkpoint:
                 HookfitWarning,
                 stacklevel=1,
             )
+
+
+def _suggest_sharding(state: State) -> None:
+    tensors = [each for each in state.model.parameters() if is_sharded(each)]
+    for optimizer in state.optimizers if tensors else ():
+        for parameter in filter(is_sharded, optimizer.state):
+            tensors += filter(is_sharded, optimizer.state[parameter].values())
+    size = sum(each.numel() * each.element_size() for each in tensors)
+    if size > _MUCH_TO_GATHER and state.world.size > 1:
+        _say(
+            state,
+            f"Each save gathers {size / 2**30:.1f} GiB into every process's memory. With "
+            "Checkpoint(sharded=True), each process writes only its own shards.",
+        )
 
 
 def _place(state: State) -> tuple[int, int, bool]:

@@ -1,23 +1,28 @@
 """Keeping the processes of a run in step while only some of them read or write."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from hookfit import HookfitError, World
 
 T = TypeVar("T")
 
 
-def run_and_share(world: World, task: Callable[[], T], everywhere: bool = False) -> T:
-    """Run `task` on rank 0, or with `everywhere` on all ranks, and return rank 0's result to all.
+def run_and_share(world: World, task: Callable[[], T]) -> T:
+    """Run `task` on rank 0, and return its result to all ranks. If it raises, they all do."""
+    return cast(T, run_everywhere(world, task if world.rank == 0 else lambda: None)[0])
+
+
+def run_everywhere(world: World, task: Callable[[], T]) -> list[T]:
+    """Run `task` on every rank, and return the results by rank.
 
     If it raises on one rank, every rank raises, so that none is left waiting for the others.
     """
     if world.size == 1:
-        return task()
+        return [task()]
     result = failure = None
     try:
-        result = task() if everywhere or world.rank == 0 else None
+        result = task()
     except Exception as error:
         failure = error
     kind = type(failure) if isinstance(failure, HookfitError) else HookfitError
@@ -27,4 +32,4 @@ def run_and_share(world: World, task: Callable[[], T], everywhere: bool = False)
     for rank, (_, kind, message) in enumerate(answers):
         if message:
             raise kind(f"Checkpoint failed on rank {rank}. {message}")
-    return answers[0][0]  # type: ignore[no-any-return]
+    return [result for result, _, _ in answers]

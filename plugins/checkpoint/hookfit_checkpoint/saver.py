@@ -1,4 +1,4 @@
-"""Saving one run. Every process calls each public method, and only rank 0 writes."""
+"""Saving one run. Every process calls each public method, and rank 0 writes."""
 
 import math
 import sys
@@ -18,9 +18,9 @@ import torch
 import hookfit
 from hookfit import HookfitWarning, Monitor, State, get_weights, snapshot
 from hookfit_checkpoint import best, contents, folders, store
-from hookfit_checkpoint.manifest import MODEL
+from hookfit_checkpoint.manifest import Manifest, Sums
 from hookfit_checkpoint.origin import Origin, claim_best, matching_snapshot
-from hookfit_checkpoint.ranks import run_and_share
+from hookfit_checkpoint.ranks import run_and_share, run_everywhere
 from hookfit_checkpoint.weights import Frozen, is_mask, not_finite
 
 _LIBRARIES = (hookfit, torch, safetensors)
@@ -33,6 +33,8 @@ class Saver:
         criterion: The monitor's key and mode, in the form that scores are stored in.
         frozen: With `trainable_only`, the parameters to leave out.
     """
+
+    sharded = False
 
     def __init__(self, files: store.Store, monitor: Monitor | None, background: bool) -> None:
         self.store, self.monitor = files, monitor
@@ -60,14 +62,14 @@ class Saver:
             origin: The checkpoint that the plugin resumed, if it resumed one.
             resumed_last: Whether that was by `resume="last"`, and not by the user's choice.
         """
-        saved = snapshot(state, copy=False)
-        run_and_share(state.world, lambda: self._begin(state, saved, origin, resumed_last))
-        self._on_rank_0(state, lambda: None)
+        saved = self.snapshot(state)
+        self.check_storable(state, saved)
+        self._on_rank_0(state, lambda: self._claim_files(state, origin, resumed_last))
+        weights = _all_weights(saved)
+        _, infinite = self._examine(state, saved["model"], weights)
+        self._finite_at_start = {name: name not in infinite for name in weights}
 
-    def _begin(
-        self, state: State, saved: Mapping[str, Any], origin: Origin | None, resumed_last: bool
-    ) -> None:
-        contents.of_snapshot(saved, {}, self._history)  # Raises if a value cannot be stored.
+    def _claim_files(self, state: State, origin: Origin | None, resumed_last: bool) -> None:
         found = folders.readable(folders.newest_first(self.store.folder))
         if origin := origin or matching_snapshot(state, found):
             self._score = state.step, origin.manifest.get("score")
@@ -75,10 +77,7 @@ class Saver:
             if origin.folder.parent.samefile(self.store.folder):
                 self._run = origin.manifest["run"]
             if self.frozen:  # Parameters that the checkpoint holds were trained, and stay saved.
-                self.frozen.keep_only(contents.read_weights(origin.folder / MODEL)[1])
-        weights = _all_weights(saved)
-        infinite = not_finite(weights, self._left_out(saved["model"]))
-        self._finite_at_start = {name: name not in infinite for name in weights}
+                self.frozen.keep_only(contents.read_weights(origin.folder)[1])
         self.store.own = {
             path: each
             for path, each in found.items()
@@ -103,24 +102,42 @@ class Saver:
         last = max(self.store.own, key=folders.save_order, default=self._paths[0])
         return last, [self._paths[1], *self.store.own_best][-1]
 
-    def check_storable(self, state: State) -> None:
+    def snapshot(self, state: State) -> Mapping[str, Any]:
+        return snapshot(state, copy=False, gather=not self.sharded)
+
+    def check_storable(self, state: State, saved: Mapping[str, Any]) -> None:
         """Raise if something in the run cannot be stored."""
-        saved = snapshot(state, copy=False)
-        run_and_share(state.world, lambda: bool(contents.of_snapshot(saved, {}, self._history)))
+        run_and_share(
+            state.world, lambda: bool(contents.of_snapshot(saved, {}, self._history, self.sharded))
+        )
 
     def save(self, state: State, saved: Mapping[str, Any], interim: bool) -> None:
         """Write a checkpoint. An `interim` one is kept only until a regular one follows it."""
-        self._on_rank_0(state, lambda: self._save(state, saved, interim))
+        weights = _all_weights(saved)
+        left_out, infinite = self._examine(state, saved["model"], weights)
+        if self._may_write(state, weights, infinite, "saved"):
+            self._add(state, saved, left_out, interim)
 
-    def _save(self, state: State, saved: Mapping[str, Any], interim: bool) -> None:
-        self._wait("checkpoint")
-        left_out = self._left_out(saved["model"])
-        if not self._check_finite(state, _all_weights(saved), left_out, "saved"):
-            return
-        files = contents.of_snapshot(saved, left_out, self._history)
-        if self._thread:
-            files = {name: each.copied(self._buffers[name]) for name, each in files.items()}
-        fields = {
+    def _add(
+        self, state: State, saved: Mapping[str, Any], left_out: Mapping[str, int], interim: bool
+    ) -> None:
+        def start() -> None:
+            self._wait("checkpoint")
+            files = contents.of_snapshot(saved, left_out, self._history)
+            if self._thread:
+                files = {name: each.copied(self._buffers[name]) for name, each in files.items()}
+
+            def fill(folder: Path) -> Sums:
+                folder.mkdir(parents=True)
+                cancelled = self.store.cancelled
+                return {name: each.write(folder / name, cancelled) for name, each in files.items()}
+
+            self._write("checkpoint", partial(self.store.add, fill, self._fields(state, interim)))
+
+        self._on_rank_0(state, start)
+
+    def _fields(self, state: State, interim: bool) -> Manifest:
+        return {
             "run": self._run,
             "step": state.step,
             "epoch": state.epoch,
@@ -130,7 +147,6 @@ class Saver:
             "versions": {each.__name__: str(each.__version__) for each in _LIBRARIES},
             "plugins": list(state.hooks.plugins),
         }
-        self._write("checkpoint", partial(self.store.add, files, fields))
 
     def score(self, state: State, value: float) -> bool:
         """Write the weights if `value` is the best. Return whether it is among `keep_best`."""
@@ -152,21 +168,30 @@ class Saver:
                     self._warn_of_missing_best(state)
             return is_best, is_kept
 
-        def export() -> None:
-            self._wait("best")
-            left_out = self._left_out(weights)
-            if self._check_finite(state, weights, left_out, "kept as the best"):
-                file = contents.of_weights(weights, left_out)
-                about = {"run": self._run, "step": state.step, "epoch": state.epoch, **score}
-                file = file.copied(self._buffers[best.BEST]) if self._thread else file
-                self._write("best", partial(self.store.export_best, file, about))
-                self._best_value = value
-
         is_best, is_kept = run_and_share(world, compare)
         if is_best:
-            weights = get_weights(state.model)
-            self._on_rank_0(state, export)
+            weights = get_weights(state.model, gather=not self.sharded)
+            left_out, infinite = self._examine(state, weights, weights)
+            if self._may_write(state, weights, infinite, "kept as the best"):
+                about = {"run": self._run, "step": state.step, "epoch": state.epoch, **score}
+                self._export(state, weights, left_out, about)
+                self._best_value = value
         return is_kept
+
+    def _export(
+        self,
+        state: State,
+        weights: Mapping[str, Any],
+        left_out: Mapping[str, int],
+        about: folders.Score,
+    ) -> None:
+        def start() -> None:
+            self._wait("best")
+            file = contents.of_weights(weights, left_out)
+            file = file.copied(self._buffers[best.BEST]) if self._thread else file
+            self._write("best", partial(self.store.export_best, file, about))
+
+        self._on_rank_0(state, start)
 
     def _warn_of_missing_best(self, state: State) -> None:
         score = self.store.best_score
@@ -181,28 +206,47 @@ class Saver:
             stacklevel=2,
         )
 
-    def _left_out(self, weights: Mapping[str, Any]) -> dict[str, int]:
-        return self.frozen.unchanged(weights) if self.frozen else {}
+    def _examine(
+        self, state: State, of_model: Mapping[str, Any], weights: Mapping[str, Any]
+    ) -> tuple[dict[str, int], list[str]]:
+        """The frozen weights to leave out, with their checksums, and the names of infinite ones."""
 
-    def _check_finite(
-        self, state: State, weights: Mapping[str, Any], left_out: Mapping[str, int], outcome: str
+        def look() -> tuple[dict[str, int], list[str]]:
+            left_out = self.frozen.unchanged(of_model) if self.frozen else {}
+            return left_out, not_finite(weights, left_out)
+
+        world = state.world
+        found = run_everywhere(world, look) if self.sharded else [run_and_share(world, look)]
+        left_out = {
+            name: checksum
+            for name, checksum in found[0][0].items()
+            if all(name in unchanged for unchanged, _ in found)
+        }
+        return left_out, [name for _, infinite in found for name in infinite]
+
+    def _may_write(
+        self, state: State, weights: Mapping[str, Any], infinite: list[str], outcome: str
     ) -> bool:
-        """Whether the weights are finite. If not, warn that they are not `outcome`."""
+        """Whether every infinity is meant. If not, warn that the weights are not `outcome`."""
 
         def is_meant(name: str) -> bool:
             if name in self._finite_at_start:
                 return not self._finite_at_start[name]
             return is_mask(state.model, name, weights[name])  # It was added in mid-run.
 
-        faulty = [name for name in not_finite(weights, left_out) if not is_meant(name)]
-        if faulty:
-            warnings.warn(
-                f"Step {state.step} is not {outcome}: {faulty[0]!r} holds NaN or infinity. What "
-                "was saved before is kept. Resume from it with a lower learning rate or clipping.",
-                HookfitWarning,
-                stacklevel=2,
-            )
-        return not faulty
+        def check() -> bool:
+            faulty = [name for name in infinite if not is_meant(name)]
+            if faulty:
+                warnings.warn(
+                    f"Step {state.step} is not {outcome}: {faulty[0]!r} holds NaN or infinity. "
+                    "What was saved before is kept. Resume from it with a lower learning rate or "
+                    "clipping.",
+                    HookfitWarning,
+                    stacklevel=2,
+                )
+            return not faulty
+
+        return not infinite or run_and_share(state.world, check)
 
     def _on_rank_0(self, state: State, task: Callable[[], None]) -> None:
         """Run `task` on rank 0, print the store's messages, and tell every rank the paths."""

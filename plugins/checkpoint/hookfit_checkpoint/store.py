@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+import secrets
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -13,7 +14,7 @@ from hookfit_checkpoint import manifest as manifests
 from hookfit_checkpoint.best import BEST, about_best
 from hookfit_checkpoint.contents import Contents
 from hookfit_checkpoint.folders import Score, save_order
-from hookfit_checkpoint.manifest import MODEL, NAME, STATE, Manifest
+from hookfit_checkpoint.manifest import Manifest, Sums, is_own_file
 from hookfit_checkpoint.moving import hidden_name, move, remove, sync
 
 _INTERIM_KEPT = 2  # The second is there in case the newest is damaged.
@@ -44,6 +45,7 @@ class Store:
         self.notes: list[str] = []
         self.cancelled = Event()
         self._deleting: list[Thread] = []
+        self._staged: set[Path] = set()
 
     def recover(self) -> None:
         """Clear up after a run that was killed in the middle of a save."""
@@ -71,23 +73,33 @@ class Store:
         for path in list(self.run_dir.glob(f".{BEST}.writing*")):
             remove(path)
         for path in list(self.folder.glob(".step-*")):
-            if found := _LEFT_OVER.fullmatch(path.name):
+            if path not in self._staged and (found := _LEFT_OVER.fullmatch(path.name)):
                 checkpoint, stage = self.folder / found[1], found[2]
                 if stage == "replaced" and not checkpoint.exists():
                     move(path, checkpoint)
                 if stage != "ignored" or not checkpoint.exists():
                     remove(path)
 
-    def add(self, files: Mapping[str, Contents], fields: Manifest) -> None:
-        """Write a checkpoint, and then prune."""
+    def stage(self, step: int) -> Path:
+        """Make a hidden folder for all processes to write into. It stays until `unstage`."""
+        # A random name, because a process of a killed run may still be writing into its folder.
+        folder = self.folder / f".step-{step:08}.writing-{secrets.randbits(63)}"
+        self._staged.add(folder)
+        with explaining_errors(folder):
+            folder.mkdir(parents=True)
+        return folder
+
+    def unstage(self, folder: Path) -> None:
+        remove(folder)
+        self._staged.discard(folder)
+
+    def add(self, fill: Callable[[Path], Sums], fields: Manifest) -> None:
+        """Add a checkpoint, and then prune. `fill` makes the given folder, with the files."""
         step, fields = fields["step"], {**fields, "best": self.best_score}
         same_step = [path for path, manifest in self.own.items() if manifest["step"] == step]
         target = max(same_step, key=save_order, default=self.folder / f"step-{step:08}")
         with self._writing(target) as temporary:
-            temporary.mkdir(parents=True)
-            sums = {
-                name: each.write(temporary / name, self.cancelled) for name, each in files.items()
-            }
+            sums = fill(temporary)
             manifests.write(temporary, {**fields, "files": sums})
             sync(temporary)
             # Checkpoints of another run, or from later steps than were resumed, must go: the
@@ -172,14 +184,9 @@ class Store:
         """Give a temporary name to write `target` under, and delete what is left of it."""
         temporary = hidden_name(target, "writing")
         try:
-            self.catch_up()
-            yield temporary
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"Checkpoint could not write {target}: {error.strerror or error}. What was saved "
-                "before is intact. Make room or mend the cause, and run again to resume.",
-            ) from error
+            with explaining_errors(target):
+                self.catch_up()
+                yield temporary
         finally:
             remove(temporary)
 
@@ -243,6 +250,18 @@ class Store:
             self._deleting.pop().join()
 
 
+@contextmanager
+def explaining_errors(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Checkpoint could not write {target}: {error.strerror or error}. What was saved "
+            "before is intact. Make room or mend the cause, and run again to resume.",
+        ) from error
+
+
 def _has_no_user_files(folder: Path) -> bool:
     names = {path.name for path in folder.glob("*")} - {".DS_Store"}
-    return not folder.is_symlink() and names <= {MODEL, STATE, NAME}
+    return not folder.is_symlink() and all(map(is_own_file, names))

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import safe_open
@@ -37,6 +37,15 @@ _DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+
+
+class Unread(Protocol):
+    """A tensor that is not in memory. `blocks` gives its rows in order, a few at a time."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def blocks(self) -> Iterator[Tensor]: ...
 
 
 def is_storable(value: object) -> bool:
@@ -74,11 +83,14 @@ def copied(tensors: Mapping[str, Tensor], buffers: dict[str, Tensor]) -> dict[st
 
 
 def write(
-    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], cancelled: Event
+    path: Path,
+    tensors: Mapping[str, Tensor | Unread],
+    metadata: Mapping[str, str],
+    cancelled: Event,
 ) -> dict[str, int]:
     """Write and fsync a file, and return its size and checksum as the manifest has them."""
     # Largest element size first, so that every tensor is aligned when the file is memory-mapped.
-    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
     header = _header({name: tensors[name] for name in names}, metadata)
     crc = zlib.crc32(header)
 
@@ -96,18 +108,18 @@ def write(
                     raise CancelledError
                 summing = helper.submit(add_to_checksum, piece)
                 size += file.write(piece)
-                if not (tensor.is_cpu and tensor.is_contiguous()):
+                if not (isinstance(tensor, Tensor) and tensor.is_cpu and tensor.is_contiguous()):
                     summing.result()  # The piece is a copy. Wait, so that only one is in memory.
         file.flush()
         os.fsync(file.fileno())
     return {"bytes": size, "crc32": crc}
 
 
-def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+def _header(tensors: Mapping[str, Tensor | Unread], metadata: Mapping[str, str]) -> bytes:
     entries: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name, tensor in tensors.items():
-        start, end = end, end + tensor.nbytes
+        start, end = end, end + tensor.shape.numel() * tensor.dtype.itemsize
         dtype = _DTYPES[tensor.dtype]
         entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
@@ -115,9 +127,12 @@ def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes
     return len(text).to_bytes(8, "little") + text
 
 
-def _pieces(tensor: Tensor) -> Iterator[memoryview]:
+def _pieces(tensor: Tensor | Unread) -> Iterator[memoryview]:
     """The bytes of a tensor in row-major order, without ever copying more than a piece."""
-    if tensor.nbytes > _PIECE_BYTES:
+    if not isinstance(tensor, Tensor):
+        for block in tensor.blocks():
+            yield from _pieces(block)
+    elif tensor.nbytes > _PIECE_BYTES:
         rows = _PIECE_BYTES * len(tensor) // tensor.nbytes
         for part in tensor.split(rows) if rows else tensor.unbind():
             yield from _pieces(part)
@@ -153,6 +168,12 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     with safe_open(path, "pt") as file:
         names = file.keys()
         return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+def read_one(path: Path, name: str) -> Tensor:
+    """One tensor in a memory map of its own, whose pages are given back when it is dropped."""
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)  # type: ignore[no-any-return]
 
 
 def read_metadata(path: Path) -> dict[str, str]:

@@ -12,9 +12,11 @@ from torch.nn.parameter import is_lazy
 
 from hookfit import ResumeError, ResumeWarning, UsageError, get_weights, set_weights
 from hookfit.toolkit import plain_name
-from hookfit_checkpoint import best, folders, manifest
+from hookfit_checkpoint import best, folders, indexed, manifest
 from hookfit_checkpoint.contents import read_weights
 from hookfit_checkpoint.manifest import MODEL, NAME
+from hookfit_checkpoint.resharding import Layout
+from hookfit_checkpoint.shards import is_sharded, local, whole
 from hookfit_checkpoint.tensorfile import identity, is_storable, tensor_checksum
 
 _SAMPLED = 4096
@@ -25,11 +27,11 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> Path:
 
     Args:
         model: Changed in place, and only if every name and shape fits.
-        path: A safetensors file; a checkpoint; or a run folder, for its best weights if it has
-            them and else its last.
+        path: A safetensors file; a checkpoint, sharded or not; a run folder, for its best weights
+            if it has them and else its last; or a folder from Hugging Face's `save_pretrained`.
 
     Returns:
-        The file that was read.
+        The file that was read. For weights in several files, their manifest or index.
 
     Example:
         load_weights(model, "runs/first")
@@ -40,30 +42,56 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> Path:
             "model and a path. Checkpoint.best is None until a monitor= has had a value."
         )
     file = _find(Path(path).expanduser())
-    best.verify(file)
-    weights, frozen = read_weights(file)
+    frozen: dict[str, int] = {}
+    if file.name.endswith(indexed.SUFFIX):
+        weights = indexed.read(file)
+    elif file.name == NAME:
+        weights, frozen = read_weights(file.parent, Layout(model).read)
+    else:
+        best.verify(file)
+        weights, frozen = read_weights(file)
     set_weights(model, _with_ties(model, with_frozen(model, weights, frozen, file)))
     return file
 
 
 def _find(path: Path) -> Path:
-    if path.name == MODEL and (path.parent / NAME).exists():
+    if _is_way_to_weights(path.name) and (path.parent / NAME).exists():
         path = path.parent
     for file in map(best.newest, (path, path / best.BEST)):
         if file.is_file():
             return file
-    if not folders.is_checkpoint(path) and (path / MODEL).is_file():
-        return path / MODEL
+    if not folders.is_checkpoint(path):
+        if (path / MODEL).is_file():
+            return path / MODEL
+        if index := indexed.find(path):
+            return index
     checkpoints = folders.inside(path)
-    folder, _ = folders.first_undamaged(checkpoints, lambda each: manifest.verify(each, (MODEL,)))
-    return folder / MODEL
+    folder, found = folders.first_undamaged(
+        checkpoints, lambda each: manifest.verify(each, (MODEL,))
+    )
+    return folder / (NAME if found["processes"] else MODEL)
+
+
+def _is_way_to_weights(name: str) -> bool:
+    """Whether a checkpoint's file of this name stands for all of the checkpoint's weights."""
+    return manifest.is_own_file(name) and not name.startswith("state")
+
+
+def _live_tensors(model: nn.Module) -> dict[str, Any]:
+    """The model's own parameters and buffers, by the names that `get_weights` gives."""
+    live = [each for each in model.state_dict(keep_vars=True).values() if not is_lazy(each)]
+    return dict(zip(get_weights(model, gather=False), live, strict=True))
 
 
 def _with_ties(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
     """Add the missing names of tied tensors: other programs store only one name for each."""
-    live = {name: each for name, each in get_weights(model).items() if is_storable(each)}
-    given = {identity(each): weights[name] for name, each in live.items() if name in weights}
-    return {name: given[key] for name in live if (key := identity(live[name])) in given} | weights
+    keys = {
+        name: id(each) if is_sharded(each) else identity(each)
+        for name, each in _live_tensors(model).items()
+        if is_storable(local(each))
+    }
+    given = {key: weights[name] for name, key in keys.items() if name in weights}
+    return {name: given[key] for name, key in keys.items() if key in given} | weights
 
 
 def with_frozen(
@@ -72,13 +100,13 @@ def with_frozen(
     """Add the frozen weights that `trainable_only` left out, taking them from `model`."""
     if not frozen:
         return weights
-    live = get_weights(model)
-    if missing := [name for name in frozen if not is_storable(live.get(name))]:
+    live = get_weights(model, gather=False)
+    if missing := [name for name in frozen if not is_storable(local(live.get(name)))]:
         raise ResumeError(
             f"{source} leaves out the frozen weight {missing[0]!r}, which this model lacks. "
             "Build the model as it was, with its pretrained weights."
         )
-    if changed := [name for name, crc in frozen.items() if tensor_checksum(live[name]) != crc]:
+    if changed := [name for name, crc in frozen.items() if _checksum(live[name]) != crc]:
         warnings.warn(
             f"{source} holds only trainable weights, and {len(changed)} of this model's frozen "
             f"ones, such as {changed[0]!r}, differ from those it was trained with. Load the same "
@@ -90,18 +118,21 @@ def with_frozen(
 
 
 class Frozen:
-    """The parameters that no step has trained, with their checksums."""
+    """The parameters that no step has trained, with their checksums.
 
-    def __init__(self, model: nn.Module) -> None:
-        weights = get_weights(model)
-        live = [each for each in model.state_dict(keep_vars=True).values() if not is_lazy(each)]
+    Args:
+        gather: Whether `unchanged` will be given whole tensors, and not sharded ones.
+    """
+
+    def __init__(self, model: nn.Module, gather: bool) -> None:
+        weights = get_weights(model, gather=gather)
         self._parameters = {
             name: each
-            for name, each in zip(weights, live, strict=True)
-            if isinstance(each, nn.Parameter) and is_storable(weights[name])
+            for name, each in _live_tensors(model).items()
+            if isinstance(each, nn.Parameter) and is_storable(local(weights[name]))
             if not each.requires_grad
         }
-        self._checksums = {name: tensor_checksum(weights[name]) for name in self._parameters}
+        self._checksums = {name: _checksum(weights[name]) for name in self._parameters}
         self._samples = {name: _sample(weights[name]) for name in self._parameters}
 
     def keep_only(self, names: Collection[str]) -> None:
@@ -118,14 +149,19 @@ class Frozen:
         """
         self.drop_unfrozen()
         # Pruning or an adapter may have renamed a parameter. It is then saved under its new name.
-        present = (name for name in self._parameters if is_storable(weights.get(name)))
+        present = (name for name in self._parameters if is_storable(local(weights.get(name))))
         same = (name for name in present if _sample(weights[name]) == self._samples[name])
         return {name: self._checksums[name] for name in same}
 
 
+def _checksum(weight: Tensor) -> int:
+    # Of the whole tensor, gathered for the moment, so that it holds for any number of processes.
+    return tensor_checksum(whole(weight))
+
+
 def _sample(tensor: Tensor) -> tuple[torch.Size, torch.dtype, int]:
     # A checksum of every value of a large base model would take as long as saving it.
-    values = tensor.flatten()[:: tensor.numel() // _SAMPLED + 1]
+    values = local(tensor).flatten()[:: local(tensor).numel() // _SAMPLED + 1]
     return tensor.shape, tensor.dtype, tensor_checksum(values)
 
 
@@ -141,6 +177,7 @@ def is_mask(model: nn.Module, name: str, value: Tensor) -> bool:
 
 
 def _is_finite(value: Any) -> bool:
+    value = local(value)
     if isinstance(value, Tensor) and value.is_complex():
         value = torch.view_as_real(value.resolve_conj())
     if not (is_storable(value) and value.is_floating_point() and value.element_size() > 1):
