@@ -62,7 +62,7 @@ def test_an_exact_resume(device, kind):
 @on_two_ranks
 def test_an_exact_resume_from_sharded_files(device):
     def run(seed, run_dir, *plugins, **offload):
-        saving = plugin("checkpoint", sharded=True, background=True, monitor="loss")
+        saving = plugin("checkpoint", sharded=True, background=True, monitor="train/loss")
         plugins = FSDP(**offload), saving, *plugins
         model, data = make_model(seed, dropout=0.3), make_batches(4, 4, 4, 4, 3)
         options = {"optimizer": adam, "epochs": 2, "device": device, "run_dir": run_dir}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from hookfit.tensors.weights import sharded_like
+from hookfit.tensors.weights import is_sharded, sharded_like
 from hookfit.values.errors import HookfitWarning, UsageError
 from hookfit.values.types import OptimizerLike, StateDict
 
@@ -184,7 +184,8 @@ def load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
         for key, value in saved["state"].get(number, {}).items():
             if isinstance(value, Tensor) and key != "step" and value.layout == torch.strided:
                 if not is_lazy(parameter) and value.ndim and value.shape == parameter.shape:
-                    like = torch.empty_like(parameter, dtype=value.dtype)
-                    # Replace it in `saved` too, so that the whole state is never held twice.
-                    value = saved["state"][number][key] = like.copy_(sharded_like(parameter, value))
+                    given, value = value, sharded_like(parameter, value)
+                    # Shards that fit are used as they are, so that they are never held twice.
+                    if value is not given or not is_sharded(value):
+                        value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
                 optimizer.state[parameter][key] = value.to(parameter.device)
