@@ -119,7 +119,7 @@ class Rollback:
             if not self._copies:
                 self._take_copy(state.step - 1)
             self._trained.keep_buffers()
-            self._step = _Step(StepReading(state.device))
+            self._step = _Step(StepReading())
         if state.step <= self._progress.skip_until:
             self._step.judged = self._step.dropped = True
             raise SkipStep
@@ -164,7 +164,7 @@ class Rollback:
         step, trained, progress = self._step, self._trained, self._progress
         if step is None or trained is None:
             return (yield)
-        if not step.judged and self._scales_loss and step.reading.has_batches:
+        if not step.judged and self._scales_loss and step.reading.batches:
             self._judge(state, step)  # The gradients overflowed, and the loss may be the cause.
         self._step = None
         if step.returns:

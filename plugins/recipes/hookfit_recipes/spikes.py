@@ -12,7 +12,6 @@ from hookfit_recipes.live import local
 
 FIRST_STEPS = 5
 _ENOUGH_LOSSES = 50  # The highest of fewer says little about the noise, so the limit is wider.
-_SHARE_OF_THE_FALL = 1 / 8
 
 
 @dataclass
@@ -39,28 +38,23 @@ class Losses:
         if not earlier:
             return math.inf
         high, low = max(earlier), min(earlier)
-        # A loss near 0 varies by large factors, and a loss may be negative.
-        size = max(abs(high), high - low, (self.start - high) * _SHARE_OF_THE_FALL)
+        # A loss may be negative. Near 0, one hard sample multiplies it, so the fall counts too.
+        size = max(abs(high), high - low, (self.start - high) / 2)
         widened = factor * max(1, min(_ENOUGH_LOSSES, window) / len(earlier))
         return high + (widened - 1) * size if size else math.inf
 
 
 class StepReading:
-    """Sums a step's loss on the device, and reads it together with the state of the gradients."""
+    """Keeps a step's losses on the device, and reads them together with its largest gradient."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._total = self._weight = self._scalar(0)
-        self.has_batches = False
+    def __init__(self) -> None:
+        self.batches: list[tuple[Tensor, Tensor | float, bool]] = []
 
     def add(self, output: Output) -> None:
         assert output.loss is not None
         assert output.weight is not None
-        loss, weight = self._scalar(output.loss), self._scalar(output.weight)
-        total = loss if output.reduction == "sum" else loss * weight
-        self._total = self._total + total.where(weight > 0, 0)  # A mean over no items is NaN.
-        self._weight = self._weight + weight
-        self.has_batches = True
+        # A copy, because a compiled model may write the next batch's loss into the same tensor.
+        self.batches.append((output.loss.clone(), output.weight, output.reduction == "sum"))
 
     def read(self, state: State) -> tuple[float | None, bool]:
         """The loss for each item over all processes, and whether every gradient is finite.
@@ -70,12 +64,16 @@ class StepReading:
         pieces = [local(each.grad) for each in state.parameters() if each.grad is not None]
         pieces = [each.coalesce().values() if each.is_sparse else each for each in pieces]
         pieces = [each for each in pieces if each.numel()]
-        zero_if_finite = self._scalar(get_total_norm(pieces, math.inf) * 0 if pieces else 0)
-        sums = state.world.sum(torch.stack([self._total, self._weight, zero_if_finite]))
-        total, weight, zero = state.read_scalars(*sums)
-        return total / weight if weight else None, zero == 0
-
-    def _scalar(self, value: Tensor | float) -> Tensor:
-        if isinstance(value, Tensor):
-            return value.to(self._device, torch.float32)
-        return torch.full((), value, dtype=torch.float32, device=self._device)
+        tensors = [each for batch in self.batches for each in batch if isinstance(each, Tensor)]
+        *numbers, largest = state.read_scalars(*tensors, get_total_norm(pieces, math.inf))
+        total = items = 0.0
+        for _, weight, summed in self.batches:
+            loss = numbers.pop(0)
+            count = numbers.pop(0) if isinstance(weight, Tensor) else weight
+            if count:  # A mean over no items is NaN.
+                total, items = total + (loss if summed else loss * count), items + count
+        sums = [total, items, not math.isfinite(largest)]
+        if state.world.size > 1:
+            sums = state.world.sum(torch.tensor(sums, dtype=torch.float64, device="cpu")).tolist()
+        total, items, bad_gradients = sums
+        return total / items if items else None, not bad_gradients

@@ -207,6 +207,17 @@ def test_a_noisy_healthy_run_is_unchanged(options, capsys):
     assert not capsys.readouterr().err
 
 
+def test_a_hard_batch_after_the_loss_has_fallen_to_nearly_0_is_no_spike():
+    losses = [2.3 * 0.9**step for step in range(60)] + [1.5, 0.004, 0.004, 0.004, 9.0]
+    rollback = Rollback(window=10)
+
+    def forward(model, batch):
+        return model(torch.zeros(2, 4)).sum() * 0 + batch[0]
+
+    run(list(torch.tensor(losses)[:, None]), rollback, loss=None, forward=forward)
+    assert rollback.bad_steps == [65]
+
+
 def test_a_batch_whose_targets_are_all_ignored_is_not_bad():
     rollback, x = Rollback(), torch.randn(4, 4)
     data = [(x, torch.full((4,), -100 if step == 2 else 1)) for step in range(5)]
