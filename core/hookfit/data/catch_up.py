@@ -70,8 +70,8 @@ class CatchUp:
                 replay.load(before[1])
                 return None
             state = source.state_between_passes()
-            has_state = saved["keeper"] is not None and state is not None
-            if has_state and self._anywhere(not same_batch(state, fingerprint(saved["keeper"]))):
+            both_known = saved["keeper"] is not None and state is not None
+            if both_known and self._anywhere(not same_batch(state, fingerprint(saved["keeper"]))):
                 replay.load_final_state()  # A hook changed it after the pass.
         if differs:
             warn_inexact(
@@ -89,7 +89,7 @@ class CatchUp:
             differs = replay.first_window(self._checks, self._countdown(1))
         elif reader := self._seek():
             return reader, None
-        elif self._may_replay or not self._anywhere(not self._replay_is_quick()):
+        elif self._may_replay or all(self._agreement.gather(self._replay_is_quick())):
             differs = replay.run(self._checks, self._countdown(replay.batches))
         else:
             return self._start_again(), None
@@ -117,7 +117,7 @@ class CatchUp:
                 # The saved state may be that of other data. A replay raises any other error again.
                 self._replay.forget_states()
                 reader, is_same = None, False
-            if not self._anywhere(not is_same):
+            if all(self._agreement.gather(is_same)):
                 return reader
             if not (self._may_replay or self._anywhere(reader is None)):
                 warn_inexact(

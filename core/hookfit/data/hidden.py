@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from types import FunctionType, MethodType, ModuleType
 
 from torch import Tensor
@@ -57,9 +57,8 @@ class Caches:
     def have_grown(self) -> bool:
         """Whether a tensor or an array has been put into one of them."""
         for live, kept in self._containers:
-            old = set(map(id, kept.values() if type(kept) is dict else kept))
-            items = live.values() if type(live) is dict else live
-            new = [each for each in items if id(each) not in old]
+            now, then = (each.values() if type(each) is dict else each for each in (live, kept))
+            new = [item for item, old in zip_longest(now, then) if item is not old]
             if any(getattr(leaf, "ndim", 0) for leaf in leaves(new)):
                 return True
         return False

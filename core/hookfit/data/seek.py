@@ -24,8 +24,8 @@ class Seek:
     """Seeks the position that `Feed.state_dict` saved.
 
     Attributes:
-        starts: The positions, counted in batches, from which the data's own state lets it read.
-            A map-style dataset can start anywhere, and has just 0.
+        starts: The positions, counted in batches, from which the data can be read, each with the
+            state to load there. A loader that can skip by index has just `{0: None}`.
         stride: How many batches of the innermost data went into each batch of this process.
     """
 
@@ -38,22 +38,24 @@ class Seek:
         self.starts: dict[int, Check | Entry | None] = self._find_starts()
 
     def _find_starts(self) -> dict[int, Check | Entry | None]:
-        source, checks, seek = self._source, self._checks, self._saved.get("seek")
-        by_state: dict[int, Check | Entry | None] = {}
-        if source.within_pass is not None:
-            by_state = {check["from"]: check for check in checks if "loader" in check}
-        if seek is None:  # Release 0.1.0 saved only the states of loaders, for use inside a pass.
-            return by_state if self._saved.get("loader") and has_state(self._feed.data) else {}
-        workers = source.workers
-        if self._saved["checks"] is None:  # The data is divided anew, so nothing can be compared.
+        source, saved, checks = self._source, self._saved, self._checks
+        noted = [check for check in checks if "loader" in check and source.within_pass is not None]
+        by_state: dict[int, Check | Entry | None] = {check["from"]: check for check in noted}
+        if "seek" not in saved:  # Release 0.1.0 saved only the state of a loader inside a pass.
+            return by_state if saved["loader"] and has_state(self._feed.data) else {}
+        if saved["checks"] is None:  # The data is divided anew, so nothing can be compared.
             return {0: None} if source.is_indexed and source.stride == 1 else {}
-        if not checks or checks[-1]["to"] != self._saved["taken"] or not seek["stride"]:
+        last_is_checked = bool(checks) and checks[-1]["to"] == saved["taken"]
+        wrappers_allow_it = saved["seek"]["stride"] is not None
+        if not (
+            last_is_checked and wrappers_allow_it and source.workers == saved["seek"]["workers"]
+        ):
             return {}
-        if source.within_pass is not None or source.loader is None or workers != seek["workers"]:
+        if by_state:
             return by_state
         entries = checks[-1].get("entries", [])
         if source.is_indexed:
-            return {0: None} if self.stride == 1 and (entries or not workers) else {}
+            return {0: None} if self.stride == 1 and (entries or not source.workers) else {}
         return {sum(entry["counts"]) // self.stride: entry for entry in entries}
 
     def loads_all(self, start: int) -> bool:
@@ -119,11 +121,10 @@ class Seek:
 
     def _by_state(self, first: Check) -> tuple[Reader, bool]:
         """Load the state that the data had before a window, and read on from there."""
-        feed, is_indexed = self._feed, self._source.is_indexed
+        feed, source = self._feed, self._source
         checks = [check for check in self._checks if check["from"] >= first["from"]]
         # A dataset's state holds no position, so its loader's sampler must skip.
-        skips = is_indexed and not has_state(self._source.inner)
-        if skips:
+        if source.is_indexed and not has_state(source.inner):
             route = Route({0: first["from"]}, before_index=self._generator_restorer(checks))
             reader = self._open(route, first["loader"])
             return reader, _all_match(reader, checks)
@@ -137,6 +138,7 @@ class Seek:
         is_same = reader.matches(first)
         moved = rng.differing(rng.capture(feed.devices, feed.generators), first["rng_after"])
         is_same &= not (moved if drew else moved & feed.generators.keys())
+        # Release 0.1.0 noted this state much earlier in the pass, and saved the last one too.
         if is_same and "seek" not in self._saved and self._may_load_last_state():
             return self._open(None, self._saved["loader"]), True
         for check in checks[1:]:

@@ -75,9 +75,18 @@ def own_generator(worker):
     info.dataset.own = numpy.random.default_rng(info.seed)
 
 
+class WithUnusableState(Long):
+    def state_dict(self):
+        return {"loads": self.loads}
+
+    def load_state_dict(self, saved):
+        raise AssertionError
+
+
 MAP_STYLE = {
+    "unusable state": lambda: DataLoader(WithUnusableState(200), 2, shuffle=True),
     "generator": lambda: DataLoader(Long(200), 2, shuffle=True, generator=seeded()),
-    "batch sampler": lambda: DataLoader(Long(200), 2, sampler=range(199, -1, -1)),
+    "plain iterable as sampler": lambda: DataLoader(Long(200), 2, sampler=range(199, -1, -1)),
     "torchdata": lambda: stateful(Long(400), shuffle=True),
     "torchdata, persistent": lambda: stateful(Long(400), shuffle=True, **KEPT),
     "worker_init_fn": lambda: DataLoader(Long(200), 2, num_workers=3, worker_init_fn=own_generator),
