@@ -1,5 +1,6 @@
 """State that data keeps where no snapshot holds it: in attributes, closures and globals."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -113,7 +114,15 @@ def _reachable(root: object) -> dict[str, object]:
     return dict(found)
 
 
+def _is_of_python_or_torch(code: FunctionType | type) -> bool:
+    """Their code keeps no state for the data. The generator of `tempfile` is not the data's."""
+    package = str(code.__module__).partition(".")[0]
+    return package == "torch" or package in sys.stdlib_module_names
+
+
 def _children(value: object) -> Iterator[tuple[object, object]]:
+    if isinstance(value, (FunctionType, type)) and _is_of_python_or_torch(value):
+        return
     if isinstance(value, FunctionType):
         code, outer = value.__code__, value.__globals__
         yield from ((name, outer[name]) for name in code.co_names if name in outer)
@@ -126,8 +135,7 @@ def _children(value: object) -> Iterator[tuple[object, object]]:
     elif isinstance(value, partial):
         yield from enumerate((value.func, value.args, value.keywords))
     elif isinstance(value, type):
-        if not str(value.__module__).startswith(("torch.", "builtins", "typing")):
-            yield from (*vars(value).items(), ("bases", value.__bases__))
+        yield from (*vars(value).items(), ("bases", value.__bases__))
     elif isinstance(value, (list, tuple, dict)):
         if len(value) <= _LONGEST_LIST:
             yield from list(value.items() if isinstance(value, dict) else enumerate(value))
