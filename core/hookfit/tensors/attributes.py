@@ -126,7 +126,7 @@ class Attributes:
         holders: dict[str, object] = {}
         for owner, root in self._per_epoch.items():
             if isinstance(root, FunctionType):
-                holders[owner] = variables = _Variables(root)
+                holders[owner] = variables = Variables(root)
                 for name, value in variables.items():
                     if type(value) is dict or _has_own_attributes(value):
                         holders[f"{owner}.{name}"] = value
@@ -135,7 +135,7 @@ class Attributes:
         return holders
 
 
-class _Variables(dict[str, object]):
+class Variables(dict[str, object]):
     """The variables outside a function that it uses. Assigning to an item assigns to one."""
 
     def __init__(self, function: FunctionType) -> None:

@@ -10,10 +10,12 @@ from hookfit.toolkit.files import replace_file, unused_name
 from hookfit.toolkit.locks import Claim, claim_path, try_lock
 from hookfit.toolkit.plugins import check_listed_once
 from hookfit.toolkit.runs import same_run
+from hookfit.toolkit.trial import Trial
 from hookfit.values.arguments import check_flag, check_number
 
 __all__ = [
     "Claim",
+    "Trial",
     "check_flag",
     "check_listed_once",
     "check_number",
