@@ -65,12 +65,14 @@ ROWS = [
     row("ddp", same_weights=True),
     row("distill", teacher=teacher, features={"2": "2"}),
     row("distill", teacher=teacher, cache=True, waits=(2, 3)),  # It reads keys and logits.
+    row("doctor", same_weights=True, waits=(3, 4)),  # In its first steps it reads every batch.
     row("early-stop", patience=2, min_delta=10, restore_best=True),
     row("ema", decay=0.5),
     row("fast-batches", same_weights=True),
     row("fast-batches", same_weights=True, resident=True),
     row("freeze", patterns="0.*", thaw_epoch=2),
     row("fsdp", same_weights=True),
+    row("layer-stats", same_weights=True),
     row("log", same_weights=True),
     row("loss-summary", same_weights=True),
     row("micro-batch", same_weights=True),

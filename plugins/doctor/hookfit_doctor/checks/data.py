@@ -1,0 +1,162 @@
+"""Checks of the values in the data, and of its order."""
+
+from itertools import pairwise
+
+from torch import Tensor
+from torch.utils.data import RandomSampler
+
+from hookfit.toolkit import data_parts
+from hookfit_doctor.batches import tensors
+from hookfit_doctor.exam import Exam
+from hookfit_doctor.findings import CannotRun, check
+from hookfit_doctor.samples import Samples, Scale
+from hookfit_doctor.tracing import graph_leaves, is_target
+
+_LARGEST_INPUT = 40
+
+
+def set_name(name: str | None) -> str:
+    return "the validation set" if name is None else f"the validation set {name!r}"
+
+
+@check(
+    "non-finite-input",
+    fix="Drop or fill in those values, and look for a division by a deviation of 0 or a log of 0.",
+    at=("start", "update", "validation", "failure"),
+)
+def non_finite_input(exam: Exam) -> str | None:
+    splits: dict[str, Samples] = {"the training data": exam.train}
+    if exam.moment == "validation":
+        splits = {set_name(name): each for name, each in exam.val.items()}
+    for where, samples in splits.items():
+        if samples.not_finite is None:
+            continue
+        (index, batch), samples.not_finite = samples.not_finite, None
+        # NaN may mark what is missing, and -inf what is masked. See whether it does harm.
+        loss = exam.run(batch, gradients=samples is exam.train).output.loss
+        assert loss is not None
+        gradients = exam.differentiate(loss, graph_leaves(loss))
+        dense = [each for each in gradients if each is not None and not each.is_sparse]
+        if not all(each.isfinite().all() for each in (loss, *dense)):
+            counts = {k: int((~v.isfinite()).sum()) for k, v in tensors(batch).items()}
+            name = next(name for name, count in counts.items() if count)
+            return (
+                f"In batch {index} of {where}, {counts[name]} values of {name} are NaN or infinite."
+            )
+    return None
+
+
+@check(
+    "unscaled-input",
+    fix="Scale the inputs to about 1: divide pixels by 255, or standardize each feature.",
+    at="start",
+)
+def unscaled_input(exam: Exam) -> str | None:
+    seen = exam.training_pass
+    given = [each for each in tensors(seen.batch).values() if each.numel()]
+    largest = max((each.float().nan_to_num(0, 0, 0).abs().max() for each in given), default=0)
+    # What a layer receives, and not the batch: the model may scale its input by itself.
+    for layer, values in seen.data_entries if largest > _LARGEST_INPUT else ():
+        if values.numel() and _LARGEST_INPUT < (size := _typical_size(values)) <= 1.01 * largest:
+            return (
+                f"The layer {layer!r} receives values from {values.min():.4g} to "
+                f"{values.max():.4g}, with a typical size of {size:.3g}."
+            )
+    return None
+
+
+def _typical_size(values: Tensor) -> float:
+    """The root mean square, of the largest feature if these are rows of features."""
+    squares = values.float().square()
+    return float((squares.mean(0).max() if values.ndim == 2 else squares.mean()).sqrt())
+
+
+@check(
+    "splits-scaled-differently",
+    fix="Apply the same scaling to both, with the statistics of the training data.",
+    at="validation",
+)
+def splits_scaled_differently(exam: Exam) -> str | None:
+    train, problems = exam.train.scales(), []
+    for name, samples in exam.val.items():
+        pairs = {key: (train[key], each) for key, each in samples.scales().items() if key in train}
+        pairs = {
+            k: v for k, v in pairs.items() if all(s.samples >= 16 and s.values >= 100 for s in v)
+        }
+        if not pairs:
+            raise CannotRun("It needs float inputs, and 16 samples of each split.")
+        key = next((key for key, pair in pairs.items() if _differ(*pair)), None)
+        if key is None:
+            return None  # One set is like the training data. Another may differ on purpose.
+        one, other = pairs[key]
+        problems.append(
+            f"{key} has the mean {one.mean:.3g} and the deviation {one.deviation:.3g} in training, "
+            f"but {other.mean:.3g} and {other.deviation:.3g} in {set_name(name)}."
+        )
+    return problems[0] if problems else None
+
+
+def _differ(one: Scale, other: Scale) -> bool:
+    """Whether one is the other times a factor, or plus a constant. Drift over time is neither."""
+    if not (one.deviation and other.deviation):
+        return False
+    width, other_width = one.greatest - one.least, other.greatest - other.least
+    ratios = [one.deviation / other.deviation, width / other_width]
+    if one.within_sample and other.within_sample:
+        ratios.append(one.within_sample / other.within_sample)
+    limit = 1.8 if len(ratios) == 3 else 8
+    if min(ratios) > limit or max(ratios) < 1 / limit:
+        return True
+    is_standardized = abs(one.mean) < 0.15 and 0.85 < one.deviation < 1.15
+    if is_standardized and abs(other.mean) > 3 and other.deviation > 1.5:
+        return True
+    shifts = [one.mean - other.mean, one.least - other.least, one.greatest - other.greatest]
+    is_same_shape = all(0.85 < each < 1.18 for each in ratios)
+    return is_same_shape and (
+        min(shifts) > 0.6 * one.deviation or max(shifts) < -0.6 * one.deviation
+    )
+
+
+@check(
+    "sorted-by-class",
+    fix="Pass shuffle=True to the training loader, or shuffle the stream.",
+    at=("review", "epoch"),
+)
+def sorted_by_class(exam: Exam) -> str | None:
+    train = exam.train
+    if not train.runs:
+        raise CannotRun("The batches have no class for each sample.")
+    is_shuffled = any(isinstance(each, RandomSampler) for each in data_parts(train.data))
+    if is_shuffled or train.batches <= exam.state.settings["accumulate"]:
+        return None
+    for name, runs in train.runs.items():
+        evidence = _sorted_labels(exam, runs)
+        # Batches may rightly be sorted by another number, such as the samples' lengths.
+        if evidence and is_target(tensors(exam.batch)[name], exam.training_pass):
+            return evidence
+    return None
+
+
+def _sorted_labels(exam: Exam, runs: list[list[float]]) -> str | None:
+    labels, lengths = zip(*runs, strict=True)
+    total = sum(lengths)
+    if len(labels) == 1:  # One of two classes may just be rare.
+        if total < 256 or exam.moment != "review" or _classes(exam) < 3:
+            return None
+        return f"All of the first {total:.0f} samples have the class {labels[0]:g}."
+    if len(set(labels)) < len(labels) or total < 4 * len(labels) or sorted(lengths)[-2] < 4:
+        return None
+    # A sampler for metric learning also groups samples by class, but several to a batch.
+    is_monotone = len({a < b for a, b in pairwise(labels)}) == 1
+    if not is_monotone and len(labels) > exam.train.batches + 1:
+        return None
+    return (
+        f"The class changes only {len(labels) - 1} times in {total:.0f} samples of the first "
+        "epoch, and never returns to an earlier one."
+    )
+
+
+def _classes(exam: Exam) -> int:
+    calls = exam.training_pass.losses
+    scored = [c.prediction for c in calls if c.kind in ("logits", "log_probabilities")]
+    return scored[0].shape[1] if len(scored) == 1 and scored[0].ndim == 2 else 0

@@ -1,0 +1,216 @@
+"""Checks of what the model's output depends on."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hookfit_doctor.batches import count_rows, take_rows, target_of, tensors
+from hookfit_doctor.exam import Exam
+from hookfit_doctor.findings import CannotRun, check
+from hookfit_doctor.tracing import Pass, is_target
+
+
+class Swap(NamedTuple):
+    """Two passes over a few samples. In the second, those at even places are other ones."""
+
+    rows: list[int]
+    swapped_rows: list[int]
+    before: Pass
+    after: Pass
+
+
+def prediction_of(seen: Pass) -> Tensor:
+    if seen.prediction is None:
+        raise CannotRun("The forward pass does not call the model itself, or that gives no tensor.")
+    if not seen.prediction.isfinite().any():
+        raise CannotRun("The model's output is not finite.")
+    return seen.prediction
+
+
+def difference(one: Tensor, other: Tensor) -> Tensor:
+    """How far two outputs differ in each value, as a share of their mean size."""
+    one, other = (each.detach().float().nan_to_num(0, 0, 0) for each in (one, other))
+    return (one - other).abs() / one.abs().mean().clamp(min=1e-30)
+
+
+def tolerance(seen: Pass, exam: Exam) -> float:
+    """The share by which rounding may change an output."""
+    floats = (each.dtype for each in exam.names() if each.is_floating_point())
+    is_half = any(each.itemsize < 4 for each in (prediction_of(seen).dtype, *floats))
+    return 0.1 if is_half else 1e-4 if exam.state.device.type == "cpu" else 1e-2
+
+
+def projection(values: Tensor) -> Tensor:
+    """A weighted sum whose gradient no normalization or softmax cancels."""
+    weights = torch.arange(values.numel(), device=values.device).float().sin() + 0.1
+    return (values.flatten() * weights).nan_to_num(0, 0, 0).sum()
+
+
+def _swap(exam: Exam) -> Swap:
+    total = count_rows(exam.batch)
+    if total < 2:
+        raise CannotRun("It needs a batch whose tensors have one row for each of several samples.")
+    # Another count than the batch's, which shows the dimension of the output that holds samples.
+    rows = [each % total for each in range(min(6, total - 1) if total > 3 else total + 1)]
+    swapped = [row if place % 2 else (row + 1) % total for place, row in enumerate(rows)]
+    before, after = (exam.run(take_rows(exam.batch, r), evaluating=True) for r in (rows, swapped))
+    if prediction_of(before).shape != prediction_of(after).shape:
+        raise CannotRun("The shape of the output depends on the values in the batch.")
+    return Swap(rows, swapped, before, after)
+
+
+@check(
+    "samples-mix",
+    fix="Look for a view or reshape in place of a transpose, a softmax, mean or norm over "
+    "dimension 0, and a recurrent or attention layer without batch_first=True.",
+)
+def samples_mix(exam: Exam) -> str | None:
+    swap = exam.once(_swap)
+    whole, output = prediction_of(exam.training_pass), prediction_of(swap.before)
+    count, total = len(swap.rows), count_rows(exam.batch)
+    dims = [
+        d
+        for d in range(output.ndim)
+        if whole.ndim == output.ndim and whole.shape[d] != output.shape[d]
+    ]
+    if len(dims) != 1 or output.shape[dims[0]] * total != whole.shape[dims[0]] * count:
+        raise CannotRun("The output is not one for each sample, as scores of pairs are not.")
+    if _is_the_loss(output, swap.before):
+        raise CannotRun("The model returns each sample's loss, which may compare it with others.")
+    if not _keeps_samples_apart(swap):
+        raise CannotRun("The samples are combined before they reach the model.")
+    changes = difference(output, prediction_of(swap.after)).movedim(dims[0], 0)
+    changes = changes.reshape(len(changes), -1).amax(1)
+    changed = changes > tolerance(swap.before, exam)
+    if len(changed) != count:  # Several rows for each sample, in an order that is not known.
+        if changed.float().mean() <= len(swap.rows[::2]) / count + 0.01:
+            return None
+    elif not changed[1::2].any() or not _gradient_crosses(exam, swap, dims[0]):
+        return None
+    if not _rows_are_samples(exam):
+        raise CannotRun("The first dimension of the batch may be time, and not the samples.")
+    return (
+        "In eval mode, replacing some samples of a batch changed the output for the others, by "
+        f"{changes[1::2].max():.2g} times its mean size."
+    )
+
+
+def _is_the_loss(output: Tensor, seen: Pass) -> bool:
+    loss = seen.output.loss
+    return loss is not None and any(
+        torch.isclose(each.float(), loss.float()) for each in (output.mean(), output.sum())
+    )
+
+
+def _keeps_samples_apart(swap: Swap) -> bool:
+    """Whether the samples that were not replaced reached the model unchanged."""
+    for one, other in zip(swap.before.model_inputs, swap.after.model_inputs, strict=True):
+        if one.shape != other.shape:
+            return False
+        if one.ndim and len(one) == len(swap.rows):
+            if not torch.equal(one[1::2].nan_to_num(), other[1::2].nan_to_num()):
+                return False
+        elif one.ndim and (one != other).float().mean() > len(swap.rows[::2]) / len(swap.rows):
+            return False
+    return True
+
+
+def _gradient_crosses(exam: Exam, swap: Swap, dim: int) -> bool:
+    """False if samples only compete for a place, as in experts of limited capacity."""
+    seen = exam.run(take_rows(exam.batch, swap.swapped_rows), evaluating=True, follow_inputs=True)
+    if not seen.chooses:
+        return True
+    floats = zip(tensors(seen.batch).values(), tensors(swap.before.batch).values(), strict=True)
+    entries = [(now, now != old) for now, old in floats if now.requires_grad]
+    for (indices, result), (old, _) in zip(seen.lookups, swap.before.lookups, strict=False):
+        if indices.shape == old.shape:
+            entries.append((result, indices != old))
+    with torch.enable_grad():
+        value = projection(prediction_of(seen).movedim(dim, 0)[1::2])
+    gradients = exam.differentiate(value, [each for each, _ in entries], evaluating=True)
+    crossing = [g[where] for g, (_, where) in zip(gradients, entries, strict=True) if g is not None]
+    return not crossing or any(each.any() for each in crossing)
+
+
+def _rows_are_samples(exam: Exam) -> bool:
+    found = list(tensors(exam.batch).values())
+    rows, loader = count_rows(exam.batch), exam.train.loader
+    if (
+        loader is not None
+        and loader.batch_size is not None
+        and (loader.collate_fn is torch.utils.data.default_collate or rows == loader.batch_size)
+    ):
+        return True
+    if len(found) > 1 and found[0].ndim == 2 and found[0].shape == found[1].shape:
+        inputs, targets = found[:2]
+        if torch.equal(inputs[:, 1:].to(targets), targets[:, :-1]):  # Time is the second dimension.
+            return True
+    # If the second dimension held the samples, every tensor would have it.
+    return len({each.shape[1:2] for each in found if each.ndim}) > 1 or all(
+        each.ndim != 3 and each.is_floating_point() for each in found
+    )
+
+
+@check(
+    "input-ignored",
+    fix="Look for a variable that is overwritten, a product with 0, a norm or softmax over a "
+    "dimension of size 1, and a layer whose units are all dead.",
+    at="review",
+)
+def input_ignored(exam: Exam) -> str | None:
+    if exam.updates.count - exam.updates.steps_at_zero < 4:
+        raise CannotRun("It needs four updates, since a last layer may start at 0.")
+    swap = exam.once(_swap)
+    inputs = zip(swap.before.model_inputs, swap.after.model_inputs, strict=True)
+    if all(torch.equal(one, other) for one, other in inputs):
+        return _same_input_for_all_classes(exam)
+    if difference(prediction_of(swap.before), prediction_of(swap.after)).max() > 1e-6:
+        return None
+    # In eval mode, running statistics that are still far off can hide the input. Ask train mode.
+    one, other = (
+        exam.run(take_rows(exam.batch, rows), follow_inputs=True)
+        for rows in (swap.rows, swap.swapped_rows)
+    )
+    if difference(prediction_of(one), prediction_of(other)).max() > 1e-6:
+        return None
+    if one.chooses:  # A young codebook may give every sample one code, and still pass a gradient.
+        entries = [each for each in tensors(one.batch).values() if each.requires_grad]
+        with torch.enable_grad():
+            gradients = exam.differentiate(projection(prediction_of(one)), entries)
+        if any(each is not None and each.any() for each in gradients):
+            return None
+    return f"Replacing {len(swap.rows[::2])} samples of a batch by others left the output the same."
+
+
+def _same_input_for_all_classes(exam: Exam) -> str:
+    """A generator rightly gets nothing from the batch, but a classifier does not."""
+    rows, labels = count_rows(exam.batch), target_of(exam.batch)
+    if rows >= 16 and labels is not None and labels.ndim == 1 and len(labels.unique()) > 1:
+        one = exam.training_pass
+        other = exam.run(take_rows(exam.batch, [*range(1, rows), 0]))
+        is_same = all(map(torch.equal, one.model_inputs, other.model_inputs))
+        if is_same and len(one.losses) == 1 and is_target(labels, one):
+            return "The model is given the same input, whichever samples the batch holds."
+    raise CannotRun("The model was given the same input for different samples.")
+
+
+@check(
+    "dropout-in-validation",
+    fix="Pass training=self.training to F.dropout, and a dropout_p of 0 in eval mode to attention. "
+    "Keep layers in nn.ModuleList, and do not call train() during validation.",
+    at="validation",
+)
+def dropout_in_validation(exam: Exam) -> str | None:
+    batch = next((each.held[0] for each in exam.val.values() if each.held), None)
+    if batch is None:
+        raise CannotRun("No validation batch has been seen.")
+    if count_rows(batch) > 8:  # The graph of a whole validation batch may not fit in memory.
+        batch = take_rows(batch, list(range(8)))
+    seen = exam.run(batch, gradients=True)  # In the modes that validation has.
+    for name, layers_before in seen.dropouts:
+        # A mask that is made by hand is dropout only if a layer follows: else it masks the loss.
+        if layers_before < len(seen.layers):
+            where = f"the module {name!r}" if name else "the forward pass"
+            return f"In validation, {where} still drops values at random."
+    return None

@@ -1,0 +1,181 @@
+"""What a check is given: the run, what has been seen of it, and a way to experiment on it."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hookfit import Batch, State, to_device
+from hookfit.toolkit import Trial
+from hookfit_doctor.batches import copied, map_tensors, tensors
+from hookfit_doctor.findings import CannotRun, Moment
+from hookfit_doctor.samples import Samples
+from hookfit_doctor.tracing import Pass, Tracer, first_floats, graph_leaves
+from hookfit_doctor.updates import Updates, named_parameters, norm
+
+T = TypeVar("T")
+
+
+class Exam:
+    """The argument of every check.
+
+    Attributes:
+        state: The run's current State.
+        moment: Why the checks are running: one of the values of `check(at=)`.
+        batch: The latest training batch, as the forward pass got it.
+        steps: How many steps the doctor has seen. A resumed run counts from 0 again.
+        has_ended: Whether this is the review at the end of the run.
+        train: What has been seen of the training data.
+        val: The same for each validation set, by name. A single set has the name None.
+        updates: What has been seen of the gradients and updates.
+    """
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.moment: Moment = "start"
+        self.batch: Batch = None
+        self.steps = 0
+        self.has_ended = False
+        self.train = Samples()
+        self.val: dict[str | None, Samples] = {}
+        self.updates = Updates()
+        self._results: dict[object, object] = {}
+
+    def once(self, experiment: "Callable[[Exam], T]") -> T:
+        """The result of `experiment(exam)`, which the checks of one moment share."""
+        if experiment not in self._results:
+            try:
+                self._results[experiment] = experiment(self)
+            except Exception as error:
+                self._results[experiment] = CannotRun(reason_for(error))
+        result = self._results[experiment]
+        if isinstance(result, CannotRun):
+            raise CannotRun(*result.args)
+        return cast(T, result)
+
+    def forget(self) -> None:
+        """Free the results of this moment's experiments."""
+        self._results.clear()
+
+    @property
+    def training_pass(self) -> Pass:
+        """A pass over `batch` in the model's current modes. Its graph is kept for this moment."""
+        return self.once(_training_pass)
+
+    @property
+    def gradients(self) -> dict[Tensor, Tensor]:
+        """The gradient norm of each tensor that the loss of `training_pass` depends on."""
+        return self.once(_gradient_norms)
+
+    def names(self) -> dict[Tensor, str]:
+        """The parameters of the model and of the plugins' modules, with their names."""
+        return named_parameters(self.state)
+
+    def run(
+        self,
+        batch: Batch,
+        *,
+        evaluating: bool = False,
+        gradients: bool = False,
+        follow_inputs: bool = False,
+    ) -> Pass:
+        """Send a copy of `batch` through `state.forward`, and leave no trace of that.
+
+        Every pass of one moment draws the same random numbers. No plugin's hook is called.
+
+        Args:
+            evaluating: Use eval mode, with fixed statistics in every BatchNorm.
+            gradients: Record the autograd graph. Use it through `differentiate`.
+            follow_inputs: Also record the graph from the batch's floats and from each lookup.
+        """
+        state = self.state
+        seen = Pass(copied(to_device(batch, state.device)))
+        for each in tensors(seen.batch).values() if follow_inputs else ():
+            each.requires_grad_(each.is_floating_point())
+        tracer = Tracer(seen, evaluating, follow_inputs, activations=gradients and not evaluating)
+        with self._trial(evaluating), torch.set_grad_enabled(gradients or follow_inputs):
+            given = map_tensors(seen.batch, Tensor.clone)  # The pass may edit its batch in place.
+            with tracer.watching(state.model):
+                seen.output = state.forward(state.model, given)
+        if seen.prediction is None and seen.model_inputs:
+            from_losses = [each.prediction for each in seen.losses]
+            seen.prediction = first_floats([seen.output.prediction, from_losses])
+        return seen
+
+    def differentiate(
+        self, value: Tensor, inputs: Sequence[Tensor], *, evaluating: bool = False
+    ) -> Sequence[Tensor | None]:
+        """`torch.autograd.grad`, without a trace. An input that `value` ignores gets None.
+
+        Pass the `evaluating` of its pass: activation checkpointing runs modules again.
+        """
+        if not value.requires_grad or not inputs:
+            return [None] * len(inputs)
+        with self._trial(evaluating):
+            return torch.autograd.grad(value, inputs, retain_graph=True, allow_unused=True)
+
+    @contextmanager
+    def _trial(self, evaluating: bool) -> Iterator[None]:
+        state = self.state
+        self.once(_check_is_local)
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            kept = state.model, *state.modules.values(), state.forward
+            trial = stack.enter_context(Trial(*kept, device=state.device, copy_on_write=True))
+            if state.world.size > 1:
+                trial.enter_context(_NoCollectives())
+            if evaluating:
+                trial.eval(state.model, *state.modules.values())
+            yield
+
+
+def reason_for(error: Exception) -> str:
+    if isinstance(error, CannotRun):
+        return str(error)
+    return f"It failed with {type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
+
+
+def _training_pass(exam: Exam) -> Pass:
+    if exam.batch is None:
+        raise CannotRun("No training batch has been seen.")
+    return exam.run(exam.batch, gradients=True)
+
+
+def _gradient_norms(exam: Exam) -> dict[Tensor, Tensor]:
+    loss = exam.training_pass.output.loss
+    assert loss is not None
+    inputs = graph_leaves(loss)
+    found = zip(inputs, exam.differentiate(loss, inputs), strict=True)
+    return {each: norm(gradient) for each, gradient in found if gradient is not None}
+
+
+def _check_is_local(exam: Exam) -> None:
+    model = exam.state.model
+    is_sharded = any(hasattr(each, "placements") for each in model.parameters())
+    if is_sharded or any(isinstance(each, DistributedDataParallel) for each in model.modules()):
+        raise CannotRun("The model is sharded or in torch's DDP, so no process can run it alone.")
+
+
+class _NoCollectives(TorchDispatchMode):
+    """The processes make different experiments, so one that waited for the others would hang."""
+
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+
+    def __torch_dispatch__(
+        self,
+        operator: Any,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if "c10d" in operator.namespace:
+            raise CannotRun("The forward pass talks to other processes.")
+        return operator(*args, **(kwargs or {}))

@@ -1,0 +1,165 @@
+"""`examine`: a short run with the doctor, after which everything is put back."""
+
+import tempfile
+from collections.abc import Generator, Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from torch import nn
+
+from hookfit import (
+    Batch,
+    Data,
+    NonFiniteLossError,
+    State,
+    UsageError,
+    fit,
+    hookimpl,
+    hookspecs,
+    plugin,
+    preserve_rng,
+)
+from hookfit.toolkit import Trial, check_number
+from hookfit_doctor.doctor import Doctor
+from hookfit_doctor.findings import Check, Findings
+
+_VAL_BATCHES = 64
+_REPORTING_HOOKS = {"on_record", "on_save_point"}
+_NEUTRAL_HOOKS = {"on_fit_setup", "on_fit_start", "on_fit_end"}
+
+
+def examine(
+    model: nn.Module,
+    data: Data,
+    *,
+    rehearse: int = 20,
+    strict: bool = False,
+    ignore: str | Iterable[str] = (),
+    checks: Check | Iterable[Check] = (),
+    **options: Any,
+) -> Findings:
+    """Rehearse a few steps and a validation with a `Doctor`, put everything back, and report.
+
+    The model, the optimizer, the data, the plugins and the random number generators are left as
+    they were. Plugins that only save or log are left out, and nothing is written to `run_dir`.
+
+    Args:
+        rehearse: How many steps to make. Schedules still see the totals of the real run.
+        strict, ignore, checks: As for `Doctor`.
+        **options: The arguments of `fit`.
+
+    Example:
+        findings = examine(model, loader, val=val_loader, optimizer=optimizer, epochs=90)
+        assert not findings
+    """
+    rehearse = check_number("rehearse", rehearse, whole=True, at_least=1, owner="examine")
+    given = options.get("plugins") or []
+    plugins = [
+        plugin(each) if isinstance(each, str) else each
+        for each in (given if isinstance(given, (list, tuple)) else [given])
+    ]
+    doctors = [each for each in plugins if isinstance(each, Doctor)]
+    if doctors and (strict or ignore or checks):
+        raise UsageError("examine() got a Doctor and options for another. Pass them to the Doctor.")
+    doctor = doctors[0] if doctors else Doctor(strict=strict, ignore=ignore, checks=checks)
+    plugins = [each for each in plugins if each is not doctor and not _only_reports(each)]
+    _check_undoable(model, data, plugins)
+
+    kept = [
+        options.get(name) for name in ("loss", "forward", "weight", "optimizer", "val", "metrics")
+    ]
+    if options.get("val") is not None:
+        steps = options.get("steps")
+        options["val_every_steps"] = (
+            min(rehearse, steps) if type(steps) is int and steps > 0 else rehearse
+        )
+    with tempfile.TemporaryDirectory() as folder, Trial(model, data, *kept, *plugins) as trial:
+        rehearsal = _Rehearsal(trial, rehearse)
+        own = {"plugins": [rehearsal, *plugins, doctor], "run_dir": folder}
+        try:
+            fit(model, data, **{"progress": False, **options, **own})
+        except NonFiniteLossError:
+            if doctor.strict or not doctor.findings:
+                raise
+    return doctor.findings
+
+
+def _only_reports(given: object) -> bool:
+    """Whether a plugin saves or logs. A rehearsal must not get into its files."""
+    names = [
+        name for name in vars(hookspecs) if name.startswith(("get_", "on_", "run_", "transform_"))
+    ]
+    hooks = {
+        name
+        for name in names
+        if getattr(given, name, None) or getattr(given, "__name__", "") == name
+    }
+    if "get_snapshot" in hooks or getattr(given, "reports_only", False):
+        return True
+    return bool(hooks & _REPORTING_HOOKS) and hooks <= _REPORTING_HOOKS | _NEUTRAL_HOOKS
+
+
+def _check_undoable(model: nn.Module, data: Data, plugins: list[object]) -> None:
+    # The position of any other iterator is in its attributes, which the trial keeps.
+    if isinstance(data, Iterator) and type(data).__module__.startswith(
+        ("builtins", "itertools", "torch.")
+    ):
+        raise UsageError(
+            "examine() cannot put back the batches that it takes from an iterator. Pass a "
+            "DataLoader or a list, or add the doctor to the real run: plugins=['doctor']."
+        )
+    if not isinstance(model, nn.Module):
+        return  # fit says what is wrong.
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise UsageError("examine() cannot make a lazy module lazy again. Send it one batch first.")
+    shards = any(type(each).__name__ == "FSDP" for each in plugins)
+    if shards or any(hasattr(each, "placements") for each in model.parameters()):
+        raise UsageError(
+            "examine() cannot put a sharded model back as it was. Examine the plain model, in one "
+            "process or with 'ddp'."
+        )
+
+
+class _Rehearsal:
+    """Ends the run early, shortens validation, and keeps what only the run can know of."""
+
+    def __init__(self, trial: Trial, steps: int) -> None:
+        self._keep, self._steps = trial.keep, steps
+        self._enter = trial.enter_context
+        self._last_step = 0
+        self._has_validated = False
+
+    @hookimpl(tryfirst=True)
+    def transform_model(self, state: State) -> None:
+        self._enter(preserve_rng(state.device))
+
+    # Last, so that the doctor and other plugins get the loader itself.
+    @hookimpl(trylast=True)
+    def transform_data(self, state: State, data: Iterable[Batch]) -> Iterable[Batch] | None:
+        return None if state.training else _FirstBatches(data)
+
+    @hookimpl(tryfirst=True)
+    def on_fit_setup(self, state: State) -> None:
+        self._keep(*state.modules.values(), *state.optimizers)
+
+    @hookimpl
+    def on_fit_start(self, state: State) -> None:
+        self._last_step = state.step + self._steps
+
+    @hookimpl(wrapper=True)
+    def run_validation(self) -> Generator[None, None, None]:
+        self._has_validated = True
+        return (yield)
+
+    @hookimpl
+    def get_stop_reason(self, state: State) -> str | None:
+        owes_validation = state.settings["validates"] and not self._has_validated
+        return "rehearsed" if state.step >= self._last_step and not owes_validation else None
+
+
+class _FirstBatches:
+    def __init__(self, dataset: Iterable[Batch]) -> None:
+        self.dataset = dataset
+
+    def __iter__(self) -> Iterator[Batch]:
+        return islice(self.dataset, _VAL_BATCHES)

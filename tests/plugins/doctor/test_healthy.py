@@ -1,0 +1,438 @@
+"""Programs that look like mistakes and are none. The doctor must be silent on each."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
+
+from hookfit import Output, hookimpl
+from hookfit_distill import Distill
+from hookfit_recipes import EMA, Clip, Freeze, Mixup
+from hookfit_schedulers import WarmupCosine
+from hookfit_speed import AMP, Compile
+
+from .parts import (
+    VOCABULARY,
+    Apply,
+    attention,
+    cnn,
+    diagnose,
+    digits,
+    language_model,
+    library,
+    loader,
+    mappings,
+    mlp,
+    next_token,
+    sentences,
+    split,
+    table,
+    token_loss,
+    windows,
+)
+
+PROGRAMS = {}
+
+
+def healthy(program):
+    PROGRAMS[program.__name__] = program
+    return program
+
+
+def images(model):
+    x, y = table("digits")
+    x = x.view(-1, 1, 8, 8)
+    data, val = (mappings(pixel_values=x[n], labels=y[n]) for n in (slice(64, 384), slice(64)))
+    return {"model": model, "data": data, "val": val, "epochs": 1}
+
+
+def text(model, labels=None, **more):
+    tokens, classes = sentences(384)
+    labels = classes if labels is None else labels(tokens)
+    columns = {"input_ids": tokens, "attention_mask": (tokens != 0).long(), "labels": labels}
+    parts = slice(64, None), slice(64)
+    data, val = (mappings(**{k: v[part] for k, v in columns.items()}) for part in parts)
+    return {"model": model, "data": data, "val": val, "epochs": 1, **more}
+
+
+def without_padding(tokens):
+    return tokens.masked_fill(tokens == 0, -100)
+
+
+@healthy
+def resnet():
+    options = {"num_channels": 1, "embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
+    return images(library("ResNet", "ForImageClassification", num_labels=10, **options))
+
+
+@healthy
+def vit():
+    options = {"num_channels": 1, "image_size": 8, "patch_size": 4, "num_labels": 10}
+    return images(library("ViT", "ForImageClassification", **options))
+
+
+@healthy
+def bert():
+    return text(library("Bert", "ForSequenceClassification"))
+
+
+@healthy
+def bert_with_an_unused_pooler():
+    def forward(model, batch):
+        hidden = model.bert(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+        return F.cross_entropy(model.head(hidden[:, 0]), batch["labels"])
+
+    model = nn.ModuleDict({"bert": library("Bert", "Model"), "head": nn.Linear(16, 2)})
+    return text(model, forward=forward)
+
+
+@healthy
+def masked_language_model():
+    def forward(model, batch):
+        tokens = batch["input_ids"]
+        hidden = (torch.rand(tokens.shape) < 0.3) & (tokens != 0)
+        inputs, labels = tokens.masked_fill(hidden, 1), tokens.masked_fill(~hidden, -100)
+        return model(inputs, batch["attention_mask"], labels=labels).loss
+
+    return text(library("Bert", "ForMaskedLM"), forward=forward)
+
+
+@healthy
+def llama():
+    return text(library("Llama", "ForCausalLM"), without_padding)
+
+
+@healthy
+def t5():
+    return text(library("T5", "ForConditionalGeneration"), without_padding)
+
+
+@healthy
+def t5_with_one_token_to_predict():
+    return text(library("T5", "ForConditionalGeneration"), lambda tokens: tokens[:, :1])
+
+
+@healthy
+def lora():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", lora_dropout=0.1)
+    model = peft.get_peft_model(library("Llama", "ForCausalLM"), config)
+    return text(model, without_padding, plugins=[WarmupCosine(warmup=0.5)])
+
+
+@healthy
+def frozen_trunk():
+    model = cnn()
+    model[:2].requires_grad_(False)
+    return digits(model, epochs=3)
+
+
+@healthy
+def last_layer_starts_at_zero():
+    model = mlp(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU())
+    nn.init.zeros_(model[-1].weight)
+    return digits(model, plugins=[WarmupCosine(warmup=0.5)])
+
+
+@healthy
+def batch_norm_without_running_statistics():
+    return digits(mlp(nn.BatchNorm1d(32, track_running_stats=False), nn.Dropout()), epochs=1)
+
+
+@healthy
+def vae():
+    def body(self, x):
+        mean, log_deviation = self.encoder(x).chunk(2, 1)
+        code = mean + torch.randn_like(mean) * log_deviation.exp()
+        return self.decoder(code).sigmoid(), mean, log_deviation
+
+    def forward(model, batch):
+        rebuilt, mean, log_deviation = model(batch[0])
+        kl = (mean.square() + (2 * log_deviation).exp() - 1 - 2 * log_deviation).sum() / 2
+        error = F.binary_cross_entropy(rebuilt, batch[0], reduction="sum")
+        return Output(error + kl, reduction="sum")
+
+    model = Apply(body, encoder=mlp(outputs=8), decoder=mlp(inputs=4, outputs=64))
+    return digits(model, forward=forward, epochs=3)
+
+
+@healthy
+def contrastive_loss_with_a_learned_temperature():
+    model, scale = mlp(outputs=16), nn.Parameter(torch.tensor(100.0))
+
+    def forward(model, batch):
+        one, other = (F.normalize(model(batch[0] + torch.randn_like(batch[0]))) for _ in range(2))
+        return F.cross_entropy(one @ other.T * scale, torch.arange(len(one)))
+
+    optimizer = torch.optim.Adam([*model.parameters(), scale])
+    return digits(model, forward=forward, optimizer=optimizer, epochs=1)
+
+
+@healthy
+def model_that_scores_pairs():
+    def body(self, x):
+        return self.top(x[:, :32]) @ self.bottom(x[:, 32:]).T
+
+    model = Apply(body, top=mlp(inputs=32), bottom=mlp(inputs=32))
+    return digits(model, loss=lambda scores, y: F.cross_entropy(scores, torch.arange(len(y))))
+
+
+@healthy
+def model_that_returns_a_contrastive_loss():
+    def body(self, x, y):
+        z = F.normalize(self.net(x))
+        return -((z @ z.T / 0.1).log_softmax(1) * (y[:, None] == y)).mean(1)
+
+    return digits(Apply(body, net=mlp()), forward=lambda model, batch: model(*batch).mean())
+
+
+@healthy
+def denoising_by_dropout():
+    def forward(model, batch):
+        return F.mse_loss(model(F.dropout(batch[0], 0.3)), batch[0])
+
+    return digits(mlp(outputs=64), forward=forward, epochs=1)
+
+
+@healthy
+def pairs_of_sentences_sorted_by_length():
+    def body(self, *pair):
+        return self.head(torch.cat([self.embed(each).sum(1) / 9 for each in pair], 1))
+
+    def forward(model, batch):
+        first, _, second, y = batch
+        return F.cross_entropy(model(first, second), y)
+
+    tokens, y = sentences()
+    lengths, order = (tokens != 0).sum(1).sort()
+    data = loader(tokens[order], lengths, tokens, y[order], shuffle=False)
+    model = Apply(body, embed=nn.Embedding(VOCABULARY, 8, padding_idx=0), head=nn.Linear(16, 2))
+    return {"model": model, "data": data, "forward": forward}
+
+
+@healthy
+def sequence_autoencoder():
+    model = language_model(lambda m, x: m.layer(x), layer=attention())
+    return {"model": model, **split(windows(), windows()), "loss": token_loss}
+
+
+@healthy
+def margin_loss():
+    def forward(model, batch):
+        cosines = F.normalize(model[:2](batch[0])) @ F.normalize(model[2].weight).T
+        return F.cross_entropy(64 * (cosines - 0.35 * F.one_hot(batch[1], 10)), batch[1])
+
+    model = mlp()
+    model[2].bias = None
+    return digits(model, forward=forward)
+
+
+@healthy
+def target_network():
+    model = nn.ModuleDict({"online": mlp()})
+    model["target"] = copy.deepcopy(model.online).requires_grad_(False)
+
+    def forward(model, batch):
+        return (
+            (model.online(F.dropout(batch[0], 0.2, model.training)) - model.target(batch[0]))
+            .square()
+            .mean()
+        )
+
+    @hookimpl
+    def on_step_end():
+        for new, old in zip(model.online.parameters(), model.target.parameters(), strict=True):
+            old.data.mul_(0.99).add_(new.data, alpha=0.01)
+
+    return digits(model, forward=forward, plugins=[on_step_end], epochs=1)
+
+
+@healthy
+def unused_experts_of_limited_capacity():
+    def body(self, x):
+        gates = (self.router(x) + torch.tensor([0, 0, 0, -99])).softmax(1)
+        chosen, result = gates.argmax(1), x.clone()
+        for number, expert in enumerate(self.experts):
+            rows = (chosen == number).nonzero()[: len(x) // 3, 0]
+            if len(rows):
+                result[rows] = expert(x[rows]) * gates[rows, number, None]
+        return result
+
+    experts = nn.ModuleList(mlp(inputs=32, outputs=32) for _ in range(4))
+    return digits(mlp(Apply(body, router=nn.Linear(32, 4), experts=experts)))
+
+
+@healthy
+def head_of_another_task():
+    heads = nn.ModuleDict({"digit": nn.Linear(32, 10), "parity": nn.Linear(32, 2)})
+    return digits(Apply(lambda m, x: m.heads["digit"](m.trunk(x)), trunk=mlp()[:2], heads=heads))
+
+
+@healthy
+def gradient_penalty():
+    def forward(model, batch):
+        x = batch[0].clone().requires_grad_()
+        scores = model(x)
+        (slope,) = torch.autograd.grad(scores.sum(), x, create_graph=True)
+        return F.cross_entropy(scores, batch[1]) + slope.square().mean()
+
+    return digits(mlp(), forward=forward, val=None)
+
+
+@healthy
+def time_first_batches():
+    tokens = windows()
+    batches = [(each[:, :-1].T, each[:, 1:].T) for each in tokens.split(32)]
+    model = language_model(lambda m, x: m.rnn(x)[0], rnn=nn.GRU(16, 16))
+    return {"model": model, "data": batches, "loss": token_loss}
+
+
+@healthy
+def time_first_batches_with_flat_targets():
+    batches = [(each[:, :-1].T, each[:, 1:].T.flatten()) for each in windows().split(32)]
+    model = language_model(lambda m, x: m.rnn(x)[0].flatten(0, 1), rnn=nn.GRU(16, 16))
+    return {"model": model, "data": batches}
+
+
+@healthy
+def encoder_sees_the_whole_target():
+    def body(self, tokens):
+        _, summary = self.encoder(self.embed(tokens))
+        return self.head(self.decoder(self.embed(tokens[:, :-1]), summary)[0])
+
+    rnns = {name: nn.GRU(16, 16, batch_first=True) for name in ("encoder", "decoder")}
+    model = Apply(body, embed=nn.Embedding(VOCABULARY, 16), **rnns, head=nn.Linear(16, VOCABULARY))
+    return {"model": model, **split(windows(), windows()[:, 1:]), "loss": token_loss}
+
+
+@healthy
+def activation_checkpointing():
+    mask = nn.Transformer.generate_square_subsequent_mask(16)
+
+    def body(self, x):
+        return checkpoint(self.layer, x, mask, use_reentrant=False)
+
+    return next_token(language_model(body, layer=attention()))
+
+
+@healthy
+def convolution_over_padded_text():
+    def body(self, tokens):
+        return self.head(self.convolve(self.embed(tokens).mT).relu().amax(2))
+
+    parts = {"embed": nn.Embedding(VOCABULARY, 16, padding_idx=0), "convolve": nn.Conv1d(16, 16, 3)}
+    return {"model": Apply(body, **parts, head=nn.Linear(16, 2)), **split(*sentences(), held=64)}
+
+
+@healthy
+def graph_network():
+    x, y = (each[:200] for each in table("digits"))
+    neighbours = torch.cdist(x, x).topk(5, largest=False).indices
+    adjacency = torch.zeros(200, 200).scatter(1, neighbours, 0.2)
+    model = Apply(lambda self, x, adjacency: self.net(adjacency @ x), net=mlp())
+    return {"model": model, "data": [((x, adjacency), y)]}
+
+
+@healthy
+def missing_values_that_the_model_fills():
+    x, y = table("digits")
+    x[::3, 7] = torch.nan
+    model = nn.Sequential(Apply(lambda _, x: x.nan_to_num()), mlp())
+    return {"model": model, **split(x, y), "epochs": 1}
+
+
+@healthy
+def raw_features_into_batch_norm():
+    model = nn.Sequential(nn.BatchNorm1d(30), mlp(inputs=30, outputs=2))
+    return {"model": model, **split(*table("breast_cancer", scaled=False)), "epochs": 2}
+
+
+@healthy
+def samplers_divide_one_dataset():
+    whole = TensorDataset(*table("digits"))
+    parts = range(200, 800), range(200)
+    data, val = (DataLoader(whole, 32, sampler=SubsetRandomSampler(each)) for each in parts)
+    return {"model": mlp(), "data": data, "val": val, "epochs": 3}
+
+
+@healthy
+def sampling_with_replacement():
+    x, y = table("wine")
+    sampler = WeightedRandomSampler(1 / y[40:].bincount()[y[40:]], 600)
+    data = loader(x[40:], y[40:], shuffle=False, sampler=sampler)
+    return {"model": mlp(inputs=13), "data": data, "val": [(x[:40], y[:40])], "epochs": 2}
+
+
+@healthy
+def few_distinct_samples():
+    bits = torch.randint(2, (800, 6))
+    return {"model": mlp(inputs=6), **split(bits.float(), bits.sum(1)), "epochs": 2}
+
+
+@healthy
+def validation_on_training_data_too():
+    program = digits(mlp(), epochs=1)
+    return program | {"val": {"held": program["val"], "train": program["data"]}}
+
+
+@healthy
+def series_with_a_trend():
+    time = torch.arange(900.0)
+    rows = (time / 300 + (time / 5).sin() / 3).unfold(0, 13, 1)
+    data, val = (loader(part[:, :-1], part[:, -1:]) for part in (rows[:700], rows[720:]))
+    model = mlp(inputs=12, outputs=1)
+    return {"model": model, "data": data, "val": val, "loss": F.mse_loss, "epochs": 5}
+
+
+@healthy
+def slow_learner():
+    model = mlp()
+    return digits(model, optimizer=torch.optim.SGD(model.parameters(), lr=0.01), epochs=3)
+
+
+@healthy
+def bf16_weights_with_a_large_rate():
+    x, y = table("digits")
+    return {"model": cnn().bfloat16(), **split(x.bfloat16(), y)}
+
+
+@healthy
+def many_plugins():
+    plugins = [AMP("fp16"), Clip(0.1), EMA(0.9), Mixup(), Freeze("0.*", thaw_epoch=2)]
+    return digits(cnn(nn.Dropout()), plugins=plugins, epochs=2, accumulate=2)
+
+
+@healthy
+def compiled_and_distilled():
+    return digits(mlp(), plugins=[Distill(cnn()), Compile(backend="eager")], epochs=1)
+
+
+@healthy
+def lbfgs():
+    model, (x, y) = mlp(inputs=4, outputs=3), table("iris")
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2, line_search_fn="strong_wolfe")
+    return {"model": model, "data": [(x[y.argsort()], y.sort().values)], "optimizer": optimizer}
+
+
+# Silence means little unless these checks did run.
+SEQUENCES = {"samples-mix", "padding-changes-output", "input-ignored", "vanishing-gradients"}
+MUST_RUN = {
+    **dict.fromkeys(("resnet", "vit"), SEQUENCES - {"padding-changes-output"}),
+    **dict.fromkeys(("llama", "lora", "t5"), SEQUENCES | {"sees-future"}),
+    "bert": SEQUENCES,
+    "time_first_batches": {"sees-future"},
+    "activation_checkpointing": {"sees-future", "vanishing-gradients"},
+    "compiled_and_distilled": {"samples-mix", "dead-layer"},
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_doctor_is_silent(name):
+    torch.manual_seed(0)
+    doctor = diagnose(PROGRAMS[name]())
+    assert not doctor.findings
+    assert not {k: v for k, v in doctor.skipped.items() if k in MUST_RUN.get(name, ())}
