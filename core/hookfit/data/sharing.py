@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from hookfit.data.hidden import remember_attributes
 from hookfit.tensors.insides import data_parts
@@ -13,9 +13,13 @@ from hookfit.tensors.insides import data_parts
 def position_kept(training: Iterable[object], validation: Iterable[object]) -> Iterator[None]:
     """Afterwards, put back the attributes of every iterable that both kinds of data contain."""
     in_validation = set(map(id, data_parts(*validation)))
+    parts = data_parts(*training)
+    # A map-style dataset has no position. What it keeps is a cache or an open file.
+    datasets = data_parts(*(each.dataset for each in parts if isinstance(each, DataLoader)))
+    in_validation -= set(map(id, filter(_is_map_style, datasets)))
     shared = [
         part
-        for part in data_parts(*training)
+        for part in parts
         if id(part) in in_validation and isinstance(part, Iterable) and hasattr(part, "__dict__")
     ]
     put_back = remember_attributes(shared)
@@ -26,3 +30,7 @@ def position_kept(training: Iterable[object], validation: Iterable[object]) -> I
         yield
     finally:
         put_back()
+
+
+def _is_map_style(dataset: object) -> bool:
+    return hasattr(type(dataset), "__getitem__") and not isinstance(dataset, IterableDataset)

@@ -81,8 +81,10 @@ class Audit:
         if state.resumed or state.stop_reason not in ("epochs", "steps"):
             return
         self.see_epoch_end()
-        if not self._updates:
-            return warn(f"Nothing was trained: hooks skipped all {steps} steps.")
+        if not self._updates:  # A hook may update the weights itself, and then skip the step.
+            if list(map(_sample, state.optimizers)) == self._first_values:
+                warn(f"Nothing was trained: hooks skipped all {steps} steps.")
+            return
         for optimizer in self._idle:
             # A plugin may run a backward pass of its own for it, outside the step's.
             index = state.optimizers.index(optimizer)

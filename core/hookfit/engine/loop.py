@@ -123,6 +123,7 @@ def _update(
         check_finite(run, state)
         if run.audit.is_watching:
             run.audit.see_step(state, window)
+            run.attributes.see_step()
         run.life.commit_step()
         run.call.run_optimizer(state, closure)
     except SkipStep as skip:  # SkipEpoch is a kind of SkipStep.

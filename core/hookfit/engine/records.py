@@ -23,13 +23,13 @@ def emit_record(run: Run, state: State, kind: Kind, values: Mapping[str, float])
     counters = kind, state.epoch, state.step, state.samples, run.meter.elapsed_s
     record = Record(zip(_ALWAYS, counters, strict=True), **values)
     if "transform_record" in run.dispatch.implemented:
-        with run.traces.generators_kept(), run.traces.statistics_kept():
+        with run.traces.generators_kept(), run.traces.statistics.kept_from_hooks():
             record = _checked(run.call.transform_record(state, record))
     if kind != "step":
         state = run.life.advance(state, history=(*state.history, record))
     run.progress.expect_summary()
     if "on_record" in run.dispatch.implemented:
-        with run.traces.generators_kept(), run.traces.statistics_kept():
+        with run.traces.generators_kept(), run.traces.statistics.kept_from_hooks():
             run.call.on_record(state, record)
     if kind != "step":
         step = f"  step {state.step}" if kind == "val" else ""

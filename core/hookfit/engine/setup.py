@@ -95,8 +95,8 @@ def _build_run(
     trained = {"model": state.model, **modules, **objective.given}
     # What has a state_dict and is not a module saves its own attributes.
     watched = {k: v for k, v in trained.items() if isinstance(v, nn.Module) or not has_state(v)}
-    per_epoch = {name: each for name, each in dispatch.plugins.items() if not has_state(each)}
-    per_epoch |= {f"data{index}": part for index, part in enumerate(data_parts(batches))}
+    plugins = {name: each for name, each in dispatch.plugins.items() if not has_state(each)}
+    parts = {f"data{index}": part for index, part in enumerate(data_parts(batches))}
     traces = Traces(state.device, trained, dispatch.plugins, skip=[session.life, dispatch])
     feed = None if batches is None else new_feed(session, state, batches, traces.devices)
     is_factory = callable(given_optimizer) and not isinstance(given_optimizer, Optimizer)
@@ -111,7 +111,7 @@ def _build_run(
         cursor=Cursor(feed, state.world, may_replay=plan.restore.replay),
         batcher=batcher,
         switches=Switches(),
-        attributes=Attributes(watched, per_epoch),
+        attributes=Attributes(watched, plugins, parts),
         traces=traces,
         split_check=SplitCheck(
             state.world,

@@ -105,7 +105,7 @@ def _capture(run: Run, state: State) -> Snapshot:
         "tokens": run.meter.saved_tokens(),
         "objects": objects,
         "generators": own_generators,
-        "attributes": run.attributes.state_dict(),
+        "attributes": run.attributes.state_dict(state.in_epoch),
         "devices": {name: devices_of(each) for name, each in (plugins | objects).items()}
         if uses_accelerator
         else {},

@@ -19,7 +19,6 @@ from hookfit.engine.records import Kind, emit_record
 from hookfit.engine.run import Run, Session
 from hookfit.report.means import measure
 from hookfit.tensors import rng
-from hookfit.tensors.buffers import buffers_kept, with_buffers
 from hookfit.tensors.modes import HasModes, eval_mode
 from hookfit.tensors.trees import to_device
 from hookfit.values.state import State, evolve
@@ -39,9 +38,11 @@ def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) ->
     scores: dict[str, float] = {}
 
     def score_and_record(validating: State) -> None:
-        with position_kept(training_data, val_data), buffers_kept(with_buffers(_roots(run, state))):
-            scores.update(score(run, validating, run.val, "val"))
-        emit_record(run, state, kind, {**values, **{f"val/{k}": v for k, v in scores.items()}})
+        with run.traces.statistics.kept_from_validation(_roots(run, state)) as end_batches:
+            with position_kept(training_data, val_data):
+                scores.update(score(run, validating, run.val, "val"))
+            end_batches()
+            emit_record(run, state, kind, {**values, **{f"val/{k}": v for k, v in scores.items()}})
 
     run.traces.find_generators()
     generators = rng.data_generators([*training_data, *val_data])

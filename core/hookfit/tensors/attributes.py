@@ -1,30 +1,23 @@
 """Values that a run changes and that no `state_dict` holds, such as a dropout's `p`."""
 
-import inspect
-import zlib
-from collections import deque
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import islice
-from types import CellType, FunctionType, ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from hookfit.tensors.fingerprint import fingerprint
+from hookfit.tensors.buffers import is_dense, write
+from hookfit.tensors.holders import assign, holders_in_hooks, holders_in_modules, values_of
+from hookfit.tensors.insides import is_a
 from hookfit.tensors.placement import back_to_devices, devices_of
-from hookfit.tensors.weights import plain_name
+from hookfit.tensors.storable import as_saved, can_be_saved, is_scalar, signature
+from hookfit.tensors.trees import leaves
 from hookfit.values.snapshot import SavedAttributes
 from hookfit.values.types import Tree
 
 _MISSING = object()
-_SCALARS = (bool, int, float, str, type(None))
-OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_MOST_ITEMS = 256
-_LARGEST_CHECKSUMMED = 2**20  # In bytes. A larger tensor is watched by its version counter.
-_LARGEST_ACTIVATION = 2**24
+_LARGEST_BY_PRODUCT = 2**24  # In bytes: the most to save of a log or of a kept activation.
 
 
 class Attributes:
@@ -36,15 +29,24 @@ class Attributes:
     Args:
         watched: The model, the plugins' modules and the loss, by name. Every plain attribute and
             non-persistent buffer of theirs is watched.
-        per_epoch: Plugins and data, by name. These also keep logs and caches, so only the plain
-            values that `on_epoch_start` has changed are saved: a resumed epoch does not call it.
+        plugins, data: By name. These also keep logs and caches, so only the values that
+            `on_epoch_start` has assigned are saved: a resumed epoch does not call it.
     """
 
-    def __init__(self, watched: Mapping[str, object], per_epoch: Mapping[str, object]) -> None:
-        self._watched, self._per_epoch = watched, per_epoch
-        self._at_start: dict[str, dict[str, object]] = {}
+    def __init__(
+        self,
+        watched: Mapping[str, object],
+        plugins: Mapping[str, object],
+        data: Mapping[str, object],
+    ) -> None:
+        self._watched, self._per_epoch, self._data = watched, {**plugins, **data}, data
+        self._at_start: dict[str, _AtStart] = {}
         self._changed: set[tuple[str, str]] = set()  # As (holder, attribute).
+        # Set along with an object that cannot be saved, as in `if stage != self.stage: ...`.
+        # Restoring one would keep the hook from building that object again.
+        self._markers: set[tuple[str, str]] = set()
         self._loaded: SavedAttributes | None = None
+        self._has_seen_a_step = False
 
     def load(self, saved: SavedAttributes) -> None:
         """Take the values of a snapshot. They are set in `start`."""
@@ -52,202 +54,190 @@ class Attributes:
 
     def start(self, device: torch.device) -> None:
         """Call this after `on_fit_start`: note every value, and then set the loaded ones."""
-        holders = self._watched_holders()
-        self._at_start = {path: _signatures(holder) for path, holder in holders.items()}
+        holders = holders_in_modules(self._watched)
+        self._at_start = {path: _AtStart(holder) for path, holder in holders.items()}
         saved, self._loaded = self._loaded, None
         if saved is None:
             return
-        holders |= self._per_epoch_holders()
+        holders |= holders_in_hooks(self._per_epoch)
         for path, values in back_to_devices(saved["values"], saved["devices"], device).items():
             for name, value in values.items() if path in holders else ():
-                _set(holders[path], name, value)
+                holder, place = holders[path], f"{path}.{name}"
+                old = values_of(holder).get(name)
+                if place in saved["buffers"] and is_a(holder, nn.Module):
+                    holder.register_buffer(name, value, persistent=False)
+                elif not (place in saved["edited"] and _set_in_place(old, value)):
+                    both_tensors = is_a(old, Tensor) and is_a(value, Tensor)
+                    assign(holder, name, value.to(old.device) if both_tensors else value)
                 self._changed.add((path, name))
+
+    def see_step(self) -> None:
+        """Call this after the run's first forward passes. Later calls do nothing."""
+        if not self._has_seen_a_step:
+            self._has_seen_a_step = True
+            for path, holder in holders_in_modules(self._watched).items():
+                if path in self._at_start:
+                    self._at_start[path].see_first_step(holder)
 
     @contextmanager
     def watching_epoch_start(self) -> Iterator[None]:
-        before = {path: dict(_values(each)) for path, each in self._per_epoch_holders().items()}
+        before = {path: values_of(each) for path, each in holders_in_hooks(self._per_epoch).items()}
         yield
-        for path, holder in self._per_epoch_holders().items():
-            for name, value in _values(holder).items():
-                old = before.get(path, {}).get(name, _MISSING)
-                if old is _MISSING and name.startswith("_"):
-                    continue  # The plugin cannot run without it, so its lack is not silent.
-                if _is_scalar(value) and not (_is_scalar(old) and old == value):
-                    self._changed.add((path, name))
+        assigned = {
+            (path, name): value
+            for path, holder in holders_in_hooks(self._per_epoch).items()
+            for name, value in values_of(holder).items()
+            if _is_new(value, before.get(path, {}).get(name, _MISSING))
+        }
+        builders = {path for (path, _), value in assigned.items() if not can_be_saved(value)}
+        for (path, name), value in assigned.items():
+            # A plugin cannot run without a private attribute, so its lack is not silent.
+            if name in before.get(path, ()) or not name.startswith("_"):
+                self._changed.add((path, name))
+            if type(value) in (bool, int, str) and builders & {path, *self._data}:
+                self._markers.add((path, name))
 
-    def state_dict(self) -> SavedAttributes:
+    def state_dict(self, in_epoch: bool) -> SavedAttributes:
         if self._loaded is not None:
             return self._loaded
-        values: dict[str, dict[str, Tree]] = {}
-        lost: list[str] = []
-        for path, holder in self._watched_holders().items():
-            changed = self._changes(path, holder)
-            if all(map(_can_be_saved, changed.values())):
-                values[path] = changed
-            else:  # Restore none of them: a flag may say that an object has been built.
-                lost += [f"{path}.{name}" for name in changed if self._is_state(path, name)]
-        holders = self._per_epoch_holders() if self._changed else {}
-        for path, name in sorted(self._changed):
-            if path in holders and _is_scalar(value := _values(holders[path]).get(name, _MISSING)):
-                values.setdefault(path, {})[name] = value
-        plain = {path: {k: _plain(v) for k, v in each.items()} for path, each in values.items()}
-        plain = {path: each for path, each in plain.items() if each}
-        return {"values": plain, "devices": devices_of(plain), "lost": lost}
-
-    def _changes(self, path: str, holder: object) -> dict[str, Tree]:
-        first = self._at_start.get(path)
-        if first is None:  # A module that was added in mid-run.
-            return {}
-        return {
-            name: value
-            for name, value in _values(holder).items()
-            if (path, name) in self._changed or _signature(value) != first.get(name, _MISSING)
-            if not _is_rebuilt(holder, name, value, is_new=name not in first)
+        saved: SavedAttributes = {
+            "values": {},
+            "devices": [],
+            "lost": [],
+            "edited": [],
+            "buffers": [],
         }
+        for path, holder in holders_in_modules(self._watched).items():
+            if path in self._at_start:  # Or else the module was added in mid-run.
+                self._add_watched(saved, path, holder)
+        holders = holders_in_hooks(self._per_epoch) if self._changed else {}
+        for path, name in sorted(each for each in self._changed if each[0] in holders):
+            value = values_of(holders[path]).get(name, _MISSING)
+            is_marker = (path, name) in self._markers and (type(value) is bool or not in_epoch)
+            if _is_small_enough(value) and not is_marker:
+                saved["values"].setdefault(path, {})[name] = as_saved(value)
+        saved["devices"] = devices_of(saved["values"])
+        return saved
 
-    def _is_state(self, path: str, name: str) -> bool:
-        """False for what looks like a cache, which starts as None and is built on first use."""
-        return not name.startswith("_") and self._at_start[path].get(name) not in (None, False)
-
-    def _watched_holders(self) -> dict[str, object]:
-        holders: dict[str, object] = {}
-        for owner, root in self._watched.items():
-            if isinstance(root, nn.Module):
-                # A torch.compile wrapper comes first, and is overwritten by the module inside it.
-                holders |= {
-                    plain_name(f"{owner}.{name}").rstrip("."): module
-                    for name, module in root.named_modules()
-                }
-            elif _has_own_attributes(root):
-                holders[owner] = root
-        return holders
-
-    def _per_epoch_holders(self) -> dict[str, object]:
-        holders: dict[str, object] = {}
-        for owner, root in self._per_epoch.items():
-            if isinstance(root, FunctionType):
-                holders[owner] = variables = Variables(root)
-                for name, value in variables.items():
-                    if type(value) is dict or _has_own_attributes(value):
-                        holders[f"{owner}.{name}"] = value
-            elif _has_own_attributes(root):
-                holders[owner] = root
-        return holders
-
-
-class Variables(dict[str, object]):
-    """The variables outside a function that it uses. Assigning to an item assigns to one."""
-
-    def __init__(self, function: FunctionType) -> None:
-        code, self._globals = function.__code__, function.__globals__
-        self._cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        super().__init__(outer_variables(function))
-
-    def __setitem__(self, name: str, value: object) -> None:
-        if name in self._cells:
-            self._cells[name].cell_contents = value
-        else:
-            self._globals[name] = value
+    def _add_watched(self, saved: SavedAttributes, path: str, holder: object) -> None:
+        first = self._at_start[path]
+        changed = {
+            name: value
+            for name, value in values_of(holder).items()
+            if (path, name) in self._changed or first.differs(name, value)
+            if not _is_rebuilt(holder, name, value, first)
+        }
+        kept = {name: value for name, value in changed.items() if can_be_saved(value)}
+        lost = [name for name in changed if name not in kept and not first.was_unset(name)]
+        if len(kept) + len(lost) < len(changed):
+            # An object was built on first use, and the resumed run must build it again. A flag,
+            # a length or a table that was set along with it would say that it is there.
+            lost += [k for k, v in kept.items() if type(v) is int and not first.set_once(k, v)]
+            kept = {
+                name: value
+                for name, value in kept.items()
+                if type(value) not in (bool, int)
+                if (path, name) in self._changed or not first.set_once(name, value)
+            }
+        saved["lost"] += [f"{path}.{name}" for name in lost if not name.startswith("_")]
+        for name, value in kept.items():
+            saved["values"].setdefault(path, {})[name] = as_saved(value)
+            if name in first.values:
+                if value is first.values[name] and not is_scalar(value):
+                    saved["edited"].append(f"{path}.{name}")
+            elif is_a(holder, nn.Module) and name in holder._buffers:
+                saved["buffers"].append(f"{path}.{name}")
 
 
-def outer_variables(function: FunctionType) -> dict[str, object]:
-    """The global and enclosing variables that a function names, with their values."""
-    code, scope = function.__code__, function.__globals__
-    found = {name: scope[name] for name in code.co_names if name in scope}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        if cell != CellType():  # A variable that has not been assigned yet has an empty cell.
-            found[name] = cell.cell_contents
-    return found
+class _AtStart:
+    """What one object held as the run began."""
+
+    def __init__(self, holder: object) -> None:
+        self.values = values_of(holder)
+        self._unset = {name for name, value in self.values.items() if _is_unset(value)}
+        self._after_one_step: dict[str, object] = {}
+        self._signatures = {name: signature(value) for name, value in self.values.items()}
+        # Only the modules that may have a flag to flip are worth the walk.
+        has_flag = any(value is False for value in self.values.values())
+        self.parts = _count_parts(holder) if has_flag else None
+
+    def see_first_step(self, holder: object) -> None:
+        for name, value in values_of(holder).items():
+            if value is not self.values.get(name) and (type(value) is Tensor or is_scalar(value)):
+                self._after_one_step[name] = value if is_scalar(value) else weakref.ref(value)
+
+    def was_unset(self, name: str) -> bool:
+        return name in self._unset or name not in self.values
+
+    def set_once(self, name: str, value: object) -> bool:
+        """Whether the value looks like set-up: it has not changed since it was first assigned."""
+        if name not in self._after_one_step:
+            return self.was_unset(name)
+        then = self._after_one_step[name]
+        return not _is_new(value, then() if isinstance(then, weakref.ref) else then)
+
+    def differs(self, name: str, value: object) -> bool:
+        return name not in self._signatures or signature(value) != self._signatures[name]
 
 
-def _has_own_attributes(value: object) -> bool:
-    if isinstance(value, (type, ModuleType, Tensor)) or inspect.isroutine(value):
+def _is_rebuilt(holder: object, name: str, value: object, first: _AtStart) -> bool:
+    """Whether the resumed run makes this value again by itself, or has no need of it."""
+    if type(value) is bool:  # A flag may mark one-off set-up that no snapshot holds.
+        was_set_up = first.parts is not None and _count_parts(holder) > first.parts
+        return name not in first.values or (first.was_unset(name) and was_set_up)
+    if type(value) is list and type(first.values.get(name)) is list and first.was_unset(name):
+        return not _is_small_enough(value)  # A log, such as every loss or output so far.
+    if not is_a(value, Tensor) or not is_a(holder, nn.Module):
         return False
-    return isinstance(getattr(value, "__dict__", None), dict)
-
-
-def _values(holder: object) -> Mapping[str, Any]:
-    found = holder if isinstance(holder, dict) else vars(holder)
-    if not isinstance(holder, nn.Module):
-        return {name: value for name, value in found.items() if isinstance(name, str)}
-    unsaved_buffers = sorted(holder._non_persistent_buffers_set)
-    return {name: value for name, value in found.items() if name not in OF_EVERY_MODULE} | {
-        name: holder._buffers[name] for name in unsaved_buffers if name in holder._buffers
-    }
-
-
-def _set(holder: object, name: str, value: Tree) -> None:
-    old = _values(holder).get(name)
-    if isinstance(old, Tensor) and isinstance(value, Tensor):
-        value = value.to(old.device)
-    if isinstance(holder, dict):
-        holder[name] = value
-    elif isinstance(holder, nn.Module):
-        setattr(holder, name, value)
-    else:
-        vars(holder)[name] = value
-
-
-def _is_rebuilt(holder: object, name: str, value: object, is_new: bool) -> bool:
-    """Whether the resumed run makes this value again by itself."""
-    if is_new and isinstance(value, bool):  # Such a flag marks one-off set-up, like adding hooks.
-        return True
-    if not isinstance(value, Tensor) or not isinstance(holder, nn.Module):
-        return callable(value) or _is_log(value)
     # Pruning and weight norm compute `weight` from `weight_orig` or `weight_v` before each call.
-    derived = any(each.startswith(f"{name}_") for each, _ in holder.named_parameters(recurse=False))
-    return derived or (value.grad_fn is not None and value.nbytes > _LARGEST_ACTIVATION)
+    sources = (f"{name}_{ending}" for ending in ("orig", "v", "raw"))
+    if any(each in holder._parameters for each in sources):
+        return True
+    return value.grad_fn is not None and not _is_small_enough(value)
 
 
-def _is_log(value: object) -> bool:
-    """Whether this is a long list of plain values, such as every loss so far."""
-    return isinstance(value, list) and len(value) > _MOST_ITEMS and _is_scalar(value[-1])
+def _count_parts(holder: object) -> int:
+    """How many hooks and submodules a module has, at any depth."""
+    return sum(
+        1 + len(each._forward_hooks) + len(each._forward_pre_hooks) + len(each._backward_hooks)
+        for each in (holder.modules() if is_a(holder, nn.Module) else ())
+    )
 
 
-def _signatures(holder: object) -> dict[str, object]:
-    return {name: _signature(value) for name, value in _values(holder).items()}
+def _is_unset(value: Tree) -> bool:
+    """Whether this is what a cache, a log or a flag holds before its first use."""
+    return value is None or value is False or (type(value) in (list, dict) and not value)
 
 
-def _signature(value: Tree, depth: int = 2) -> object:
-    """A small value that differs once `value` has been changed or replaced."""
-    if _is_scalar(value):
-        return value if value == value else "nan"
-    if type(value) is Tensor and _is_dense(value) and value.nbytes <= _LARGEST_CHECKSUMMED:
-        return tuple(value.shape), fingerprint(value)[0][0]
-    if type(value) is Tensor and not value.is_inference():
-        return id(value), value._version
-    if isinstance(value, (list, tuple, dict, deque)) and depth:
-        items = value.values() if isinstance(value, dict) else value
-        return len(value), [_signature(each, depth - 1) for each in islice(items, _MOST_ITEMS)]
-    if hasattr(type(value), "__array_interface__") and value.nbytes <= _LARGEST_CHECKSUMMED:
-        return zlib.crc32(value.tobytes())
-    return "object", id(value)
+def _is_new(value: object, old: object) -> bool:
+    return value is not old and not (is_scalar(value) and is_scalar(old) and value == old)
 
 
-def _is_scalar(value: object) -> bool:
-    is_numpy = type(value).__module__ == "numpy" and getattr(value, "shape", None) == ()
-    return type(value) in _SCALARS or is_numpy
+def _is_small_enough(value: Tree) -> bool:
+    tensors = (each for each in leaves(value) if type(each) is Tensor)
+    return can_be_saved(value) and sum(each.nbytes for each in tensors) <= _LARGEST_BY_PRODUCT
 
 
-def _is_dense(value: Tensor) -> bool:
-    special = is_lazy(value) or value.is_meta or value.is_quantized or value.is_nested
-    return value.layout == torch.strided and not special
+def _set_in_place(old: Tree, value: Tree) -> bool:
+    """Change `old` itself, which a hook or an optimizer may hold too. False if it cannot be."""
+    if type(old) is not type(value):
+        return False
+    if type(old) is Tensor and is_dense(old):
+        write(old, value)
+    elif type(old) is list:
+        value = [*value]
+        for index, each in enumerate(old[: len(value)]):
+            value[index] = each if _keeps_its_place(each, value[index]) else value[index]
+        old[:] = value
+    elif type(old) is dict:
+        value = {k: old[k] if _keeps_its_place(old.get(k), v) else v for k, v in value.items()}
+        old.clear()
+        old.update(value)
+    else:
+        return False
+    return True
 
 
-def _can_be_saved(value: Tree) -> bool:
-    if type(value) in (list, tuple, dict):
-        keys = value if isinstance(value, dict) else ()
-        items = value.values() if isinstance(value, dict) else value
-        small = len(value) <= _MOST_ITEMS and all(type(key) in _SCALARS for key in keys)
-        return small and all(map(_can_be_saved, items))
-    return _is_scalar(value) or (type(value) is Tensor and _is_dense(value))
-
-
-def _plain(value: Tree) -> Tree:
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, Tensor):
-        return value.detach()
-    return value if type(value) in _SCALARS else value.item()
+def _keeps_its_place(old: Tree, value: Tree) -> bool:
+    """Inner tensors may have been replaced or may be one another, so only trained ones stay."""
+    return (type(old) is not Tensor or old.requires_grad) and _set_in_place(old, value)

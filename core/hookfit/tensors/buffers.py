@@ -16,12 +16,25 @@ def with_buffers(roots: Iterable[nn.Module]) -> list[nn.Module]:
     return list(found.values())
 
 
-def buffer_versions(module: nn.Module) -> list[tuple[int, int]]:
-    """A value that changes when a buffer is replaced or written to. It reads no tensor."""
-    return [
-        (id(each), 0 if is_lazy(each) or each.is_inference() else each._version)
-        for each in module.buffers(recurse=False)
-    ]
+def version(tensor: Tensor | None) -> int:
+    """How often a tensor has been written to, other than through `.data`. It reads no values."""
+    return 0 if tensor is None or is_lazy(tensor) or tensor.is_inference() else tensor._version
+
+
+class Versions:
+    """Tells later which of a module's own buffers have been replaced or written to."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._then = {name: (each, version(each)) for name, each in module._buffers.items()}
+
+    def changed(self) -> set[str]:
+        then = self._then
+        return {
+            name
+            for name, each in self.module._buffers.items()
+            if name not in then or each is not then[name][0] or version(each) != then[name][1]
+        }
 
 
 @contextmanager
@@ -36,10 +49,10 @@ def buffers_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 def remember_buffers(modules: Iterable[nn.Module]) -> Callable[[], None]:
     """A function that puts back each of these modules whose own buffers have changed."""
-    kept = [_Kept(module) for module in modules]
+    copies = [BufferCopy(module) for module in modules]
 
     def restore() -> None:
-        for each in kept:
+        for each in copies:
             each.restore()
 
     return restore
@@ -50,44 +63,77 @@ def has_large_buffer(module: nn.Module) -> bool:
     return any(_may_be_a_statistic(b) and _is_large(b) for b in module.buffers(recurse=False))
 
 
-class _Kept:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+class BufferCopy(Versions):
+    """One module's own buffers and plain attributes, as they are now.
+
+    Args:
+        large: Whether to copy the values of large buffers too.
+    """
+
+    def __init__(self, module: nn.Module, *, large: bool = True) -> None:
+        super().__init__(module)
         self._attributes = dict(vars(module))
         self._buffers = dict(module._buffers.items())
-        self._is_lazy = any(map(is_lazy, module.buffers(recurse=False)))
+        self._is_lazy = any(map(is_lazy, self._buffers.values()))
+        self._shapes = _shapes(module)
         self._values = {
-            name: each.detach().to("cpu" if _is_large(each) else each.device, copy=True)
+            name: (each, each.detach().to("cpu" if _is_large(each) else each.device, copy=True))
             for name, each in self._buffers.items()
-            if each is not None and _may_be_a_statistic(each)
+            if each is not None and _may_be_a_statistic(each) and (large or not _is_large(each))
         }
 
+    def was_resized(self) -> bool:
+        return not self._is_lazy and _shapes(self.module) != self._shapes
+
     def restore(self) -> None:
-        module, now = self._module, dict(self._module._buffers.items())
-        written = [name for name, value in self._values.items() if _differs(self._get(name), value)]
+        if self.restore_buffers():
+            self.restore_attributes()
+
+    def restore_buffers(self) -> bool:
+        """Put the buffers back, and say whether any had changed."""
+        if self._is_lazy:
+            return False
+        module, now = self.module, dict(self.module._buffers.items())
+        written = [pair for pair in self._values.values() if _differs(*pair)]
         replaced = [name for name in now if now[name] is not self._buffers.get(name)]
-        if self._is_lazy or not (written or replaced):
-            return
-        for name in written:
-            buffer, value = self._get(name), self._values[name]
-            if buffer.shape == value.shape:
-                buffer.data.copy_(value)
-            else:
-                buffer.data = value.to(buffer.device)
+        for buffer, value in written:
+            write(buffer, value)
         for name in replaced:
             if name in self._buffers:
                 module._buffers[name] = self._buffers[name]
             else:
                 delattr(module, name)
-        # Plain attributes often describe the buffers, as the length of a cached table does.
-        for name in vars(module).keys() - self._attributes.keys():
-            del vars(module)[name]
-        vars(module).update(self._attributes)
+        return bool(written or replaced)
 
-    def _get(self, name: str) -> Tensor:
-        buffer = self._buffers[name]
-        assert buffer is not None
-        return buffer
+    def restore_attributes(self, unless_set_since: dict[str, object] | None = None) -> None:
+        """Plain attributes often describe the buffers, as the length of a cached table does."""
+        live = vars(self.module)
+        for name, value in dict(unless_set_since or live).items():
+            if name in live and live[name] is value:
+                if name in self._attributes:
+                    live[name] = self._attributes[name]
+                else:
+                    del live[name]
+
+
+def write(tensor: Tensor, value: Tensor) -> None:
+    """Give a tensor another value in place, unseen by autograd."""
+    with torch.inference_mode(tensor.is_inference()):
+        is_expanded = 0 in tensor.stride() and not tensor.is_contiguous()
+        if (tensor.shape, tensor.dtype) == (value.shape, value.dtype) and not is_expanded:
+            tensor.data.copy_(value)
+        else:
+            tensor.data = value.to(tensor.device, copy=True)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    special = is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_nested
+    return not special and tensor.layout == torch.strided
+
+
+def _shapes(module: nn.Module) -> dict[str, torch.Size]:
+    buffers = module._buffers.items()
+    return {name: each.shape for name, each in buffers if each is not None and is_dense(each)}
 
 
 def _is_large(buffer: Tensor) -> bool:
@@ -95,13 +141,15 @@ def _is_large(buffer: Tensor) -> bool:
 
 
 def _may_be_a_statistic(buffer: Tensor) -> bool:
-    if type(buffer) is not Tensor or buffer.layout != torch.strided:
-        return False
-    if buffer.is_meta or buffer.is_quantized or buffer.is_nested:
+    if type(buffer) is not Tensor or not is_dense(buffer):
         return False
     # Large integer buffers are quantized weights or masks, and too costly to copy.
     return buffer.is_floating_point() or not _is_large(buffer)
 
 
 def _differs(buffer: Tensor, value: Tensor) -> bool:
-    return not torch.equal(buffer.to(value.device), value)
+    now = buffer.detach().to(value.device)
+    if (now.shape, now.dtype) != (value.shape, value.dtype):
+        return True
+    # NaN is not equal to itself, so a buffer that holds one needs a second look.
+    return not (torch.equal(now, value) or ((now == value) | (now.isnan() & value.isnan())).all())

@@ -4,7 +4,7 @@ import random
 import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 
@@ -50,24 +50,46 @@ def find_inside(
     Example:
         loaders = find_inside(data, DataLoader).values()
     """
-    return dict(_search(root, kind, "", depth, {id(each): each for each in skip}))
+    found = _search(root, kind, (), depth, {id(each): each for each in skip})
+    return {"".join(f".{name}" for name in path): each for path, each in found}
+
+
+def is_a(value: object, kind: type[T] | tuple[type[T], ...]) -> TypeGuard[T]:
+    """`isinstance` that runs none of the object's code. A proxy's `__class__` may load or raise."""
+    return issubclass(type(value), kind)
+
+
+def own_attributes(value: object) -> dict[str, Any] | None:
+    """The object's `__dict__`, if it has one. Its `__getattr__` is not asked."""
+    if not type(value).__dictoffset__:
+        return None
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+    return found if is_a(found, dict) else None
 
 
 def _search(
-    value: object, kind: Any, path: str, depth: int, seen: dict[int, object]
-) -> Iterator[tuple[str, Any]]:
-    if id(value) in seen or isinstance(value, (torch.Tensor, type, ModuleType, FunctionType)):
+    value: object, kind: Any, path: tuple[object, ...], depth: int, seen: dict[int, object]
+) -> Iterator[tuple[tuple[object, ...], Any]]:
+    if id(value) in seen or is_a(value, (torch.Tensor, type, ModuleType, FunctionType)):
         return
     seen[id(value)] = value
-    if isinstance(value, kind):
+    if is_a(value, kind):
         yield path, value
     elif depth:
-        children: Iterable[tuple[object, object]] = getattr(value, "__dict__", {}).items()
-        if isinstance(value, (list, tuple, dict)) and len(value) <= _LONGEST_LIST:
-            children = value.items() if isinstance(value, dict) else enumerate(value)
+        children: Iterable[tuple[object, object]] = (own_attributes(value) or {}).items()
+        if is_a(value, dict) and dict.__len__(value) <= _LONGEST_LIST:
+            children = dict.items(value)
+        elif is_a(value, list) and list.__len__(value) <= _LONGEST_LIST:
+            children = enumerate(list.copy(value))
+        elif is_a(value, tuple) and tuple.__len__(value) <= _LONGEST_LIST:
+            children = enumerate(tuple.__iter__(value))
         for name, child in list(children):
-            if name != "_iterator":  # A DataLoader's iterator belongs to one epoch.
-                yield from _search(child, kind, f"{path}.{name}", depth - 1, seen)
+            # A DataLoader's iterator belongs to one epoch.
+            if not (type(name) is str and name == "_iterator"):
+                yield from _search(child, kind, (*path, name), depth - 1, seen)
 
 
 def find_generators(root: object, *, skip: Iterable[object] = (), depth: int = 6) -> dict[str, Any]:

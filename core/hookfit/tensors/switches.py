@@ -23,9 +23,14 @@ class Switches:
     def start(self, model: nn.Module) -> None:
         """Call this after `on_fit_start`: note every flag, and then set the loaded ones."""
         self._first = {name: getattr(*place) for name, place in _flags(model).items()}
-        for name, (owner, flag) in _flags(model).items():
-            if name in self._loaded:
-                setattr(owner, flag, self._loaded[name])
+        wanted = self._first | self._loaded
+        for name, (owner, flag) in _flags(model).items() if self._loaded else ():
+            if getattr(owner, flag) == wanted[name]:
+                continue
+            if isinstance(owner, nn.Module):  # It may override train(). Its children follow later.
+                owner.train(wanted[name])
+            else:
+                setattr(owner, flag, wanted[name])
 
     def changed(self, model: nn.Module) -> dict[str, bool]:
         now = {

@@ -11,22 +11,17 @@ import torch
 from torch import nn
 
 from hookfit.tensors import rng
-from hookfit.tensors.attributes import OF_EVERY_MODULE, outer_variables
-from hookfit.tensors.buffers import (
-    buffer_versions,
-    buffers_kept,
-    has_large_buffer,
-    remember_buffers,
-    with_buffers,
-)
-from hookfit.tensors.insides import find_generators
+from hookfit.tensors.buffers import Versions, has_large_buffer, remember_buffers, with_buffers
+from hookfit.tensors.holders import OF_EVERY_MODULE, outer_variables
+from hookfit.tensors.insides import find_generators, is_a
+from hookfit.tensors.statistics import Statistics
 from hookfit.tensors.weights import plain_name
 from hookfit.values.errors import warn_inexact
 from hookfit.values.types import StateDict
 
 # Deeper than this lie generators that serve more than this run, such as a search's sampler.
 _DEPTH = 3
-_PLAIN = (bool, int, float, str, type(None), torch.Tensor)
+_PLAIN = {bool, int, float, str, type(None), torch.Tensor}
 
 
 class Traces:
@@ -45,22 +40,23 @@ class Traces:
         plugins: Mapping[str, object],
         skip: Sequence[object],
     ) -> None:
-        self._trained, self._plugins, self._skip = trained, plugins, skip
+        self._trained, self._skip = trained, skip
+        self._plugins = {k: v for k, v in plugins.items() if not getattr(v, "reports_only", False)}
         self._modules = [each for each in trained.values() if isinstance(each, nn.Module)]
         self.devices = rng.devices_of(device, self._modules)
         self.uses_accelerator = any(each.type != "cpu" for each in self.devices)
         self._generators: rng.Generators = {}
         self._protected: set[str] = set()
         self._states_left: StateDict = {}
-        self._with_statistics: list[nn.Module] = []
-        self._versions_left: dict[nn.Module, object] = {}
-        self._first_bookmarked: dict[nn.Module, object] = {}
+        self._is_paused = False
+        self._first_bookmarked: dict[int, Versions] = {}
+        self.statistics = Statistics(self._modules)
 
     def start(self) -> None:
         """Note how things stand, to learn later what training changes."""
         self.find_generators()
         self._states_left = rng.capture_generators(self._generators)
-        self._versions_left = {m: buffer_versions(m) for m in with_buffers(self._modules)}
+        self.statistics.start()
 
     def find_generators(self) -> rng.Generators:
         """Search again: a model may create a generator in its first forward pass."""
@@ -77,41 +73,39 @@ class Traces:
         A plugin's generator that training has never drawn from is left to move on, so that a
         plugin which logs random samples gets new ones each time.
         """
-        now = rng.capture_generators(self._generators)
-        self._protected |= rng.differing(now, self._states_left)
-        kept = {name: each for name, each in self._generators.items() if name in self._protected}
-        try:
+        with self._training_paused():
+            kept = {k: each for k, each in self._generators.items() if k in self._protected}
             with rng.forked(self.devices, {**kept, **others}):
                 yield
-        finally:
-            self._states_left = rng.capture_generators(self._generators)
 
     @contextmanager
-    def statistics_kept(self) -> Iterator[None]:
-        """Undo changes to the buffers that training also changes, such as BatchNorm's.
-
-        A hook may still set any other buffer on purpose.
-        """
-        left = self._versions_left
-        for module in [each for each in left if buffer_versions(each) != left[each]]:
-            self._with_statistics.append(module)
-            del left[module]
+    def _training_paused(self) -> Iterator[None]:
+        """Whatever has changed since the last pause was changed by training."""
+        if self._is_paused:  # A record inside validation.
+            yield
+            return
+        now = rng.capture_generators(self._generators)
+        self._protected |= rng.differing(now, self._states_left)
+        self.statistics.training_pauses()
+        self._is_paused = True
         try:
-            with buffers_kept(self._with_statistics):
-                yield
+            yield
         finally:
-            self._versions_left = {each: buffer_versions(each) for each in left}
+            self._is_paused = False
+            self._states_left = rng.capture_generators(self._generators)
+            self.statistics.training_goes_on()
 
     def bookmark(self) -> Callable[[], None]:
         """A function that puts the generators and the buffers back as they are now."""
         first, generators = self._first_bookmarked, self._generators
         modules = []
         for module in with_buffers(self._modules):
-            versions = buffer_versions(module)
             # A large table that training has never written to is not worth a copy in every step.
-            if not has_large_buffer(module) or first.get(module) != versions:
-                modules.append(module)
-            first.setdefault(module, versions)
+            if id(module) not in first:
+                first[id(module)] = Versions(module)
+            elif has_large_buffer(module) and not first[id(module)].changed():
+                continue
+            modules.append(module)
         states, restore_buffers = rng.capture(self.devices, generators), remember_buffers(modules)
 
         def rewind() -> None:
@@ -137,26 +131,31 @@ class Traces:
 
 def generators_in(owners: Mapping[str, object], skip: list[object]) -> dict[str, object]:
     found: dict[str, object] = {}
+    seen = set(map(id, skip))
     for owner, root in owners.items():
-        for path, holder, depth in _holders(root):
-            inside = find_generators(holder, skip=[*skip, *found.values()], depth=depth)
+        for path, holder, depth in list(_holders(root)):
+            if id(holder) in seen:
+                continue
+            inside = find_generators(holder, skip=skip, depth=depth)
+            inside = {name: each for name, each in inside.items() if id(each) not in seen}
+            seen.update(map(id, inside.values()))
             found |= {plain_name(f"{owner}{path}{name}"): each for name, each in inside.items()}
     return found
 
 
 def _holders(root: object) -> Iterator[tuple[str, object, int]]:
     """Where to look for the generators of a module, a function or an object, and how deep."""
-    if isinstance(root, nn.Module):
+    if is_a(root, nn.Module):
         for name, module in root.named_modules():
             for key, value in vars(module).items():
-                if value.__class__ not in _PLAIN and key not in OF_EVERY_MODULE:
+                if key not in OF_EVERY_MODULE and type(value) not in _PLAIN:
                     yield f".{name}.{key}" if name else f".{key}", value, _DEPTH - 1
-    elif isinstance(root, FunctionType):
+    elif is_a(root, FunctionType):
         for name, value in outer_variables(root).items():
             yield f".{name}", value, 0
-    elif isinstance(root, MethodType):
+    elif is_a(root, MethodType):
         yield from _holders(root.__self__)
-    elif isinstance(root, functools.partial):
+    elif is_a(root, functools.partial):
         yield "", [*root.args, *root.keywords.values()], 1
         yield from _holders(root.func)
     else:

@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from hookfit.tensors import rng
-from hookfit.tensors.attributes import OF_EVERY_MODULE, Variables
 from hookfit.tensors.buffers import buffers_kept
+from hookfit.tensors.holders import OF_EVERY_MODULE, Variables
 from hookfit.tensors.modes import eval_mode, remember_modes
 from hookfit.tensors.trees import leaves
 from hookfit.values.state import State

@@ -61,6 +61,8 @@ class SavedAttributes(TypedDict):
     values: dict[str, StateDict]  # By the path of the object, and then by name.
     devices: list[str]
     lost: list[str]  # Those that changed and cannot be saved.
+    edited: list[str]  # Those that were changed in place, and so may be shared with other objects.
+    buffers: list[str]  # Those that the run has registered as buffers.
 
 
 class SavedProcess(TypedDict):
@@ -112,7 +114,13 @@ def migrate(tree: Mapping[str, Tree]) -> Snapshot:
                 **saved["progress"],
             }
             saved["setup"] = {"restore": None, **saved["setup"]}
-            attributes: SavedAttributes = {"values": {}, "devices": [], "lost": []}
+            attributes: SavedAttributes = {
+                "values": {},
+                "devices": [],
+                "lost": [],
+                "edited": [],
+                "buffers": [],
+            }
             added: StateDict = {
                 "generators": {},
                 "attributes": attributes,

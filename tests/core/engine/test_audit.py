@@ -118,3 +118,12 @@ def test_a_forward_object_with_hooks_must_be_a_plugin_too():
 def test_a_flag_that_is_text(name):
     with pytest.raises(UsageError, match=f"{name}='false' is text"):
         train(**{name: "false"})
+
+
+def test_a_hook_that_updates_the_weights_itself_may_skip_every_step():
+    @hookimpl
+    def on_gradients(state):
+        state.optimizers[0].step()
+        raise SkipStep
+
+    assert_same_weights(train(plugins=[on_gradients]).model, hand_loop(make_model(), DATA))

@@ -128,10 +128,117 @@ def pruned():
     return {"model": model}
 
 
+class Calling(nn.Module):
+    """A model whose forward pass is `function(self, x)`, and whose attributes are given."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.net, self.function = make_model(), function
+        vars(self).update(attributes)
+
+    def forward(self, x):
+        return self.net(self.function(self, x))
+
+
+def values_shared_with_a_hook():
+    config, shift = {"input": {"scale": 1.0}}, torch.zeros(())
+
+    @hookimpl
+    def on_step_end(state):
+        config["input"]["scale"] = 1 / state.step
+        shift.fill_(state.step / 9)
+
+    def function(self, x):
+        return x * self.config["input"]["scale"] + self.shift
+
+    return {"model": Calling(function, config=config, shift=shift), "plugins": [on_step_end]}
+
+
+def tensor_that_is_trained():
+    scale = torch.ones(6, requires_grad=True)
+    model = Calling(lambda self, x: x * self.scale, scale=scale)
+    return {"model": model, "optimizer": torch.optim.SGD([*model.parameters(), scale], 0.1)}
+
+
+def buffer_registered_in_forward():
+    def function(self, x):
+        self.register_buffer("last", getattr(self, "last", 0) + x.mean(0), persistent=False)
+        return x - self.last
+
+    return {"model": Calling(function)}
+
+
+def hook_added_in_forward():
+    def function(self, x):
+        if not self.is_ready:
+            self.net[0].register_forward_hook(lambda module, given, output: output * 2)
+            self.is_ready = True
+        return x
+
+    return {"model": Calling(function, is_ready=False)}
+
+
+def function_built_in_forward():
+    def function(self, x):
+        if not self.is_ready:
+            self.is_ready, self.activation = True, torch.tanh
+        return self.activation(x)
+
+    return {"model": Calling(function, is_ready=False)}
+
+
+def state_beside_a_distribution():
+    def function(self, x):
+        self.posterior = torch.distributions.Normal(x, 1)
+        self.hidden = x.mean(0) + (0 if self.hidden is None else self.hidden / 2)
+        return x + self.hidden
+
+    return {"model": Calling(function, posterior=None, hidden=None)}
+
+
+def table_beside_an_object():
+    def function(self, x):
+        if self.table is None:
+            self.table, self.length, self.activation = torch.arange(6), 6, torch.tanh
+        return self.activation(x * self.table / self.length)
+
+    return {"model": Calling(function, table=None, length=0)}
+
+
+def logs_and_caches():
+    def function(self, x):
+        self.outputs.append({"mean": x.numpy()})
+        self.calls += 1
+        return self.net[0].cache.setdefault((len(x), x.device), 2) * x / self.calls
+
+    model = Calling(function, outputs=[], calls=0)
+    model.net[0].cache = {}
+    return {"model": model}
+
+
+def plugin_that_builds_an_object():
+    class Noise:
+        def __init__(self):
+            self.is_ready, self.log, self.shift = False, None, torch.zeros(6)
+
+        @hookimpl
+        def on_epoch_start(self):
+            if not self.is_ready:
+                self.is_ready, self.log = True, io.StringIO()
+            self.log.write("epoch")
+            self.shift = torch.rand(6)
+
+        @hookimpl
+        def transform_batch(self, batch):
+            return batch[0] + self.shift, batch[1]
+
+    return {"model": make_model(), "plugins": [Noise()]}
+
+
 def run(build, *stops, resume=None):
-    options = {"data": DATA, "plugins": [], **build()}
+    options = {"data": DATA, "plugins": [], "optimizer": sgd, **build()}
     options["plugins"] += stops
-    return fit(**options, optimizer=sgd, epochs=3, resume=resume, progress=False)
+    return fit(**options, epochs=3, resume=resume, progress=False)
 
 
 def through_a_file(saved):
@@ -144,7 +251,9 @@ def through_a_file(saved):
     [
         *map(of_model, ["buffer", "tensor", "counter", "flag", "list"]),
         *(dropout_schedule, loss_setting, plugin_setting, enclosed_settings, dataset_setting),
-        pruned,
+        *(pruned, values_shared_with_a_hook, tensor_that_is_trained, buffer_registered_in_forward),
+        *(hook_added_in_forward, function_built_in_forward, logs_and_caches),
+        *(plugin_that_builds_an_object, state_beside_a_distribution, table_beside_an_object),
     ],
 )
 def test_a_run_in_three_parts_is_exact(build):
@@ -158,6 +267,38 @@ def test_what_cannot_be_saved_is_named(where):
     saved = snapshot(run(of_model(where), StopAt(4)))
     with pytest.warns(ResumeWarning, match=f"changed model.{where}, which a snapshot cannot hold"):
         run(of_model(where), resume=saved)
+
+
+def test_a_counter_beside_an_object_that_was_built_is_named():
+    def function(self, x):
+        self.calls, self.plan = self.calls + 1, self.plan or object()
+        return x / self.calls
+
+    def build():
+        return {"model": Calling(function, calls=0, plan=None)}
+
+    with pytest.warns(ResumeWarning, match="changed model.calls, which"):
+        run(build, resume=snapshot(run(build, StopAt(4))))
+
+
+def test_a_hook_that_builds_an_object_once_for_each_stage_builds_it_again():
+    class Stages:
+        stage, transform = None, torch.clone
+
+        @hookimpl
+        def on_epoch_start(self, state):
+            if self.stage != (stage := min(state.epoch, 2)):
+                self.stage, self.transform = stage, lambda x: x * stage
+
+        @hookimpl
+        def transform_batch(self, batch):
+            return self.transform(batch[0]), batch[1]
+
+    def train(epochs, resume=None):
+        options = {"optimizer": sgd, "resume": resume, "progress": False}
+        return fit(make_model(), DATA, plugins=[Stages()], epochs=epochs, **options)
+
+    assert_same_weights(train(3, resume=train(2)).model, train(3).model)
 
 
 def test_what_the_run_did_not_change_stays_as_the_caller_built_it():

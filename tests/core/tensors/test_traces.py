@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from hookfit import evaluate, fit, get_weights, hookimpl, set_weights, snapshot
 from reference import (
@@ -233,3 +233,209 @@ def test_schedule_free_optimizers(kind, caller_switches):
     own.eval()
     assert_same_weights(state.model, by_hand)
     assert state.history[-1]["val/loss"] == evaluate(by_hand, VAL, progress=False)["loss"]
+
+
+class Counting(nn.Module):
+    """Counts the samples that it sees in one mode."""
+
+    def __init__(self, training):
+        super().__init__()
+        self.counts_in = training
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        if self.training == self.counts_in:
+            self.seen += len(x)
+        return x
+
+
+def test_a_record_hook_may_read_and_clear_what_training_counts():
+    seen = []
+
+    @hookimpl
+    def on_record(state):
+        seen.append(int(state.model[0].seen))
+        state.model[0].seen.zero_()
+
+    train(nn.Sequential(Counting(training=True), make_model()), plugins=[on_record])
+    assert seen == [12, 12, 12]
+
+
+def test_a_record_hook_may_read_what_validation_counts():
+    seen = []
+
+    @hookimpl
+    def on_record(state):
+        seen.append(int(state.model[0].seen))
+        state.model[0].latest = state.step
+
+    model = nn.Sequential(Counting(training=False), make_model())
+    train(model, val=VAL, plugins=[on_record])
+    assert (seen, model[0].seen, model[0].latest) == ([8, 8, 8], 0, 9)
+
+
+def test_a_record_hook_may_load_earlier_weights():
+    def make():
+        rest = make_model(norm=True)
+        return nn.Sequential(Centring("in place"), rest)
+
+    earlier = hand_loop(make(), DATA)
+
+    @hookimpl
+    def on_record(state):
+        state.model.load_state_dict(earlier.state_dict())
+
+    assert_same_weights(train(make(), val=VAL, plugins=[on_record]).model, earlier)
+
+
+def test_a_record_hook_may_estimate_batch_norm_anew():
+    @hookimpl
+    def on_record(state):
+        torch.optim.swa_utils.update_bn(VAL, state.model)
+
+    by_hand = hand_loop(make_model(norm=True), DATA, epochs=3)
+    torch.optim.swa_utils.update_bn(VAL, by_hand)
+    assert_same_weights(train(make_model(norm=True), plugins=[on_record]).model, by_hand)
+
+
+def test_a_table_whose_length_is_noted_by_the_parent():
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.cache, self.length = make_model(), nn.Module(), 0
+            self.cache.register_buffer("table", torch.zeros(0, 1), persistent=False)
+
+        def forward(self, x):
+            if len(x) > self.length:
+                self.length, self.cache.table = len(x), torch.linspace(0, 1, len(x))[:, None]
+            return self.net(x + self.cache.table[: len(x)])
+
+    assert_same_weights(train(Positions(), val=VAL).model, hand_loop(Positions(), DATA, epochs=3))
+
+
+def test_a_metric_inside_the_model():
+    classification = pytest.importorskip("torchmetrics.classification")
+
+    class Scored(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.area = make_model(), classification.BinaryAUROC(thresholds=5)
+
+        def forward(self, x):  # The metric has a buffer, and a hash that follows its state.
+            self.area.update(x[:, 0].sigmoid(), (x[:, 1] > 0).long())
+            self.area.confmat = self.area.confmat.clone()
+            return self.net(x)
+
+    @hookimpl
+    def on_record(state):
+        state.model.area.reset()
+
+    assert train(Scored(), val=VAL, plugins=[on_record]).step == 9
+
+
+class Touchy:
+    __slots__ = ()
+
+    def refuse(self, *arguments):
+        raise RuntimeError("This object must be left alone.")
+
+    __getattr__ = __eq__ = __len__ = __iter__ = __bool__ = __repr__ = __format__ = refuse
+    __class__ = __array_interface__ = property(refuse)
+    __hash__ = object.__hash__
+
+
+def test_objects_and_buffers_of_any_kind_are_left_alone():
+    class LazyList(list):
+        __len__ = __iter__ = Touchy.refuse
+
+    def make():
+        model = make_model()
+        model.things = [Touchy(), {Touchy(): 1}, LazyList(), np.datetime64("2020"), np.array(1)]
+        model.things.append(model.things)
+        vars(model)["thing"] = Touchy()
+        with torch.inference_mode():
+            frozen = torch.tensor([torch.nan])
+        buffers = [
+            *(frozen, torch.tensor(torch.nan).expand(3), torch.eye(2).to_sparse()),
+            *(torch.ones(2).to(torch.float8_e4m3fn), torch.ones(2, dtype=torch.cfloat).conj()),
+            *(torch.ones(2, device="meta"), torch.ones(0), None),
+        ]
+        for index, buffer in enumerate(buffers):
+            model.register_buffer(f"odd{index}", buffer, persistent=False)
+        return model
+
+    class Plugin:
+        def __init__(self):
+            self.things = [Touchy()]
+
+        @hookimpl
+        def on_epoch_start(self):
+            self.things = [Touchy()]
+
+        @hookimpl
+        def on_record(self):
+            pass
+
+    saved = snapshot(train(make(), val=VAL, plugins=[Plugin(), StopAt(2)]))
+    resumed = train(make(), val=VAL, plugins=[Plugin()], resume=saved)
+    assert_same_weights(resumed.model, hand_loop(make_model(), DATA, epochs=3))
+
+
+def test_a_plugins_generator_that_only_validation_draws_from_moves_on():
+    class Pictures:
+        def __init__(self):
+            self.generator, self.drawn = random.Random(0), []
+
+        @hookimpl
+        def on_batch_end(self, state):
+            if not state.training:
+                self.drawn.append(self.generator.random())
+
+        @hookimpl
+        def on_record(self):
+            pass
+
+    train(make_model(), val=VAL, plugins=[pictures := Pictures()])
+    assert len(set(pictures.drawn)) == 6
+
+
+def test_a_shared_dataset_keeps_what_it_has_cached():
+    class Caching(TensorDataset):
+        def __init__(self):
+            super().__init__(*make_tensors(12))
+            self.cache, self.reads = [None] * 12, []
+
+        def __iter__(self):
+            return map(self.__getitem__, range(12))
+
+        def __getitem__(self, index):
+            if self.cache[index] is None:
+                self.cache[index] = super().__getitem__(index)
+                self.reads.append(index)
+            return self.cache[index]
+
+    dataset = Caching()
+    data, val = (DataLoader(Subset(dataset, each), 4) for each in (range(8), range(8, 12)))
+    train(make_model(), data, val=val)
+    assert dataset.reads == list(range(12))
+
+
+def test_an_adapter_that_a_hook_has_merged_is_merged_after_a_resume():
+    @hookimpl
+    def on_step_end(state):
+        if state.step == 2:
+            state.model[0].eval()
+
+    def run(*stops, resume=None):
+        model = build("adapter that merges in place")
+        return train(model, plugins=[on_step_end, *stops], resume=resume)
+
+    stopped = []
+
+    @hookimpl
+    def on_save_point(state):
+        stopped.append(snapshot(state))
+
+    unbroken = run(on_save_point).model
+    resumed = run(resume=stopped[4]).model
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict())

@@ -1,0 +1,71 @@
+"""Telling whether an attribute's value has changed, and whether a snapshot can hold it."""
+
+import sys
+import zlib
+from collections import deque
+from itertools import islice
+
+from torch import Tensor
+
+from hookfit.tensors.buffers import is_dense, version
+from hookfit.tensors.fingerprint import fingerprint
+from hookfit.tensors.insides import is_a
+from hookfit.values.types import Tree
+
+MOST_ITEMS = 256
+_SCALARS = {bool, int, float, str, type(None)}
+_DEEPEST = 4
+_LARGEST_CHECKSUMMED = 2**20  # In bytes. A larger tensor is watched by its version counter.
+
+
+def is_scalar(value: Tree) -> bool:
+    """Whether this is a number, a flag, text or None. NumPy's count too."""
+    if type(value) in _SCALARS:
+        return True
+    return _is_numpy(value, "generic") and type(value.item()) in _SCALARS
+
+
+def signature(value: Tree, depth: int = 2) -> object:
+    """A small value that differs once `value` has been changed or replaced."""
+    if is_scalar(value):
+        return value if value == value else "nan"
+    if type(value) is Tensor and is_dense(value) and value.nbytes <= _LARGEST_CHECKSUMMED:
+        return tuple(value.shape), fingerprint(value)[0][0]
+    if type(value) is Tensor:
+        return id(value), version(value)
+    if _is_numpy(value, "ndarray") and value.nbytes <= _LARGEST_CHECKSUMMED:
+        return [zlib.crc32(value.tobytes())]
+    for kind in (list, tuple, deque, dict) if depth else ():
+        if is_a(value, kind):  # The methods of a subclass may load data or raise.
+            base: Tree = kind
+            items = islice(dict.values(value) if kind is dict else base.__iter__(value), MOST_ITEMS)
+            return base.__len__(value), [signature(each, depth - 1) for each in list(items)]
+    return "object", id(value)
+
+
+def can_be_saved(value: Tree, depth: int = _DEEPEST) -> bool:
+    if type(value) not in (list, tuple, dict):
+        return is_scalar(value) or (type(value) is Tensor and is_dense(value))
+    if not depth or len(value) > MOST_ITEMS:
+        return False
+    if type(value) is dict:
+        if not all(type(key) in _SCALARS for key in value):
+            return False
+        value = value.values()
+    return all(can_be_saved(each, depth - 1) for each in value)
+
+
+def as_saved(value: Tree) -> Tree:
+    """A value that `can_be_saved`, in new containers and without graphs or NumPy's types."""
+    if type(value) in (list, tuple):
+        return type(value)(map(as_saved, value))
+    if type(value) is dict:
+        return {key: as_saved(each) for key, each in value.items()}
+    if type(value) is Tensor:
+        return value.detach()
+    return value if type(value) in _SCALARS else value.item()
+
+
+def _is_numpy(value: object, kind: str) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and is_a(value, getattr(numpy, kind))
