@@ -124,7 +124,8 @@ def _build_run(
             session.scoring.metrics,
             val,
             dispatch.implemented,
-            objective.has_own_forward,
+            objective.has_own_forward
+            or any(isinstance(each, nn.Module) for each in dispatch.plugins.values()),
         ),
     )
     if run.cursor.batches_per_epoch == 0:

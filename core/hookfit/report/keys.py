@@ -12,7 +12,7 @@ _LOG_IN_VALIDATION = {"transform_batch", "run_forward", "on_batch_end", "run_inf
 _LOG_IN_TRAINING = {
     *_LOG_IN_VALIDATION,
     *("on_fit_start", "on_epoch_start", "run_backward", "on_gradients", "run_optimizer"),
-    *("run_gradients", "on_step_end", "get_stop_reason", "on_save_point"),
+    *("run_gradients", "on_step_end", "on_record", "get_stop_reason", "on_save_point"),
 }
 
 
@@ -21,7 +21,8 @@ class RecordKeys:
     Args:
         sets: The names of the validation sets. A single set has the name None.
         hooks: The hooks that plugins implement.
-        own_forward: Whether the caller gave `forward=`, whose `logs` add keys.
+        forward_may_log: Whether the forward pass may add keys: the caller gave `forward=`, or a
+            module is a plugin too, and so can keep the State.
 
     Attributes:
         known: The keys that every `epoch` record will have.
@@ -33,7 +34,7 @@ class RecordKeys:
         val_metrics: Metrics,
         sets: Collection[str | None],
         hooks: Collection[str],
-        own_forward: bool,
+        forward_may_log: bool,
     ) -> None:
         prefixes = ["val/" if name is None else f"val/{name}/" for name in sets]
         self.known = [*_OF_TRAINING, *(f"train/{name}" for name in ("loss", *metrics.of_batches))]
@@ -51,11 +52,11 @@ class RecordKeys:
         # Any key that starts with one of these may appear.
         self._open = ["train/"]
         self._open += [f"{each}{name}/" for each in prefixes for name in of_sets]
-        if own_forward or "" in of_sets or _LOG_IN_VALIDATION.intersection(hooks):
+        if forward_may_log or "" in of_sets or _LOG_IN_VALIDATION.intersection(hooks):
             self._open += prefixes
         if "transform_record" in hooks:
             self._open.append("")
-        if not own_forward and not _LOG_IN_TRAINING.intersection(hooks):
+        if not forward_may_log and not _LOG_IN_TRAINING.intersection(hooks):
             self._open.remove("train/")
 
     def may_have(self, key: str) -> bool:

@@ -67,8 +67,9 @@ class Attributes:
                 if place in saved["buffers"] and is_a(holder, nn.Module):
                     holder.register_buffer(name, value, persistent=False)
                 elif not (place in saved["edited"] and _set_in_place(old, value)):
-                    both_tensors = is_a(old, Tensor) and is_a(value, Tensor)
-                    assign(holder, name, value.to(old.device) if both_tensors else value)
+                    if is_a(old, Tensor) and type(value) is Tensor:
+                        value = value.to(old.device)
+                    assign(holder, name, value)
                 self._changed.add((path, name))
 
     def see_step(self) -> None:

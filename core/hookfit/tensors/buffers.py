@@ -74,7 +74,7 @@ class BufferCopy(Versions):
         super().__init__(module)
         self._attributes = dict(vars(module))
         self._buffers = dict(module._buffers.items())
-        self._is_lazy = any(map(is_lazy, self._buffers.values()))
+        self._is_lazy = any(each is not None and is_lazy(each) for each in self._buffers.values())
         self._shapes = _shapes(module)
         self._values = {
             name: (each, each.detach().to("cpu" if _is_large(each) else each.device, copy=True))

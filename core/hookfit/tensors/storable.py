@@ -35,11 +35,11 @@ def signature(value: Tree, depth: int = 2) -> object:
         return id(value), version(value)
     if _is_numpy(value, "ndarray") and value.nbytes <= _LARGEST_CHECKSUMMED:
         return [zlib.crc32(value.tobytes())]
-    for kind in (list, tuple, deque, dict) if depth else ():
-        if is_a(value, kind):  # The methods of a subclass may load data or raise.
-            base: Tree = kind
-            items = islice(dict.values(value) if kind is dict else base.__iter__(value), MOST_ITEMS)
-            return base.__len__(value), [signature(each, depth - 1) for each in list(items)]
+    kinds: tuple[Tree, ...] = (list, tuple, deque, dict) if depth else ()
+    for kind in kinds:
+        if issubclass(type(value), kind):  # The methods of a subclass may load data or raise.
+            items = islice(kind.values(value) if kind is dict else kind.__iter__(value), MOST_ITEMS)
+            return kind.__len__(value), [signature(each, depth - 1) for each in list(items)]
     return "object", id(value)
 
 

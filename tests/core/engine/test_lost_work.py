@@ -75,6 +75,21 @@ def test_a_key_that_may_yet_appear_is_not_refused(key, options):
     assert init(make_model(), DATA, val=DATA, **options).stop_reason is None
 
 
+def test_a_model_that_is_a_plugin_may_log_the_monitored_key():
+    class Logging(torch.nn.Linear):
+        @hookimpl
+        def on_fit_start(self, state):
+            self.log = state.log
+
+        def forward(self, x):
+            self.log("rows", len(x))
+            return super().forward(x)
+
+    model = Logging(6, 3)
+    state = fit(model, DATA, val=DATA, plugins=[model, Watching("val/rows")], progress=False)
+    assert state.history[-1]["val/rows"] == 4
+
+
 def test_scheduled_validations_are_the_same_in_a_run_of_two_parts():
     def run(steps, resume=None):
         @hookimpl
