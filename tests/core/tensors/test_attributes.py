@@ -321,3 +321,18 @@ def test_a_generator_that_the_model_makes_on_first_use_is_named():
     saved = snapshot(run(lambda: {"model": Late(6, 3)}, StopAt(4)))
     with pytest.warns(ResumeWarning, match=r"generator at model\.generator"):
         run(lambda: {"model": Late(6, 3)}, resume=saved)
+
+
+def test_a_generator_of_a_plugin_that_only_reports_is_not_missed():
+    class Logger:
+        reports_only = True
+
+        @hookimpl
+        def on_record(self):
+            self.names = np.random.default_rng()
+
+    def build():
+        return {"model": make_model(), "plugins": [Logger()]}
+
+    saved = snapshot(run(build, StopAt(4)))
+    assert_same_weights(run(build, resume=saved).model, run(build).model)
