@@ -74,6 +74,7 @@ def set_up(model: nn.Module, data: Data | None, options: Options) -> State:
             )
         state = session.life.advance(state, modules=_plugin_modules(session, state))
         optimizers = _make_optimizers(objective, state, options["optimizer"], original_parameters)
+        del original_parameters  # If a plugin has sharded the model, this frees the whole weights.
         state = session.life.advance(state, optimizers=optimizers)
         start_training([model, session.model, *state.modules.values()])
         run = _build_run(session, state, plan, batcher, batches, val, options["optimizer"])
