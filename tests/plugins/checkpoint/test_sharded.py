@@ -32,7 +32,7 @@ from hookfit import (
 from hookfit_checkpoint import Checkpoint, load_weights, sharded_saver, shards, tensorfile
 from hookfit_checkpoint import plugin as plugin_module
 from hookfit_distributed import FSDP
-from hookfit_recipes import EMA
+from hookfit_recipes import EMA, Rollback
 from reference import StopAt, adam, make_loader, timeless
 
 FOLDER = Path("run/checkpoints")
@@ -61,7 +61,7 @@ def assert_equal(found, wanted):
     """Bit for bit, in trees that hold text and None too."""
     if isinstance(wanted, torch.Tensor):
         torch.testing.assert_close(found, wanted, rtol=0, atol=0)
-    elif isinstance(wanted, (dict, list)):
+    elif isinstance(wanted, (dict, list, tuple)):
         assert len(found) == len(wanted)
         for key in wanted if isinstance(wanted, dict) else range(len(wanted)):
             assert_equal(found[key], wanted[key])
@@ -116,13 +116,13 @@ def never_gathering():
 @on_ranks(2)
 def test_a_resume_is_exact_and_nothing_is_gathered():
     whole = Checkpoint(monitor="val/loss")
-    unbroken = train(whole, EMA(0.7), Counter(), run_dir="whole")
+    unbroken = train(whole, EMA(0.7), Rollback(), Counter(), run_dir="whole")
     for background in (False, True):
         options = {"monitor": "val/loss", "background": background, "sharded": True}
         for seed, stops in enumerate([[StopAt(2)], [StopAt(3)], []]):
             checkpoint, counter = Checkpoint(every_steps=1, **options), Counter()
             with never_gathering() as allow:
-                plugins = allow, checkpoint, EMA(0.7), counter, *stops
+                plugins = allow, checkpoint, EMA(0.7), Rollback(), counter, *stops
                 state = train(*plugins, seed=seed, run_dir=f"run-{background}")
         assert_equal(tensors_of(state), tensors_of(unbroken))
         assert timeless(state.history) == timeless(unbroken.history)
@@ -407,6 +407,14 @@ def test_what_is_said_at_the_start():
     assert said() == 0
     plugin_module._MUCH_TO_GATHER = state_bytes - 1
     assert (said(), said(sharded=True)) == (rank() == 0, 0)
+
+    def on_another_machine(path):
+        raise FileNotFoundError(errno.ENOENT, "No such file or directory")
+
+    if rank() == 1:
+        Path.touch = on_another_machine
+    with pytest.raises(UsageError, match=r"Rank 1 cannot write.*that all processes share"):
+        train(Checkpoint(sharded=True))
 
 
 def test_one_plain_process_may_change_between_the_formats():
