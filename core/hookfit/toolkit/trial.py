@@ -1,5 +1,6 @@
 """Trying something on a model, and putting everything back."""
 
+import copy
 import functools
 import random
 import sys
@@ -145,6 +146,8 @@ class Trial(ExitStack):
             for table in (attributes, module._parameters, module._buffers, module._modules):
                 if isinstance(table, dict):  # TorchScript has its own kind.
                     self._keep_items(table)
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                self.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
             others += [attributes[name] for name in attributes.keys() - OF_EVERY_MODULE]
             for parameter in module._parameters.values():
                 if parameter is not None:
@@ -162,13 +165,14 @@ class Trial(ExitStack):
         if id(tensor) in self._seen or is_lazy(tensor) or tensor.is_meta or tensor.is_inference():
             return
         self._seen[id(tensor)] = tensor
-        if not tensor.is_leaf or tensor.layout != torch.strided or tensor.is_nested:
+        is_dense = tensor.layout == torch.strided
+        if not tensor.is_leaf or tensor.is_nested or not (is_dense or is_weight):
             return
         if not tensor.is_cpu and tensor.device not in self._devices:
             self._devices.add(tensor.device)
             self.enter_context(rng.forked((tensor.device,)))
         data, values = tensor.data, None
-        if self._writes is not None and type(data) is Tensor:
+        if self._writes is not None and type(data) is Tensor and is_dense:
             self._writes.watched.add(data.untyped_storage().data_ptr())
         elif is_weight or (data.nbytes <= _LARGEST_COPIED and 0 not in data.stride()):
             values = data.to("cpu", copy=True)
@@ -255,5 +259,7 @@ def _restore_tensor(
     tensor: Tensor, data: Tensor, values: Tensor | None, gradient: Tensor | None, learns: bool
 ) -> None:
     tensor.grad = None
-    tensor.data = data if values is None else data.copy_(values)
+    if values is not None:
+        data = data.copy_(values) if data.layout == torch.strided else values.to(data.device)
+    tensor.data = data
     tensor.requires_grad, tensor.grad = learns, gradient

@@ -10,11 +10,10 @@ from typing import Any
 from torch import nn
 
 from hookfit import Data, Record, State, UsageError, fit, hookimpl, preserve_rng
-from hookfit.toolkit import check_number
+from hookfit.toolkit import Trial, check_number
 from hookfit_schedulers import groups
 from hookfit_schedulers.plateau import Plateau
 from hookfit_schedulers.schedule import Schedule
-from hookfit_schedulers.undo import Undo
 
 _SMOOTHING = 0.8
 _FEWEST_STEPS = 10
@@ -83,17 +82,17 @@ def find_lr(
     if isinstance(model, nn.Module):
         _check_undoable(model, plugins)
 
-    with Undo() as undo:
-        undo.enter_context(preserve_rng(data=data))
-        sweep = _Sweep([start * (end / start) ** (i / (steps - 1)) for i in range(steps)], undo)
+    with Trial() as trial:
+        trial.enter_context(preserve_rng(data=data))
+        sweep = _Sweep([start * (end / start) ** (i / (steps - 1)) for i in range(steps)], trial)
         for part in (model, loss, forward):
             if isinstance(part, nn.Module):
-                undo.save_module(part)
+                trial.keep(part)
         fit(
             model,
             data,
             loss=loss,
-            optimizer=_with_undo(optimizer, undo),
+            optimizer=_kept(optimizer, trial),
             forward=forward,
             weight=weight,
             steps=steps,
@@ -121,21 +120,21 @@ def _check_undoable(model: nn.Module, plugins: Any) -> None:
         )
 
 
-def _with_undo(given: Any, undo: Undo) -> Any:
-    """Have `undo` save the optimizers in `given`, or those that it builds if it is a factory."""
+def _kept(given: Any, trial: Trial) -> Any:
+    """Have `trial` keep the optimizers in `given`, or those that it builds if it is a factory."""
     if callable(given) and not isinstance(given, type):
-        return lambda model: _with_undo(given(model), undo)
+        return lambda model: _kept(given(model), trial)
     for each in given if isinstance(given, (list, tuple)) else [given]:
         if hasattr(each, "param_groups"):
-            undo.save_optimizer(each)
+            trial.keep(each)
     return given
 
 
 class _Sweep:
     """The plugin that sets each step's learning rate and collects the losses."""
 
-    def __init__(self, rates: list[float], undo: Undo) -> None:
-        self._rates, self._undo = rates, undo
+    def __init__(self, rates: list[float], trial: Trial) -> None:
+        self._rates, self._trial = rates, trial
         # Each parameter group, with the ratio of its rate to the first group's.
         self._ratios: list[tuple[dict[str, Any], float]] = []
         self._points: list[tuple[float, float, float]] = []  # Rate, loss and smoothed loss.
@@ -148,12 +147,12 @@ class _Sweep:
         for name, plugin in state.hooks.plugins.items():
             if isinstance(plugin, (Schedule, Plateau)):
                 raise UsageError(f"find_lr sets the learning rate itself. Leave {name} out.")
-        self._undo.enter_context(preserve_rng(state.device))
+        self._trial.enter_context(preserve_rng(state.device))
 
     @hookimpl
     def on_fit_start(self, state: State) -> None:
         for module in state.modules.values():
-            self._undo.save_module(module)
+            self._trial.keep(module)
         optimizers = groups.chosen("find_lr", None, state)
         param_groups = [group for each in optimizers for group in each.param_groups]
         first = float(param_groups[0]["lr"])

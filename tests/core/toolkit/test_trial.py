@@ -89,6 +89,22 @@ def test_gradients_and_dtypes_come_back_after_an_error():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_sparse_optimizer_state_comes_back():
+    model = nn.Embedding(5, 2, sparse=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def step(row):
+        optimizer.zero_grad()
+        model(torch.tensor([row])).sum().backward()
+        optimizer.step()
+
+    step(1)
+    before = optimizer.state[model.weight]["momentum_buffer"].to_dense()
+    with Trial(optimizer):
+        step(3)
+    assert torch.equal(optimizer.state[model.weight]["momentum_buffer"].to_dense(), before)
+
+
 def test_an_object_can_be_kept_later_and_eval_mode_is_undone():
     model, late = nn.Sequential(nn.Dropout(), nn.Dropout().eval()), nn.Linear(1, 1)
     bias = late.bias.item()
