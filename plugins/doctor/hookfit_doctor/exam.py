@@ -33,6 +33,7 @@ class Exam:
         train: What has been seen of the training data.
         val: The same for each validation set, by name. A single set has the name None.
         updates: What has been seen of the gradients and updates.
+        notes: What checks keep from one moment to the next, by the check's name.
     """
 
     def __init__(self, state: State) -> None:
@@ -44,6 +45,7 @@ class Exam:
         self.train = Samples()
         self.val: dict[str | None, Samples] = {}
         self.updates = Updates()
+        self.notes: dict[str, Any] = {}
         self._results: dict[object, object] = {}
 
     def once(self, experiment: "Callable[[Exam], T]") -> T:

@@ -32,7 +32,10 @@ _FLAT: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": lambda x: x.abs() > 2.65,
     "sigmoid": lambda x: x.abs() > 5.3,
 }
-_CHOICES = {"topk", "argmax", "nonzero", "multinomial", "argsort", "sort", "item", "tolist", "bool"}
+_CHOICES = {
+    *("topk", "argmax", "argmin", "nonzero", "multinomial", "argsort", "sort"),
+    *("item", "tolist", "bool", "int", "index"),
+}
 _DRAWS = {"rand", "rand_like", "bernoulli", "uniform"}
 _MASK_MAKERS = {"gt", "ge", "lt", "le", "float", "to", "type", "type_as", "div", "truediv"}
 
@@ -176,7 +179,9 @@ class Tracer(TorchFunctionMode):
             return result.clone() if self._follow_inputs else result  # It may be edited in place.
         if name in _DRAWS or (name in _MASK_MAKERS and id(first) in self._drawn):
             self._drawn[id(result)] = result
-        seen.chooses |= name in _CHOICES or (name in ("max", "where") and isinstance(result, tuple))
+        seen.chooses |= name in _CHOICES or (
+            name in ("max", "min", "where") and isinstance(result, tuple)
+        )
         return result
 
     def _see_activation(self, name: str, values: Tensor) -> None:

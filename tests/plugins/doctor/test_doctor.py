@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import runpy
 
 import pytest
 import torch
@@ -215,3 +216,9 @@ def test_it_looks_again_in_a_long_run_and_makes_no_pass_between():
 def test_the_manual_has_a_row_for_each_check():
     page = (ROOT / "docs/doctor.md").read_text(encoding="utf-8")
     assert [each.name for each in CHECKS if f"| `{each.name}` |" not in page] == []
+
+
+def test_its_memory_does_not_grow_with_the_data():
+    memory = runpy.run_path(str(ROOT / "benchmarks/doctor_cost.py"))["memory"]
+    # Four times the samples add only the few batches that it keeps, of 96 KiB each.
+    assert memory(2**20) - memory(2**18) < 2**19

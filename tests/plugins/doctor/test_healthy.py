@@ -395,6 +395,45 @@ def slow_learner():
 
 
 @healthy
+def slowly_nearing_the_best_constant():
+    model = language_model(lambda _, x: x * 0.01)
+    return next_token(model) | {"optimizer": torch.optim.SGD(model.parameters(), 0.02), "epochs": 7}
+
+
+@healthy
+def noise_in_training_only():
+    x, _ = table("digits")
+    data = loader(x[200:] + 0.6 * torch.randn_like(x[200:]), x[200:])
+    val = loader(x[:200], x[:200])
+    return {"model": mlp(outputs=64), "data": data, "val": val, "loss": F.mse_loss, "epochs": 1}
+
+
+@healthy
+def young_codebook():
+    def body(self, x):
+        z = self.encoder(x)
+        code = self.codes(torch.cdist(z, self.codes.weight).argmin(1))
+        return self.decoder(z + (code - z).detach()), F.mse_loss(code, z)
+
+    def forward(model, batch):
+        rebuilt, distance = model(batch[0])
+        return F.mse_loss(rebuilt, batch[0]) + distance
+
+    parts = {"encoder": mlp(outputs=8), "decoder": mlp(inputs=8, outputs=64)}
+    return digits(Apply(body, codes=nn.Embedding(16, 8), **parts), forward=forward)
+
+
+@healthy
+def head_chosen_by_a_number_in_the_batch():
+    def body(self, x, task):
+        return self.heads[task[0]](self.trunk(x))
+
+    x, y = table("digits")
+    model = Apply(body, trunk=mlp()[:2], heads=nn.ModuleList(nn.Linear(32, 10) for _ in range(3)))
+    return {"model": model, "data": ((x, torch.zeros_like(y)), y), "batch_size": 32}
+
+
+@healthy
 def bf16_weights_with_a_large_rate():
     x, y = table("digits")
     return {"model": cnn().bfloat16(), **split(x.bfloat16(), y)}

@@ -104,6 +104,9 @@ def _differ(one: Scale, other: Scale) -> bool:
     ratios = [one.deviation / other.deviation, width / other_width]
     if one.within_sample and other.within_sample:
         ratios.append(one.within_sample / other.within_sample)
+    smaller = min(one.deviation, other.deviation)
+    if abs(one.mean - other.mean) < 0.1 * smaller and abs(one.mean) > 0.3 * smaller:
+        return False  # Added noise widens the values and keeps their mean. A factor would not.
     limit = 1.8 if len(ratios) == 3 else 8
     if min(ratios) > limit or max(ratios) < 1 / limit:
         return True

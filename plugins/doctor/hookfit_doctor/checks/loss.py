@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hookfit_doctor.batches import tensors
+from hookfit import Batch, to_device
+from hookfit_doctor.batches import copied, tensors
 from hookfit_doctor.exam import Exam
 from hookfit_doctor.findings import CannotRun, check
 from hookfit_doctor.tracing import LossCall, Pass
@@ -135,10 +136,12 @@ def _is_metric_learning(call: LossCall, scores: Tensor, targets: Tensor) -> bool
     "no-learning",
     fix="Check that each input still has its own target, and try a learning rate ten times "
     "smaller or larger. A working model can fit a single batch.",
-    at="review",
 )
 def no_learning(exam: Exam) -> str | None:
     state = exam.state
+    if exam.moment == "start":
+        batch = to_device(copied(exam.batch), torch.device("cpu"))
+        exam.notes["no-learning"] = batch, _loss_on(exam, batch)
     is_early = not exam.has_ended and state.step < (state.total_steps or 0) / 10
     if state.step < _FEWEST_STEPS or exam.steps < _FEWEST_STEPS or is_early:
         raise CannotRun(f"It needs {_FEWEST_STEPS} steps, and a tenth of the run.")
@@ -170,10 +173,18 @@ def no_learning(exam: Exam) -> str | None:
     # Training targets are memorized a little, even if they are random.
     if not loss >= 0.98 * best or _association(score, target) > (2 if sets else 4):
         return None
+    first_batch, at_first = exam.notes["no-learning"]
+    if 1.1 * best < _loss_on(exam, first_batch) < 0.999 * at_first:
+        return None  # A slow run is still on its way to the best constant.
     return (
         f"On {len(target)} {'validation' if sets else 'training'} targets the loss is {loss:.3g}, "
         f"and the best constant gets {best:.3g}. The predictions are unrelated to the targets."
     )
+
+
+def _loss_on(exam: Exam, batch: Batch) -> float:
+    call = loss_calls(exam.run(batch, evaluating=True))[0]
+    return _mean_loss(call.kind, *_as_rows(call))
 
 
 def _association(scores: Tensor, targets: Tensor) -> float:
