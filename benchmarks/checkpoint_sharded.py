@@ -38,6 +38,7 @@ from hookfit_checkpoint import Checkpoint, load_weights
 from hookfit_distributed import FSDP
 
 MIB = 2**20
+WIDTH = 2048  # Reading files costs about 12 MiB at any size, which would swamp a small state.
 
 
 def start(size, work, *arguments):
@@ -89,7 +90,7 @@ def held():
     return resident("VmRSS")
 
 
-def measure(run_dir, sharded, steps, width):
+def measure(run_dir, sharded, steps):
     """Train up to `steps`, and write down what the resume and the last save added."""
     found = {}
 
@@ -115,17 +116,17 @@ def measure(run_dir, sharded, steps, width):
         if state.world.rank == 0:
             (run_dir / "added.json").write_text(json.dumps(list(map(max, *added))))
 
-    model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(8)))
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(8)))
     hooks = on_fit_setup, transform_batch, on_save_point, on_fit_end
     train(model, run_dir, [Checkpoint(keep=1, sharded=sharded), *hooks], steps)
 
 
-def compare_memory(folder, width, kinds):
-    state = 3 * 8 * width * width * 4  # Weights and Adam's two moments.
+def compare_memory(folder, kinds):
+    state = 3 * 8 * WIDTH * WIDTH * 4  # Weights and Adam's two moments.
     for sharded in kinds:
         run_dir, added = folder / f"memory-{sharded}", []
         for steps in (1, 2):
-            join(start(2, measure, run_dir, sharded, steps, width))
+            join(start(2, measure, run_dir, sharded, steps))
             added.append(json.loads((run_dir / "added.json").read_text()))
         save, resume = max(added[0][0], added[1][0]), added[1][1]
         print(
@@ -224,16 +225,16 @@ def kill_and_compare(folder, kills, sizes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--kills", type=int, default=30)
-    parser.add_argument("--quick", action="store_true", help="a smaller state, and 3 kills")
+    parser.add_argument("--quick", action="store_true", help="only sharded saves, and 3 kills")
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.optim.Adam([nn.Parameter(torch.ones(1))])  # Its lazy imports are slow in every child.
     with tempfile.TemporaryDirectory() as name:
         if options.quick:
-            compare_memory(Path(name), 1024, [True])
+            compare_memory(Path(name), [True])
             kill_and_compare(Path(name), 3, [1])
         else:
-            compare_memory(Path(name), 2048, [False, True])
+            compare_memory(Path(name), [False, True])
             kill_and_compare(Path(name), options.kills, [1, 3])
 
 
