@@ -169,6 +169,9 @@ class Checkpoint:
         # A resumed run may no longer compute a key that its history has. It keeps its best.
         if self.monitor and not any(self.monitor.key in record for record in state.history):
             self.monitor.check(state)
+        if self._origin and not state.resumed:  # Restore(weights_only=True) starts a new run.
+            state.print(f"Took the weights of {self._origin}.", file=sys.stderr)
+            self._origin = None
         if self._origin:
             state.print(f"Resumed at {self._origin}.", file=sys.stderr)
         if self.trainable_only:

@@ -7,7 +7,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from hookfit import Restore, ResumeError, ResumeWarning, UsageError, fit, hookimpl, snapshot
-from hookfit_checkpoint import Checkpoint
+from hookfit_checkpoint import Checkpoint, load_weights
 from hookfit_schedulers import Schedule
 from reference import StopAt, assert_same_weights, hand_loop, make_batches, make_model, sgd
 
@@ -164,3 +164,21 @@ def test_a_bad_choice_is_refused(make, message):
     saved = snapshot(train(steps=1, plugins=[Steps()]))
     with pytest.raises(UsageError, match=message):
         train(resume=saved, restore=make())
+
+
+def test_weights_only_in_the_same_folder_does_not_inherit_the_best_score(tmp_path, capsys):
+    def run(score, **options):
+        @hookimpl
+        def transform_record(record):
+            return {**record, "val/loss": score}
+
+        plugins = [saver := Checkpoint(monitor="val/loss"), transform_record]
+        options |= {"val": BATCHES, "run_dir": tmp_path, "plugins": plugins, "progress": False}
+        return fit(make_model(), BATCHES, **options).model, saver
+
+    run(1.0, epochs=2)
+    model, saver = run(5.0, restore=Restore(weights_only=True))
+    load_weights(best := make_model(), saver.best)
+    assert_same_weights(best, model)
+    assert "Resumed" not in capsys.readouterr().err
+    assert list(tmp_path.glob("checkpoints/set-aside-*/best.safetensors"))
