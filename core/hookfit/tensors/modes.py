@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -118,11 +119,8 @@ class _Writes(TorchDispatchMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        names = (argument.name for argument in operator._schema.arguments)
-        given = dict(zip(names, args, strict=False)) | dict(kwargs or {})
-        written = [given.get(each.name) for each in operator._schema.arguments if each.is_write]
-        for target in leaves(written):
-            if isinstance(target, Tensor) and target.is_floating_point() and not target.is_meta:
+        for target in written_tensors(operator, args, kwargs or {}):
+            if target.is_floating_point() and not target.is_meta:
                 self.before.append((target, target.detach().clone()))
         return operator(*args, **(kwargs or {}))
 
@@ -135,6 +133,20 @@ class _Writes(TorchDispatchMode):
         for target, old in (*reversed(self.before), *moved):
             if _differs_by_rounding(target.detach(), old):
                 target.data.copy_(old)
+
+
+def written_tensors(
+    operator: Any, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Iterator[Tensor]:
+    """The tensors that an operator is about to write to, for a `__torch_dispatch__` method."""
+    for index, name in _written_arguments(operator):
+        given = args[index] if index < len(args) else kwargs.get(name)
+        yield from (each for each in leaves(given) if isinstance(each, Tensor))
+
+
+@cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    return [(n, each.name) for n, each in enumerate(operator._schema.arguments) if each.is_write]
 
 
 def _is_plain(parameter: Tensor) -> bool:

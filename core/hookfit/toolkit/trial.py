@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from hookfit.tensors import rng
 from hookfit.tensors.buffers import buffers_kept
 from hookfit.tensors.holders import OF_EVERY_MODULE, Variables
-from hookfit.tensors.modes import eval_mode, remember_modes
+from hookfit.tensors.modes import eval_mode, remember_modes, written_tensors
 from hookfit.tensors.trees import leaves
 from hookfit.values.state import State
 
@@ -196,22 +196,16 @@ class _CopyOnWrite(TorchDispatchMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        for index, name in _written_arguments(operator):
-            for target in leaves(args[index] if index < len(args) else kwargs.get(name)):
-                is_plain = type(target) in (Tensor, nn.Parameter) and target.layout == torch.strided
-                if is_plain and target.untyped_storage().data_ptr() in self.watched:
-                    self._copies.append((target.detach(), target.detach().clone()))
+        for target in written_tensors(operator, args, kwargs):
+            is_plain = type(target) in (Tensor, nn.Parameter) and target.layout == torch.strided
+            if is_plain and target.untyped_storage().data_ptr() in self.watched:
+                self._copies.append((target.detach(), target.detach().clone()))
         return operator(*args, **kwargs)
 
     def undo(self) -> None:
         while self._copies:
             target, values = self._copies.pop()
             target.data.copy_(values)
-
-
-@functools.cache
-def _written_arguments(operator: Any) -> list[tuple[int, str]]:
-    return [(n, each.name) for n, each in enumerate(operator._schema.arguments) if each.is_write]
 
 
 def _generator_kinds() -> tuple[type, ...]:
