@@ -83,7 +83,10 @@ class Audit:
         self.see_epoch_end()
         if not self._updates:  # A hook may update the weights itself, and then skip the step.
             if list(map(_sample, state.optimizers)) == self._first_values:
-                warn(f"Nothing was trained: hooks skipped all {steps} steps.")
+                # Not a warning: under fp16, a short run may rightly overflow in every step.
+                state.print(
+                    f"Nothing was trained: hooks skipped all {steps} steps.", file=sys.stderr
+                )
             return
         for optimizer in self._idle:
             # A plugin may run a backward pass of its own for it, outside the step's.

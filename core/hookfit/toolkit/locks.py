@@ -57,10 +57,7 @@ def claim_path(state: State, path: Path) -> Claim:
         self.claim = claim_path(state, state.run_dir / "samples.txt")
     """
     path = path.parent.resolve() / path.name
-    for file, earlier in list(_LOCKED.items()):
-        # A State may be resumed without being finished, so the resumed run takes its lock.
-        if earlier and (earlier.path, earlier.run_id) == (path, state.run_id):
-            _release(file)
+    _take_over(path, state.run_id)
     claim = Claim(path, state.run_id)
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError):
@@ -101,6 +98,13 @@ def try_lock(path: Path) -> IO[bytes] | None:
                 raise
         file.close()
     return None
+
+
+def _take_over(path: Path, run_id: str) -> None:
+    """A State may be resumed without being finished, so the resumed run takes its lock."""
+    for file, earlier in list(_LOCKED.items()):
+        if earlier and (earlier.path, earlier.run_id) == (path, run_id):
+            _release(file)
 
 
 def _lock(file: IO[bytes]) -> None:

@@ -91,13 +91,13 @@ def test_a_run_in_which_nothing_counts(limit):
     assert len(said) == 1
 
 
-def test_a_run_in_which_every_step_is_skipped():
+def test_a_run_in_which_every_step_is_skipped(capsys):
     @hookimpl
     def on_gradients():
         raise SkipStep
 
-    with pytest.warns(HookfitWarning, match="hooks skipped all 3 steps"):
-        train(plugins=[on_gradients])
+    train(plugins=[on_gradients])
+    assert "hooks skipped all 3 steps" in capsys.readouterr().err
 
 
 def test_a_forward_object_with_hooks_must_be_a_plugin_too():

@@ -394,7 +394,8 @@ def test_a_history_with_awkward_values_comes_back(train):
 )
 def test_dropped_fits_free_their_tensors_without_the_cycle_collector(train, options):
     def live_tensors():
-        tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
+        kinds = torch.Tensor, torch.nn.Parameter  # A lazy parameter of another test has no shape.
+        tensors = (each for each in gc.get_objects() if type(each) in kinds)
         return sum(each.shape in ((29, 6), (3, 29)) for each in tensors)
 
     def run(epochs):
