@@ -32,18 +32,27 @@ def fit(model: M, data: Data, **options: "Unpack[Options]") -> State[M]:
 
     Args:
         model: The module to train.
-        data: A DataLoader or any re-iterable of batches. With `batch_size`: a Dataset, or a
-            tuple of tensors or arrays, which is shuffled.
-        loss: `loss(prediction, target)`. The default is cross-entropy.
-        optimizer: An optimizer, a list of them, or `factory(model)` returning either. The
-            default is Adam at 1e-3, fused where torch can.
+        data: A DataLoader or any re-iterable of batches, with or without a length. With
+            `batch_size`: a Dataset, or a tuple of tensors or arrays, which may be nested as in
+            `((x1, x2), y)`. These are shuffled for training only. A list always holds batches.
+            An IterableDataset yields samples if you pass `batch_size`, and batches if you do not.
+            NumPy arrays of float64 take the model's dtype, and those of int32 become int64.
+        loss: `loss(prediction, target)`. The default is cross-entropy, which takes class indices
+            of any integer type. An unreduced loss is averaged. One with `reduction="sum"` keeps
+            its summed gradient and is reported per item.
+        optimizer: An optimizer, a list of them (all are stepped), or `factory(model)` returning
+            either. The default is Adam with a learning rate of 1e-3, fused where torch can.
+            LBFGS and schedule-free optimizers work as they are.
         forward: `forward(model, batch)` returning a loss or an `Output`, for batches other than
             `(x, y)` and Hugging Face mappings.
         weight: `weight(batch)`: how many items this batch's loss is a mean over. The default is
-            its samples, or for cross-entropy its own denominator.
+            its samples, or for cross-entropy its own denominator. It is called before the batch
+            moves to the device.
         val: Data as above, a mapping of names to data, or a fraction to hold out of a dataset.
-        metrics: Names to `fn(prediction, target)`, a batch mean; or to torchmetrics metrics,
-            which are computed over each whole validation set.
+            A fixed private seed chooses the samples that are held out.
+        metrics: A mapping of names to metrics. A function `fn(prediction, target)` returns a
+            batch's mean, and is reported for training and validation. A torchmetrics metric or
+            collection is computed over each whole validation set.
         epochs: The total, resumed work included. With neither this nor `steps`, one epoch.
         steps: The total of optimizer steps. Whichever total is reached first ends the run.
         batch_size: For data that is not in batches yet.
@@ -52,19 +61,24 @@ def fit(model: M, data: Data, **options: "Unpack[Options]") -> State[M]:
         log_every_steps: How often to emit a `step` record. None for never.
         plugins: Objects or modules with `@hookimpl` members, lone `@hookimpl` functions, or the
             names of installed plugins.
-        run_dir: Where plugins write. The default is a new name under `runs/`.
+        run_dir: The local folder where plugins write. The default is `runs/<timestamp>-<suffix>`.
+            The core writes nothing, and does not make the folder.
         device: None for where the model is, "auto" for an accelerator if there is one, or any
             torch device.
-        progress: Whether to show a bar and a line for each epoch.
-        check_finite: Whether to raise before an update whose loss is NaN or infinite. With
-            "gradients", the same goes for its gradients.
+        progress: Whether to show a bar in a terminal or notebook, and a line for each epoch, on
+            standard error. Piped output is plain lines.
+        check_finite: Whether to raise `NonFiniteLossError` before an update whose loss is NaN or
+            infinite. With "gradients", the same goes for its gradients.
         resume: A State or a snapshot to continue from.
         restore: A `Restore`, to take only a part of the snapshot that `resume` or a plugin gives.
         val_every_epochs: Validate after every so many epochs, and after the run's last.
         val_batches: Validate on only so many batches of each set, counted over all processes.
+            An endless validation stream needs it.
         val_metrics: Like `metrics`, but computed only in validation.
         val_predict: `val_predict(model, batch)` returning `(prediction, target)` for
-            `val_metrics`, such as generated text and its reference. The loss is not affected.
+            `val_metrics`, such as generated text and its reference. It runs after each validation
+            batch's forward pass, and does not affect the loss or `metrics`. A function among
+            `val_metrics` is then a mean over samples.
 
     Example:
         state = fit(model, loader, val=val_loader, epochs=10, metrics={"acc": accuracy})

@@ -1,4 +1,4 @@
-"""Every hook, in the order of a run. This file is the hook reference.
+"""Every hook, in the order of a run.
 
 The prefix gives the kind:
 
@@ -8,8 +8,7 @@ The prefix gives the kind:
     on_         is an event
 
 Implementations are called `tryfirst` first, then in the order of `plugins`, then `trylast`. The
-first wrapper is outermost. An implementation names only the arguments that it needs. `rules.py`
-has the table of which hooks may be wrapped or replaced, and which may skip a step.
+first wrapper is outermost. An implementation names only the arguments that it needs.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +23,18 @@ from hookfit.values.types import Batch, Batches, Compute, Tree
 from hookfit.values.world import World
 
 hookspec = pluggy.HookspecMarker("hookfit")
+"""Marks a function as the declaration of a new hook, in a plugin's `hookspecs` attribute."""
+
 hookimpl = pluggy.HookimplMarker("hookfit")
+"""Marks a function or method as an implementation of the hook that it is named after.
+
+It takes pluggy's options, such as `wrapper`, `tryfirst`, `trylast` and `optionalhook`.
+
+Example:
+    @hookimpl
+    def on_record(record):
+        print(record["step"])
+"""
 
 
 @hookspec
@@ -50,7 +60,10 @@ def get_modules(state: State) -> Mapping[str, nn.Module] | None:
 
 @hookspec
 def transform_data(state: State, data: Batches) -> Batches | None:
-    """Wrap or replace a re-iterable of batches, once for each set. `state.split` says which."""
+    """Wrap or replace a re-iterable of batches, once for each set. `state.split` says which.
+
+    A wrapper keeps what it wraps as `.dataset`, so that `set_epoch` reaches it.
+    """
 
 
 @hookspec
@@ -83,6 +96,12 @@ def run_gradients(state: State, compute: Compute) -> None:
     `compute(split)` cuts each batch with `split(batch)`, and takes each piece from
     `transform_batch` to `on_batch_end`. If any process runs out of memory, it undoes the try and
     returns the error in all of them, and may be called again. Otherwise it returns None.
+
+    A new try starts from the step's first sample, with the gradients cleared, and the generators
+    and buffers as they were. So `transform_batch`, `run_forward` and `run_backward` may see a
+    sample again. `on_batch_end`, metrics and `state.log` count each sample once. To make that
+    possible, pieces are never joined again once some are done: `split` then gets the last try's
+    pieces in place of the batches.
     """
 
 
@@ -103,7 +122,10 @@ def run_backward(state: State, loss: Tensor) -> None:
 
 @hookspec
 def on_out_of_memory(state: State) -> None:
-    """This process has run out of memory inside `compute`, and has not yet told the others."""
+    """This process has run out of memory inside `compute`, and has not yet told the others.
+
+    The autograd graph of the failed try has been freed.
+    """
 
 
 @hookspec

@@ -6,7 +6,11 @@ from collections.abc import Iterable
 
 
 class HookfitError(Exception):
-    """The base of every error that hookfit raises."""
+    """The base of every error that hookfit raises.
+
+    An error raised inside a hook keeps its own type, and gets a note that names the plugin and
+    the hook.
+    """
 
 
 class UsageError(HookfitError, ValueError):
@@ -22,7 +26,11 @@ class ResumeError(UsageError):
 
 
 class NonFiniteLossError(HookfitError, FloatingPointError):
-    """A loss or gradient was NaN or infinite. The parameters are as the step before left them."""
+    """A loss or gradient was NaN or infinite, and the update was not made.
+
+    The parameters are as the step before left them. Buffers, such as BatchNorm's running
+    statistics, have seen the batch.
+    """
 
 
 class HookfitWarning(UserWarning):

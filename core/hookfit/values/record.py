@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 class Record(dict[str, Any]):
     """A flat, read-only dict of what a run measured.
 
-    To add a value, return a new mapping from `transform_record`:
+    To add a value, return a new mapping from `transform_record`.
 
+    Example:
         if "val/loss" in record:
             return {**record, "val/perplexity": math.exp(record["val/loss"])}
     """

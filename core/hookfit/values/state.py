@@ -43,6 +43,8 @@ class _Life(Protocol):
 class State(Generic[M]):
     """A frozen view of a run. The engine's functions take one and return the next.
 
+    In annotations, `State[MyModel]` has a `model` of that class.
+
     Attributes:
         model: The caller's own module, never a wrapper around it.
         modules: Further trainable modules by name, from `get_modules`.
@@ -52,7 +54,8 @@ class State(Generic[M]):
         device: Where batches are moved to.
         world: The processes of the run.
         hooks: Calls hooks by name, custom ones too: `state.hooks.on_thing(state=state)`.
-        settings: The run's plain arguments, such as `accumulate` and `batch_size`.
+        settings: The run's plain arguments, such as `accumulate` and `batch_size`, and
+            `validates`, which says whether there is validation data.
         run_dir: Where plugins write. It may not exist yet.
         run_id: A random name for the run, the same in every process. From `on_fit_start` on, a
             resumed run has the one of its snapshot.
@@ -60,14 +63,16 @@ class State(Generic[M]):
         val_set: The name of the validation set in use, where there are named ones.
         accumulating: Whether more batches follow before this step's update.
         epoch: The current or latest epoch, from 1. It is 0 before the first.
-        step: The current or latest optimizer step, from 1. It is 0 before the first.
+        step: The current or latest optimizer step, from 1. It is 0 before the first. Skipped
+            steps count.
         batch_index: The current or latest batch's index in its epoch or set, from 0.
         piece_index: The current piece's index in its batch, where a plugin cuts batches. Else 0.
         samples: Training samples so far over all processes, the current step's included.
         in_epoch: Whether an epoch has started and not yet ended.
         total_epochs: How many epochs the run will start, or None if that is unknown.
         steps_per_epoch: None for data without a length.
-        total_steps: How many steps the run will take, or None if that is unknown.
+        total_steps: How many steps the run will take, or None if that is unknown. The data's
+            length is read again for each epoch, and the totals follow it.
         history: The `val` and `epoch` records so far.
         resumed: Whether the run continues from a snapshot.
         stop_reason: None while there is more to do; then "epochs", "steps" or a plugin's reason.
@@ -111,7 +116,7 @@ class State(Generic[M]):
         return self.split == "train"
 
     def parameters(self) -> list[Tensor]:
-        """Every parameter that an optimizer holds, without duplicates."""
+        """Every parameter that an optimizer holds, plugins' modules included, each once."""
         groups = (group for each in self.optimizers for group in each.param_groups)
         return list({id(each): each for group in groups for each in group["params"]}.values())
 
@@ -120,7 +125,11 @@ class State(Generic[M]):
         self._life.add_cleanup(cleanup)
 
     def log(self, name: str, value: Number, weight: Number = 1) -> None:
-        """Report a number. Records hold its weighted mean as `train/<name>` or `val/<name>`."""
+        """Report a number. Records hold its weighted mean as `train/<name>` or `val/<name>`.
+
+        Call it during a step or a validation batch. For a mean over the same items as the loss,
+        pass `weight=output.weight`. A tensor is not read here, so the host does not wait.
+        """
         self._life.log(self.split, name, value, weight)
 
     def check_finite(self, name: str, value: Number) -> None:

@@ -12,8 +12,8 @@ from hookfit.values.output import Output
 
 # Tensors and other values in any nesting of tuples, lists, mappings and dataclasses.
 Tree: TypeAlias = Any
-# Whatever the data yields. Only the model, `forward=` and hooks know its structure.
 Batch: TypeAlias = Any
+"""Whatever the data yields. Only the model, `forward=` and hooks know its structure."""
 # A scalar. It stays a tensor where reading it would make the host wait for the device.
 Number: TypeAlias = float | Tensor
 # What a `state_dict()` method returns.
@@ -45,8 +45,8 @@ class SetMetric(Protocol):
 
 
 Batches: TypeAlias = Iterable[Batch]
-# Batches; or, together with `batch_size=`, a dataset or a tuple of tensors or arrays.
 Data: TypeAlias = Batches | Indexable
+"""Batches; or, together with `batch_size=`, a dataset or a tuple of tensors or arrays."""
 # Validation sets by name. A single set has the name None.
 NamedSets: TypeAlias = Mapping[str | None, Batches]
 Split: TypeAlias = Literal["train", "val", "predict"]
@@ -58,16 +58,16 @@ WeightFunction: TypeAlias = Callable[[Batch], Number]
 PredictFunction: TypeAlias = Callable[[Any, Batch], tuple[Tree, Tree]]
 # Cuts a batch into pieces.
 SplitFunction: TypeAlias = Callable[[Batch], Sequence[Batch]]
-# What `run_gradients` and `run_inference` are given.
 Compute: TypeAlias = Callable[[SplitFunction], torch.OutOfMemoryError | None]
+"""What `run_gradients` and `run_inference` are given."""
 BatchMetric: TypeAlias = Callable[[Tree, Tree], object]
 MetricsLike: TypeAlias = Mapping[str, BatchMetric | SetMetric] | SetMetric
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer]
 OptimizerLike: TypeAlias = Optimizers | Callable[[Any], Optimizers]
 DeviceLike: TypeAlias = torch.device | str | int
 PathLike: TypeAlias = str | os.PathLike[str]
-# An installed plugin's name, a `@hookimpl` function, or any object or module with such members.
 PluginLike: TypeAlias = str | Callable[..., object] | object
+"""An installed plugin's name, a `@hookimpl` function, or any object or module with such members."""
 Plugins: TypeAlias = Iterable[PluginLike] | PluginLike
 
 
