@@ -60,12 +60,20 @@ def find_lr(
 ) -> LRCurve:
     """Train at a learning rate that grows exponentially, until the loss diverges.
 
-    The model, the optimizer and the random number generators are left as they were.
+    Weights, buffers, gradients, the optimizer and the random number generators are restored
+    afterwards, even after an error. That takes one copy of the weights on the CPU.
+
+    The arguments from `loss` on are those of `fit`.
 
     Args:
         start: The first rate. Parameter groups keep their proportions to the first group.
         end: The last rate.
-        steps: How many rates to try. The other arguments are those of `fit`.
+        steps: How many rates to try.
+
+    Notes:
+        - A logger or `Checkpoint` in `plugins` would write to a new folder under `runs/`.
+        - An iterator that can be read only once is used up. A loader's persistent workers are not
+          set back.
 
     Example:
         lr = find_lr(model, loader, optimizer=optimizer).suggestion

@@ -20,7 +20,7 @@ class Plateau:
     """Step torch's `ReduceLROnPlateau` once for each validation.
 
     Args:
-        monitor: The record key to watch.
+        monitor: The record key to watch. A training key, such as "train/loss", counts epochs.
         mode: "min" or "max". It may be left out only for a key that ends in "loss".
         factor: What the rate is multiplied by.
         patience: How many validations without improvement pass. The next one lowers the rate.
@@ -29,6 +29,13 @@ class Plateau:
 
     Attributes:
         schedulers: Those of the current or latest run, one for each optimizer.
+
+    Notes:
+        - It acts before that validation's checkpoint is saved.
+        - The extra validation at the end of a run with `steps=` is not counted. So a run that stops
+          there and is resumed equals one that never stopped.
+        - If `Plateau` was a run's only schedule, the next run with that optimizer starts from the
+          lowered learning rate.
 
     Example:
         fit(model, data, val=val, epochs=50, plugins=[Plateau(factor=0.5, patience=2)])

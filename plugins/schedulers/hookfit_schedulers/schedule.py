@@ -28,13 +28,23 @@ class Schedule:
 
     Args:
         factory: A torch scheduler class, or any `factory(optimizer, **kwargs)` that returns a
-            scheduler. A parameter named `total_steps` is given the run's steps, or its epochs.
+            scheduler. If it has a parameter `total_steps` that you leave out, that receives the
+            run's number of steps or epochs.
         interval: "step" or "epoch". A skipped step does not count.
         optimizer: The index of the optimizer to schedule. The default is all of them.
         **kwargs: For `factory`.
 
     Attributes:
         schedulers: Those of the current or latest run, one for each optimizer.
+
+    Notes:
+        - timm's schedulers are given the number of steps or epochs done, and apply each group's
+          `lr_scale`. Their `t_in_epochs` must agree with `interval`. Use `Plateau` in place of
+          timm's plateau scheduler.
+        - A scheduler whose state holds functions or other objects is resumed by building it again
+          and stepping it to where it was.
+        - When an optimizer is used again after `OneCycle`, a new schedule starts from the peak
+          learning rate, and momentum stays where `OneCycle` left it.
 
     Example:
         fit(model, data, epochs=30, plugins=[Schedule(StepLR, "epoch", step_size=10)])

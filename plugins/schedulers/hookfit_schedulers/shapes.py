@@ -25,6 +25,8 @@ _FALLS: dict[str, Callable[[float], float]] = {
 class WarmupCosine(Schedule):
     """Rise linearly to the optimizer's learning rate, then fall along half a cosine.
 
+    Step `n` of a warm-up of `w` steps has `n / w` of the optimizer's learning rate.
+
     Args:
         warmup: How long the rise takes: a whole number of steps, or a share of the run below 1.
         min_factor: The share of the optimizer's rate that the fall ends at.
