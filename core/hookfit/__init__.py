@@ -4,7 +4,7 @@ The names below are the public API. So are those of `hookfit.toolkit`. Every oth
 private.
 """
 
-from hookfit.engine.entry import finish, fit, init, train_epoch, train_step
+from hookfit.engine.entry import describe, finish, fit, init, train_epoch, train_step
 from hookfit.engine.inference import evaluate, predict
 from hookfit.engine.snapshot import snapshot
 from hookfit.hooks import hookspecs
@@ -61,6 +61,7 @@ __all__ = [
     "UsageError",
     "World",
     "accuracy",
+    "describe",
     "evaluate",
     "finish",
     "fit",

@@ -32,6 +32,7 @@ class Batcher:
 
     def __init__(self, batch_size: int | None, parameters: Iterable[Tensor]) -> None:
         self.batch_size = batch_size
+        self.held_out: tuple[int, ...] | None = None  # The indices that `hold_out` chose.
         self._used = False
         floats = (p.dtype for p in parameters if p.is_floating_point())
         self._dtype = next(floats, torch.get_default_dtype())
@@ -81,7 +82,8 @@ class Batcher:
             )
         generator = torch.Generator().manual_seed(_HOLD_OUT_SEED)
         order = torch.randperm(total, generator=generator, device="cpu").tolist()
-        return Subset(dataset, sorted(order[held:])), Subset(dataset, sorted(order[:held]))
+        self.held_out = tuple(sorted(order[:held]))
+        return Subset(dataset, sorted(order[held:])), Subset(dataset, list(self.held_out))
 
     def check_used(self) -> None:
         if self.batch_size is not None and not self._used:

@@ -1,6 +1,6 @@
 """The public functions that train: `fit`, and the four that it is made of."""
 
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch import nn
 
@@ -10,7 +10,7 @@ from hookfit.engine.options import Options, takes_options, with_defaults
 from hookfit.engine.run import Run, between_steps, lifecycle
 from hookfit.engine.session import close
 from hookfit.engine.setup import new_feed, set_up
-from hookfit.values.errors import UsageError
+from hookfit.values.errors import UsageError, noting_inexact
 from hookfit.values.state import State
 from hookfit.values.types import Batch, Data
 
@@ -79,6 +79,8 @@ def fit(model: M, data: Data, **options: "Unpack[Options]") -> State[M]:
             `val_metrics`, such as generated text and its reference. It runs after each validation
             batch's forward pass, and does not affect the loss or `metrics`. A function among
             `val_metrics` is then a mean over samples.
+        config: Your own settings, as a mapping, a dataclass, or an argparse or OmegaConf object.
+            They become `state.config` and part of `describe(state)`, and change no training.
 
     Example:
         state = fit(model, loader, val=val_loader, epochs=10, metrics={"acc": accuracy})
@@ -123,7 +125,7 @@ def train_epoch(state: State[M], data: Data | None = None) -> State[M]:
     """
     run, latest = _go_on(state, "train_epoch")
     latest = _choose_data(run, latest, data)
-    with run.life.working():
+    with run.life.working(), noting_inexact(run.life.inexact):
         return cast("State[M]", run_epoch(run, latest))
 
 
@@ -169,8 +171,47 @@ def finish(state: State[M], error: BaseException | None = None) -> State[M]:
     """
     life = lifecycle(state)
     latest = state if life.phase == "ended" else cast("State[M]", life.latest)
+    if isinstance(error, KeyboardInterrupt):
+        _leave_state_on(error, latest)
     close(life, error)
     return latest
+
+
+def describe(state: State) -> dict[str, Any]:
+    """What a run was given, as plain values that `json` can write. Credentials are hidden.
+
+    It works from `on_fit_setup` on, and after the run has ended. The keys are:
+
+    - `arguments`: those of `fit`, and the number of `processes`.
+    - `config`: the `config=` argument.
+    - `model`: its `class`, and how many `parameters` and `trainable_parameters` it has now.
+    - `optimizers`: for each, its `class` and the settings that its `groups` began with.
+    - `plugins`: each plugin's arguments, read from the attributes that are named as its
+      constructor's parameters. A plugin that keeps them otherwise can use
+      `toolkit.records_arguments`, or return them from a method `describe_arguments()`.
+
+    Example:
+        state = fit(model, data, config={"width": 64})
+        print(json.dumps(describe(state), indent=2))
+    """
+    description = lifecycle(state).description
+    if description is None:
+        raise UsageError(
+            "describe() needs the State of fit() or init(), from on_fit_setup on. Before that, "
+            "and in evaluate() and predict(), there is no run to describe."
+        )
+    return description.as_dict(state.model)
+
+
+def _leave_state_on(interrupt: KeyboardInterrupt, state: State) -> None:
+    """Ctrl-C keeps `fit` from returning. Other errors get no State: they must stay picklable."""
+    attributes = vars(interrupt)
+    if "state" not in attributes:
+        attributes["state"] = state
+        attributes.setdefault("__notes__", []).append(
+            f"hookfit stopped at step {state.step}. This exception's `state` has the run so far. "
+            "In a notebook: import sys; sys.last_value.state.history"
+        )
 
 
 def _go_on(state: State, caller: str) -> tuple[Run, State]:

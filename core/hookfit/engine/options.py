@@ -48,6 +48,7 @@ class Options(TypedDict, total=False):
     val_batches: int | None
     val_metrics: MetricsLike | None
     val_predict: PredictFunction | None
+    config: object
 
 
 # Every other option is None by default.

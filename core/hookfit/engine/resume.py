@@ -83,6 +83,9 @@ def load(run: Run, state: State, saved: Snapshot) -> State:
     _warn_of_other_setup(saved["setup"], setup)
     _warn_of_overruled_settings(state, saved["setup"], setup)
     run.updater.first_hyperparameters = saved["setup"]["hyperparameters"]
+    # A process that was added has no config of its own to be compared with.
+    if run.life.description and mine["description"] and state.world.rank < len(saved["processes"]):
+        run.life.description.load(state, mine["description"], run.dispatch)
 
     run.attributes.load(mine["attributes"])
     if lost := mine["attributes"]["lost"]:

@@ -20,6 +20,7 @@ from hookfit.compute.updater import Updater
 from hookfit.data.batching import Batcher
 from hookfit.data.cursor import Cursor
 from hookfit.engine.audit import Audit
+from hookfit.engine.description import Description
 from hookfit.engine.plan import Plan
 from hookfit.hooks.calls import Calls
 from hookfit.hooks.dispatch import Dispatch
@@ -95,6 +96,8 @@ class Lifecycle:
         to_check: What hooks have given to `state.check_finite` in this step.
         plain_history: The history as plain dicts, kept so that a snapshot need not copy it.
         final: Gives the snapshot of a run that has ended.
+        description: What the run was given. It outlasts the run, for `describe`.
+        inexact: The reasons why a resumed run differs from an unbroken one.
     """
 
     latest: State
@@ -110,6 +113,8 @@ class Lifecycle:
         self.to_check: list[tuple[str, Number]] = []
         self.plain_history: list[StateDict] = []
         self.final: Callable[[], Snapshot] | None = None
+        self.description: Description | None = None
+        self.inexact: list[str] = []
 
     def advance(self, state: State, **changes: object) -> State:
         """Make the next State."""

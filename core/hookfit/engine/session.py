@@ -24,6 +24,7 @@ from hookfit.report.progress import Progress
 from hookfit.report.scoring import Scoring
 from hookfit.tensors.modes import remember_modes
 from hookfit.values.arguments import check_flag
+from hookfit.values.config import read_config
 from hookfit.values.errors import PluginError, UsageError
 from hookfit.values.record import Record
 from hookfit.values.state import State
@@ -68,6 +69,7 @@ def open_session(
             world=world,
             hooks=Hooks(dispatch),
             settings=Record(settings),
+            config=read_config(options.get("config")),
             run_dir=resolve_run_dir(options["run_dir"], world) if training else Path(),
             run_id=world.gather(os.urandom(16).hex())[0] if training else "",
             split=split,

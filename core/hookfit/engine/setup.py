@@ -17,6 +17,7 @@ from hookfit.data.cursor import Cursor
 from hookfit.data.feed import Feed
 from hookfit.engine.arguments import check_callables, optional_count
 from hookfit.engine.audit import Audit
+from hookfit.engine.description import Description
 from hookfit.engine.loop import ask_to_stop, boundary
 from hookfit.engine.options import Options, changed_options
 from hookfit.engine.plan import Plan
@@ -39,7 +40,7 @@ from hookfit.tensors.rng import Devices
 from hookfit.tensors.switches import Switches
 from hookfit.tensors.traces import Traces
 from hookfit.values.arguments import check_flag, check_number
-from hookfit.values.errors import PluginError, ResumeWarning, UsageError
+from hookfit.values.errors import PluginError, ResumeWarning, UsageError, noting_inexact
 from hookfit.values.record import Record
 from hookfit.values.restore import Restore
 from hookfit.values.snapshot import Snapshot
@@ -60,7 +61,9 @@ def set_up(model: nn.Module, data: Data | None, options: Options) -> State:
     batcher = Batcher(optional_count("batch_size", options["batch_size"]), original_parameters)
     batches, val = _read_data(batcher, data, options, plan)
     resume = options["resume"]
-    saved = snapshot_to_resume(resume)
+    inexact: list[str] = []
+    with noting_inexact(inexact):
+        saved = snapshot_to_resume(resume)
     if options["run_dir"] is None and isinstance(resume, State):
         options["run_dir"] = resume.run_dir
 
@@ -72,6 +75,7 @@ def set_up(model: nn.Module, data: Data | None, options: Options) -> State:
                 f"metrics[{next(iter(session.metrics.of_sets))!r}] would be ignored: it is "
                 "computed over a validation set. Pass val=, or use a function (prediction, target)."
             )
+        state = session.life.advance(state, val_indices=batcher.held_out)
         state = session.life.advance(state, modules=_plugin_modules(session, state))
         optimizers = _make_optimizers(objective, state, options["optimizer"], original_parameters)
         del original_parameters  # If a plugin has sharded the model, this frees the whole weights.
@@ -79,7 +83,10 @@ def set_up(model: nn.Module, data: Data | None, options: Options) -> State:
         start_training([model, session.model, *state.modules.values()])
         run = _build_run(session, state, plan, batcher, batches, val, options["optimizer"])
         state = run.life.advance(state, **plan.totals(run.cursor, default_epochs=1))
-        return _start(run, state, saved)
+        run.life.description = Description(state, options, batches, val)
+        run.life.inexact = inexact
+        with noting_inexact(inexact):
+            return _start(run, state, saved)
 
 
 def _build_run(

@@ -95,6 +95,7 @@ def _capture(run: Run, state: State) -> Snapshot:
     plugins = {name: plugin.state_dict() for name, plugin in shared.items()}
     objects = {name: part.state_dict() for name, part in per_process.items()}
     uses_accelerator = state.device.type != "cpu"
+    described = run.life.description
     history = run.life.plain_history
     history += map(dict, state.history[len(history) :])
     process: SavedProcess = {
@@ -109,6 +110,7 @@ def _capture(run: Run, state: State) -> Snapshot:
         "devices": {name: devices_of(each) for name, each in (plugins | objects).items()}
         if uses_accelerator
         else {},
+        "description": described and described.state_dict(run.dispatch.plugins),
     }
     if state.world.size > 1:
         process = map_tensors(process, lambda tensor: tensor.detach().cpu())

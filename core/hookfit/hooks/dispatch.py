@@ -62,6 +62,9 @@ class Dispatch:
     def count(self, *hooks: str) -> int:
         return sum(each.hook in hooks for each in self._implementations)
 
+    def plugins_with(self, *hooks: str) -> set[str]:
+        return {each.plugin for each in self._implementations if each.hook in hooks}
+
     def intercept(self, interceptor: Interceptor) -> None:
         self._interceptors.append(interceptor)
         self._build()

@@ -1,6 +1,7 @@
 """Helpers for plugin authors. Like the names in `hookfit` itself, these are public."""
 
 from hookfit.compute.counting import count_samples
+from hookfit.hooks.arguments import records_arguments
 from hookfit.tensors.insides import data_parts, find_generators, find_inside
 from hookfit.tensors.modes import train_mode
 from hookfit.tensors.rng import remember_rng
@@ -12,6 +13,9 @@ from hookfit.toolkit.plugins import check_listed_once
 from hookfit.toolkit.runs import same_run
 from hookfit.toolkit.trial import Trial
 from hookfit.values.arguments import check_flag, check_number
+from hookfit.values.credentials import hide_secrets
+from hookfit.values.errors import warn_inexact
+from hookfit.values.plain import flatten
 
 __all__ = [
     "Claim",
@@ -24,8 +28,11 @@ __all__ = [
     "data_parts",
     "find_generators",
     "find_inside",
+    "flatten",
+    "hide_secrets",
     "map_children",
     "plain_name",
+    "records_arguments",
     "remember_rng",
     "replace_file",
     "same_run",
@@ -33,4 +40,5 @@ __all__ = [
     "try_lock",
     "uncompiled",
     "unused_name",
+    "warn_inexact",
 ]

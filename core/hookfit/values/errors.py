@@ -2,7 +2,9 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 
 class HookfitError(Exception):
@@ -53,7 +55,29 @@ def warn(message: str) -> None:
     warnings.warn(message, HookfitWarning, stacklevel=2)
 
 
+_causes: ContextVar[list[str] | None] = ContextVar("causes", default=None)
+
+
+@contextmanager
+def noting_inexact(causes: list[str]) -> Iterator[None]:
+    """Add to `causes` whatever `warn_inexact` is told inside this block."""
+    token = _causes.set(causes)
+    try:
+        yield
+    finally:
+        _causes.reset(token)
+
+
 def warn_inexact(cause: str) -> None:
+    """Give a `ResumeWarning` that this resume is not exact, and add `cause` to `state.inexact`.
+
+    Example:
+        def load_state_dict(self, saved):
+            if saved["size"] != self.size:
+                warn_inexact("the queue has another size, so it starts empty.")
+    """
+    if (causes := _causes.get()) is not None:
+        causes.append(cause)
     message = f"This resumed run will not be bit-identical to an unbroken one: {cause}"
     warnings.warn(message, ResumeWarning, stacklevel=2)
 

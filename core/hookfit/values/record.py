@@ -1,5 +1,7 @@
 """The rows that a run reports."""
 
+import copy
+from collections import OrderedDict
 from typing import Any, NoReturn
 
 
@@ -22,5 +24,12 @@ class Record(dict[str, Any]):
     __setitem__ = __delitem__ = __ior__ = _refuse
     clear = pop = popitem = setdefault = update = _refuse
 
+    def __copy__(self) -> "Record":
+        return Record(self)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Record":
+        return Record(copy.deepcopy(dict(self), memo))
+
     def __reduce__(self) -> tuple[object, ...]:
-        return Record, (dict(self),)
+        """Pickle as the one kind of dict that `torch.load` accepts from a class's own pickling."""
+        return OrderedDict, (), None, None, iter(self.items())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hookfit.values.types import StateDict, Tree
 
-VERSION = 2
+VERSION = 3
 
 
 class SavedProgress(TypedDict):
@@ -65,6 +65,15 @@ class SavedAttributes(TypedDict):
     buffers: list[str]  # Those that the run has registered as buffers.
 
 
+class SavedDescription(TypedDict):
+    """The parts of `describe(state)` that a resumed run takes over or is compared with."""
+
+    config: StateDict
+    optimizers: list[StateDict]
+    plugins: dict[str, StateDict]
+    plugins_at_save: dict[str, StateDict]  # The same attributes, as the run has changed them.
+
+
 class SavedProcess(TypedDict):
     """What differs from one process to the next."""
 
@@ -77,6 +86,7 @@ class SavedProcess(TypedDict):
     generators: StateDict  # Those inside the model, the loss and the plugins.
     attributes: SavedAttributes
     devices: dict[str, list[str]]  # Where the tensors in `plugins` and `objects` were.
+    description: SavedDescription | None  # None from before version 3. A config may hold the rank.
 
 
 class Snapshot(TypedDict):
@@ -128,4 +138,6 @@ def migrate(tree: Mapping[str, Tree]) -> Snapshot:
                 "tokens": None,
             }
             saved["processes"] = [added | process for process in saved["processes"]]
+    if saved["version"] <= 2 and "processes" in saved:
+        saved["processes"] = [{"description": None} | process for process in saved["processes"]]
     return cast(Snapshot, saved | {"version": VERSION})

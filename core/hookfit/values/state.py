@@ -26,6 +26,8 @@ else:
 class _Life(Protocol):
     """What the methods of a State need from the engine."""
 
+    inexact: list[str]
+
     def add_cleanup(self, cleanup: Callable[[], object]) -> None: ...
 
     def log(self, split: Split, name: str, value: Number, weight: Number) -> None: ...
@@ -56,6 +58,8 @@ class State(Generic[M]):
         hooks: Calls hooks by name, custom ones too: `state.hooks.on_thing(state=state)`.
         settings: The run's plain arguments, such as `accumulate` and `batch_size`, and
             `validates`, which says whether there is validation data.
+        config: The caller's own settings from `config=`, as read-only dicts and lists.
+        val_indices: The indices of the samples that a fraction such as `val=0.1` held out.
         run_dir: Where plugins write. It may not exist yet.
         run_id: A random name for the run, the same in every process. From `on_fit_start` on, a
             resumed run has the one of its snapshot.
@@ -91,6 +95,8 @@ class State(Generic[M]):
     world: World
     hooks: Any
     settings: Mapping[str, Any]
+    config: Mapping[str, Any] = field(default_factory=Record)
+    val_indices: Sequence[int] | None = None
     run_dir: Path
     run_id: str = ""
     split: Split = "train"
@@ -114,6 +120,14 @@ class State(Generic[M]):
     def training(self) -> bool:
         """Whether the current batch is a training batch."""
         return self.split == "train"
+
+    @property
+    def inexact(self) -> tuple[str, ...]:
+        """The reasons why this resumed run differs from an unbroken one. Empty if it does not.
+
+        They are known by `on_fit_start`, except for those that the data gives at the first step.
+        """
+        return tuple(self._life.inexact)
 
     def parameters(self) -> list[Tensor]:
         """Every parameter that an optimizer holds, plugins' modules included, each once."""
