@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hookfit import HookfitWarning, Monitor, Record, State, UsageError, hookimpl
-from hookfit.toolkit import check_flag, check_listed_once, check_number
+from hookfit.toolkit import check_flag, check_listed_once, check_number, records_arguments
 from hookfit_checkpoint import lock, origin, store
 from hookfit_checkpoint.ranks import run_and_share, run_everywhere
 from hookfit_checkpoint.saver import Saver
@@ -25,6 +25,7 @@ _DEFAULT_MINUTES = 30.0
 _MUCH_TO_GATHER = 1 << 30  # Bytes.
 
 
+@records_arguments
 class Checkpoint:
     """Save the run under `run_dir/checkpoints/`, and resume it from there bit for bit.
 

@@ -9,13 +9,14 @@ from typing import Any
 from tqdm import tqdm
 
 from hookfit import Record, State, UsageError, hookimpl
-from hookfit.toolkit import check_number
+from hookfit.toolkit import check_number, records_arguments
 from hookfit_console import text
 from hookfit_console.rows import Row, Rows, counts_steps
 
 _NOT_LISTED_AS_VALUES = ("kind", "epoch", "step", "samples", "elapsed_s", "samples_per_s", "time")
 
 
+@records_arguments
 class Log:
     """Log one line for each epoch and validation: progress, values and elapsed time.
 

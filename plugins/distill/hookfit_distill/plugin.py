@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hookfit import Batch, Output, State, UsageError, hookimpl
-from hookfit.toolkit import check_flag, check_listed_once, check_number
+from hookfit.toolkit import check_flag, check_listed_once, check_number, records_arguments
 from hookfit_distill.adapter_off import AdapterOff
 from hookfit_distill.arguments import check_class_dim, check_classes, check_formula, teacher_shares
 from hookfit_distill.cache import warn_inexact
@@ -16,6 +16,7 @@ from hookfit_distill.stored import StoredLogits
 _CACHE_BYTES = 2**30
 
 
+@records_arguments
 class Distill:
     """Train the model to agree with a teacher.
 

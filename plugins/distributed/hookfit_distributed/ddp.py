@@ -5,11 +5,12 @@ from collections.abc import Generator
 from torch import nn
 
 from hookfit import Output, State, UsageError, hookimpl
-from hookfit.toolkit import check_number
+from hookfit.toolkit import check_number, records_arguments
 from hookfit_distributed.parallel import Parallel, Session, Shard
 from hookfit_distributed.replicas import is_sharded
 
 
+@records_arguments
 class DDP(Parallel):
     """Train one model in every process that `torchrun` starts, each on its share of the batches.
 

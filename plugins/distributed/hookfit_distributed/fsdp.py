@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from hookfit import Output, State, UsageError, hookimpl
-from hookfit.toolkit import uncompiled
+from hookfit.toolkit import records_arguments, uncompiled
 from hookfit_distributed import gloo_threads, out_of_memory
 from hookfit_distributed.blocks import find_blocks
 from hookfit_distributed.parallel import Parallel, Session, Shard
@@ -20,6 +20,7 @@ from hookfit_distributed.replicas import is_sharded
 Blocks = type[nn.Module] | tuple[type[nn.Module], ...] | Callable[[nn.Module], bool] | None
 
 
+@records_arguments
 class FSDP(Parallel):
     """Like `DDP`, but each process holds only its share of the weights and the optimizer's state.
 

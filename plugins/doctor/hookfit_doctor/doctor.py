@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable
 from contextlib import suppress
 
 from hookfit import Batch, NonFiniteLossError, State, UsageError, hookimpl
-from hookfit.toolkit import check_flag, check_listed_once
+from hookfit.toolkit import check_flag, check_listed_once, records_arguments
 from hookfit_doctor.checks import CHECKS
 from hookfit_doctor.exam import Exam, reason_for
 from hookfit_doctor.findings import Check, DoctorError, Finding, Findings, Moment
@@ -18,6 +18,7 @@ _STRIDE = 127  # After that, one step in so many is watched. A prime fits no sch
 _VAL_BATCHES = 256
 
 
+@records_arguments
 class Doctor:
     """Find the mistakes that train without an error, and say each as soon as it is found.
 

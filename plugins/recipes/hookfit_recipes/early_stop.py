@@ -18,9 +18,10 @@ from hookfit import (
     hookimpl,
     set_weights,
 )
-from hookfit.toolkit import check_flag, check_number, plain_name
+from hookfit.toolkit import check_flag, check_number, plain_name, records_arguments
 
 
+@records_arguments
 class EarlyStop:
     """Stop after `patience` validations in a row that do not improve on the best.
 

@@ -6,8 +6,10 @@ from numbers import Real
 from time import monotonic
 
 from hookfit import State, UsageError, hookimpl
+from hookfit.toolkit import records_arguments
 
 
+@records_arguments
 class TimeLimit:
     """Stop after the step or epoch during which the time runs out.
 

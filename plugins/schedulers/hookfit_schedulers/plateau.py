@@ -9,13 +9,14 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hookfit import Monitor, Record, ResumeWarning, State, UsageError, hookimpl
-from hookfit.toolkit import check_number
+from hookfit.toolkit import check_number, records_arguments
 from hookfit_schedulers import groups
 
 # What is saved of a ReduceLROnPlateau. The rest is its arguments, which a resume may change.
 _PROGRESS = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 
 
+@records_arguments
 class Plateau:
     """Step torch's `ReduceLROnPlateau` once for each validation.
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch.optim import Optimizer, lr_scheduler
 
 from hookfit import ResumeWarning, State, UsageError, hookimpl
-from hookfit.toolkit import check_flag
+from hookfit.toolkit import check_flag, records_arguments
 from hookfit_schedulers import groups
 from hookfit_schedulers.plateau import Plateau
 from hookfit_schedulers.resumable import ResumableScheduler
@@ -23,6 +23,7 @@ _OVERWRITING = (
 )
 
 
+@records_arguments
 class Schedule:
     """Build a scheduler for each optimizer, and step it after each update or epoch.
 

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 from hookfit import State, UsageError
-from hookfit.toolkit import check_number
+from hookfit.toolkit import check_number, records_arguments
 from hookfit_schedulers.groups import Settings, rates
 from hookfit_schedulers.schedule import Schedule
 
@@ -22,6 +22,7 @@ _FALLS: dict[str, Callable[[float], float]] = {
 }
 
 
+@records_arguments
 class WarmupCosine(Schedule):
     """Rise linearly to the optimizer's learning rate, then fall along half a cosine.
 
@@ -61,6 +62,7 @@ class WarmupCosine(Schedule):
             )
 
 
+@records_arguments
 class WarmupStableDecay(Schedule):
     """Rise linearly to the optimizer's learning rate, hold it, and fall in the last steps.
 
@@ -121,6 +123,7 @@ class WarmupStableDecay(Schedule):
         return None if is_holding and before == [rates(o) for o in self._optimizers] else change
 
 
+@records_arguments
 class OneCycle(Schedule):
     """Torch's `OneCycleLR` over the whole run.
 

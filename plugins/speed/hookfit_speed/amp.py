@@ -20,7 +20,7 @@ from hookfit import (
     UsageError,
     hookimpl,
 )
-from hookfit.toolkit import check_number
+from hookfit.toolkit import check_number, records_arguments
 
 _DTYPES = {
     "bf16": torch.bfloat16,
@@ -34,6 +34,7 @@ _GREATEST_SCALE = 2.0**127  # The greatest power of two in float32.
 _SCALING_HOOKS = ("run_backward", "on_gradients", "on_step_end", "transform_record")
 
 
+@records_arguments
 class AMP:
     """Run the forward pass and the loss under `torch.autocast`.
 

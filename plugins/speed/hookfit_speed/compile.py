@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from hookfit import Output, State, UsageError, hookimpl
-from hookfit.toolkit import check_flag
+from hookfit.toolkit import check_flag, records_arguments
 
 _CUDA_GRAPH_HOOKS = ("run_forward", "run_backward")
 
 
+@records_arguments
 class Compile:
     """Compile the model. `state.model` and saved weights stay as they are without it.
 

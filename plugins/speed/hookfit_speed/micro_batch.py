@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from hookfit import Batch, Compute, State, UsageError, hookimpl
-from hookfit.toolkit import check_number, count_samples
+from hookfit.toolkit import check_number, count_samples, records_arguments
 from hookfit_speed.cutting import Cutter
 from hookfit_speed.whole_samples import warn_of_batch_norm, watching_for_time_first
 
 
+@records_arguments
 class MicroBatch:
     """Split batches that run out of memory, and make the same update from their pieces.
 
