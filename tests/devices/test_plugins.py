@@ -74,6 +74,7 @@ ROWS = [
     row("fsdp", same_weights=True),
     row("layer-stats", same_weights=True),
     row("log", same_weights=True),
+    row("log-rates", same_weights=True),
     row("loss-summary", same_weights=True),
     row("micro-batch", same_weights=True),
     row("micro-batch", size=3),

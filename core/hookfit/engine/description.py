@@ -57,35 +57,51 @@ class Description:
             }
         )
 
-    def state_dict(self, plugins: Mapping[str, object]) -> SavedDescription:
+    def state_dict(self, dispatch: Dispatch) -> SavedDescription:
         return {
             "config": self.config,
             "optimizers": self.optimizers,
             "plugins": self.plugins,
-            "plugins_at_save": _plugins(plugins),
+            "plugins_at_save": _plugins(dispatch.plugins),
+            "computing": _computing(dispatch),
         }
 
-    def load(self, state: State, saved: SavedDescription, dispatch: Dispatch) -> None:
-        """Take the optimizers' settings, which the snapshot overrules, and name what changed."""
+    def load(
+        self, state: State, saved: SavedDescription, dispatch: Dispatch, afresh: Sequence[str]
+    ) -> None:
+        """Take the optimizers' settings, which the snapshot overrules, and name what changed.
+
+        Args:
+            afresh: The plugins that the caller has chosen to start anew, which need no warning.
+        """
         self.optimizers = saved["optimizers"] or self.optimizers
         if changes := [*_changes("config", saved["config"], self.config)]:
             message = f"The config differs from that of the saved run: {'; '.join(changes)}."
             warnings.warn(message, ResumeWarning, stacklevel=2)
-        computing = dispatch.plugins_with(*_COMPUTING_HOOKS)
-        others = []
+        computing = _computing(dispatch)
+        others = [f"{name} was added" for name in computing if name not in saved["plugins"]]
         for name, arguments in self.plugins.items():
             if name not in saved["plugins"]:
                 continue
             # An instance that served the saved run may have changed its own attributes since.
             first, last = saved["plugins"][name], saved["plugins_at_save"].get(name, {})
             changes = [*_changes(name, first, arguments, last)]
-            only_reports = getattr(dispatch.plugins[name], "reports_only", False)
-            if changes and name in computing and not only_reports:
+            if changes and name in computing and name not in afresh:
                 warn_inexact(f"{'; '.join(changes)}.")
             else:
                 others += changes
+        others += [f"{name} was removed" for name in saved["computing"] if name not in self.plugins]
         if others:
             state.print(f"Changed since the saved run: {'; '.join(others)}.", file=sys.stderr)
+
+
+def _computing(dispatch: Dispatch) -> list[str]:
+    return [
+        name
+        for name, plugin in dispatch.plugins.items()
+        if name in dispatch.plugins_with(*_COMPUTING_HOOKS)
+        and not getattr(plugin, "reports_only", False)
+    ]
 
 
 def _changes(owner: str, then: StateDict, now: StateDict, *also: StateDict) -> Iterator[str]:

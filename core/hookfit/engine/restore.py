@@ -12,7 +12,7 @@ from hookfit.engine.run import Run
 from hookfit.engine.snapshot import loose_parameters
 from hookfit.tensors.weights import set_weights
 from hookfit.values.errors import ResumeError, ResumeWarning, did_you_mean
-from hookfit.values.snapshot import SavedDescription, Snapshot
+from hookfit.values.snapshot import Snapshot
 from hookfit.values.state import State
 from hookfit.values.types import StateDict
 
@@ -106,8 +106,9 @@ def _keep_settings(run: Run, state: State, saved: Snapshot) -> None:
             for key in _ADDED_BY_SCHEDULERS - given.keys():
                 group.pop(key, None)
     saved["setup"]["hyperparameters"] = now
-    for description in _descriptions(saved):
-        description["optimizers"] = []
+    for process in saved["processes"]:
+        if process["description"]:
+            process["description"]["optimizers"] = []
 
 
 def _has_scheduler(plugin_state: object) -> bool:
@@ -132,10 +133,4 @@ def _drop_plugin(saved: Snapshot, name: str) -> None:
     saved["plugins"].pop(name, None)
     for process in saved["processes"]:
         process["objects"].pop(name, None)
-    for description in _descriptions(saved):
-        description["plugins"].pop(name, None)
     saved["setup"]["reports_only"].append(name)  # Its lack is no cause for a warning.
-
-
-def _descriptions(saved: Snapshot) -> list[SavedDescription]:
-    return [each["description"] for each in saved["processes"] if each["description"]]

@@ -85,7 +85,9 @@ def load(run: Run, state: State, saved: Snapshot) -> State:
     run.updater.first_hyperparameters = saved["setup"]["hyperparameters"]
     # A process that was added has no config of its own to be compared with.
     if run.life.description and mine["description"] and state.world.rank < len(saved["processes"]):
-        run.life.description.load(state, mine["description"], run.dispatch)
+        run.life.description.load(
+            state, mine["description"], run.dispatch, run.plan.restore.without
+        )
 
     run.attributes.load(mine["attributes"])
     if lost := mine["attributes"]["lost"]:

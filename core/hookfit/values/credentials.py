@@ -9,10 +9,11 @@ HIDDEN = "<hidden>"
 
 # Matched against a name in lower case, with "_" between its words.
 _SECRET_NAME = re.compile(
-    r"(^|_)(password|passwd|passphrase|secrets?|credentials?|authorization|cookie|webhook)(_|$)"
-    r"|(^|_)(token|auth|pwd|sig|signature|connection_string|apikey|authtoken|pgpassword)$"
+    r"pass(word|wd|phrase)|(^|_)(secrets?|credentials?|authorization|cookie|webhook)(_|$)"
+    r"|(^|_)(token|auth|pwd|sig|signature|connection_string|apikey|authtoken)$"
     r"|(^|_)(api|access|private|account|auth|license|wandb|comet|openai|hf)_key(_id)?$"
 )
+_PASSWORD = re.compile(r"pass(word|wd)$", re.IGNORECASE)
 # A tokenizer's special tokens are settings.
 _SPECIAL_TOKEN = re.compile(r"(^|_)(pad|bos|eos|unk|sep|cls|mask|start|end|stop|special)_token$")
 _USER_IN_URL = re.compile(r"(?<=://)[^/\s?#]+@")
@@ -37,6 +38,8 @@ def hide_secrets(value: Tree, name: str = "") -> Tree:
         return {k: hide_secrets(each, name if is_secret else str(k)) for k, each in value.items()}
     if isinstance(value, (list, tuple)):
         return [hide_secrets(each, name) for each in value]
+    if type(value) is int and _PASSWORD.search(name):  # YAML reads a password of digits as one.
+        return HIDDEN
     if not isinstance(value, str) or not value:
         return value
     if _is_secret(name):

@@ -31,5 +31,5 @@ class Record(dict[str, Any]):
         return Record(copy.deepcopy(dict(self), memo))
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Pickle as the one kind of dict that `torch.load` accepts from a class's own pickling."""
+        """Pickle as an OrderedDict, because `torch.load` refuses classes that it does not know."""
         return OrderedDict, (), None, None, iter(self.items())

@@ -1,5 +1,6 @@
 """Every plugin of this repository keeps the rules."""
 
+import inspect
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from hookfit import installed_plugins, plugin
+from hookfit.hooks.arguments import plugin_arguments
 from hookfit_devkit import check_plugin
 from hookfit_devkit.command import describe_plugins
 from reference import ROOT, make_loader
@@ -51,6 +53,7 @@ CASES = [
     case("fsdp", observer=True),
     case("layer-stats", observer=True, problem={"log_every_steps": 2}),
     case("log", observer=True),
+    case("log-rates", observer=True),
     case("loss-summary", observer=True),
     case("micro-batch", observer=True),
     case("micro-batch", size=3, problem=images()),
@@ -84,6 +87,15 @@ def first_party():
 @pytest.mark.parametrize(("name", "observer", "problem", "options"), CASES)
 def test_keeps_the_rules(name, observer, problem, options):
     check_plugin(lambda: plugin(name, **options), observer, **problem)
+
+
+@pytest.mark.parametrize(("name", "observer", "problem", "options"), CASES)
+def test_each_argument_is_described(name, observer, problem, options):
+    built = plugin(name, **options)
+    parameters = inspect.signature(type(built)).parameters.values()
+    expected = {each.name for each in parameters if each.kind is not each.VAR_KEYWORD}
+    if not hasattr(built, "describe_arguments"):  # Such a plugin leaves some out on purpose.
+        assert set(plugin_arguments(built)) == expected | options.keys()
 
 
 def test_no_plugin_is_left_out():
