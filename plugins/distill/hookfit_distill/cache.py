@@ -3,7 +3,6 @@
 import hashlib
 import random
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import prod
@@ -12,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookfit import Batch, ResumeWarning, State, to_device
+from hookfit import Batch, State, to_device
+from hookfit.toolkit import warn_inexact
 from hookfit_distill import samples
 from hookfit_distill.samples import DIGEST_BYTES, uncacheable
 
@@ -124,11 +124,6 @@ class Cache:
                 table = self._tables[shared] = _Table(layout)
                 rows = samples.rows_as_bytes(each["rows"])
                 self._store(table, {row[:DIGEST_BYTES]: row[DIGEST_BYTES:] for row in rows})
-
-
-def warn_inexact(cause: str) -> None:
-    message = f"This resumed run may not be bit-identical to an unbroken one: {cause}"
-    warnings.warn(message, ResumeWarning, stacklevel=2)
 
 
 def teacher_digest(teachers: nn.Module, layers: list[str], trained: list[nn.Parameter]) -> str:

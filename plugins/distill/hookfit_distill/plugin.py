@@ -6,10 +6,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from hookfit import Batch, Output, State, UsageError, hookimpl
-from hookfit.toolkit import check_flag, check_listed_once, check_number, records_arguments
+from hookfit.toolkit import (
+    check_flag,
+    check_listed_once,
+    check_number,
+    records_arguments,
+    warn_inexact,
+)
 from hookfit_distill.adapter_off import AdapterOff
 from hookfit_distill.arguments import check_class_dim, check_classes, check_formula, teacher_shares
-from hookfit_distill.cache import warn_inexact
 from hookfit_distill.distiller import Distiller, Settings
 from hookfit_distill.stored import StoredLogits
 

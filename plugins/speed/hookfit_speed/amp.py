@@ -14,13 +14,12 @@ from hookfit import (
     NonFiniteLossError,
     Output,
     Record,
-    ResumeWarning,
     SkipStep,
     State,
     UsageError,
     hookimpl,
 )
-from hookfit.toolkit import check_number, records_arguments
+from hookfit.toolkit import check_number, records_arguments, warn_inexact
 
 _DTYPES = {
     "bf16": torch.bfloat16,
@@ -174,12 +173,8 @@ class AMP:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if bool(saved) != self._uses_scale:
-            warnings.warn(
-                "This resumed run will not be bit-identical to an unbroken one: AMP's dtype was "
-                f"{'fp16 and is now bf16' if saved else 'bf16 and is now fp16'}.",
-                ResumeWarning,
-                stacklevel=2,
-            )
+            change = "fp16 and is now bf16" if saved else "bf16 and is now fp16"
+            warn_inexact(f"AMP's dtype was {change}.")
         elif saved:
             self.scale, self._clean_steps = saved["scale"], saved["clean_steps"]
 

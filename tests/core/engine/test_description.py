@@ -81,12 +81,11 @@ def train(**options):
         SETTINGS,
         Settings(0.1, "007", Net([8, 4])),
         argparse.Namespace(lr=0.1, name="007", net=types.SimpleNamespace(widths=[8, 4])),
-        OmegaConf.create({"lr": 0.1, "name": "007", "net": {"widths": "${sizes:}"}}),
+        OmegaConf.create({"all": SETTINGS | {"net": {"widths": ["${width}", 4]}}, "width": 8}).all,
     ],
     ids=["dict", "dataclass", "argparse", "omegaconf"],
 )
 def test_every_kind_of_config_reads_the_same(config):
-    OmegaConf.register_new_resolver("sizes", lambda: OmegaConf.create([8, 4]), replace=True)
     seen = []
 
     @hookimpl
