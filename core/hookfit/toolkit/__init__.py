@@ -7,10 +7,12 @@ from hookfit.tensors.modes import train_mode
 from hookfit.tensors.rng import remember_rng
 from hookfit.tensors.trees import map_children
 from hookfit.tensors.weights import plain_name, uncompiled
+from hookfit.toolkit.command import run_command
 from hookfit.toolkit.files import replace_file, unused_name
-from hookfit.toolkit.locks import Claim, claim_path, try_lock
+from hookfit.toolkit.locks import Claim, claim_path, is_claimed, try_lock
 from hookfit.toolkit.plugins import check_listed_once
 from hookfit.toolkit.runs import same_run
+from hookfit.toolkit.stored_records import find_folders, read_records
 from hookfit.toolkit.trial import Trial
 from hookfit.values.arguments import check_flag, check_number
 from hookfit.values.credentials import hide_secrets
@@ -26,15 +28,19 @@ __all__ = [
     "claim_path",
     "count_samples",
     "data_parts",
+    "find_folders",
     "find_generators",
     "find_inside",
     "flatten",
     "hide_secrets",
+    "is_claimed",
     "map_children",
     "plain_name",
+    "read_records",
     "records_arguments",
     "remember_rng",
     "replace_file",
+    "run_command",
     "same_run",
     "train_mode",
     "try_lock",

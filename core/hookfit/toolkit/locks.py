@@ -61,7 +61,7 @@ def claim_path(state: State, path: Path) -> Claim:
     claim = Claim(path, state.run_id)
     path.parent.mkdir(parents=True, exist_ok=True)
     with suppress(OSError):
-        locked = try_lock(path.with_name(f".{path.name}.lock"))
+        locked = try_lock(_lock_file(path))
         if locked is None:
             raise UsageError(
                 f"Another live run is writing {path}. Give each run its own run_dir=, or end the "
@@ -70,6 +70,30 @@ def claim_path(state: State, path: Path) -> Claim:
         _LOCKED[locked] = claim
         state.add_cleanup(partial(_release, locked))
     return claim
+
+
+def is_claimed(path: Path) -> bool:
+    """Whether a live run, in any process, holds `claim_path` on `path`. It writes nothing.
+
+    Where the file system has no locks, this raises an `OSError`.
+
+    Example:
+        print("running" if is_claimed(run_dir / "samples.txt") else "ended")
+    """
+    try:
+        file = _lock_file(path).open("rb", buffering=0)
+    except FileNotFoundError:
+        return False
+    with file:
+        try:
+            _lock(file, shared=True)
+        except (BlockingIOError, PermissionError):
+            return True
+    return False
+
+
+def _lock_file(path: Path) -> Path:
+    return path.with_name(f".{path.name}.lock")
 
 
 def try_lock(path: Path) -> IO[bytes] | None:
@@ -107,7 +131,7 @@ def _take_over(path: Path, run_id: str) -> None:
             _release(file)
 
 
-def _lock(file: IO[bytes]) -> None:
+def _lock(file: IO[bytes], shared: bool = False) -> None:
     if sys.platform == "win32":
         import msvcrt
 
@@ -115,7 +139,7 @@ def _lock(file: IO[bytes]) -> None:
     else:
         import fcntl
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
 def _release(file: IO[bytes]) -> None:

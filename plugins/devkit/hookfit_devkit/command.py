@@ -1,4 +1,4 @@
-"""The `hookfit` command."""
+"""The commands `hookfit plugins`, `hookfit hooks` and `hookfit new`."""
 
 import argparse
 import contextlib
@@ -10,38 +10,42 @@ from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import hookfit
+from hookfit.toolkit import run_command
 from hookfit_devkit.scaffold import write_project
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("hookfit", description="Find and write hookfit plugins.")
-    parser.add_argument("--version", action="version", version=f"hookfit {hookfit.__version__}")
-    commands = parser.add_subparsers(dest="command", title="commands")
-    commands.add_parser("plugins", help="list the installed plugins")
-    commands.add_parser("hooks", help="list the hooks in calling order")
-    new = commands.add_parser("new", help="write a plugin project in ./hookfit-NAME")
-    new.add_argument("name", metavar="NAME", help="its name in plugins=[...], such as grad-noise")
-    given = parser.parse_args(arguments)
+    """Run the `hookfit` command. The script that version 0.1.0 installed calls this."""
+    own = {"plugins": list_plugins, "hooks": list_hooks, "new": new_project}
+    return run_command(arguments, own)
 
-    if given.command == "plugins":
-        print(describe_plugins())
-    elif given.command == "hooks":
-        print(describe_hooks())
-    elif given.command == "new":
-        try:
-            folder = write_project(given.name, Path())
-        except hookfit.UsageError as error:
-            print(f"hookfit new: {error}", file=sys.stderr)
-            return 1
-        print(
-            f"Wrote {folder}/. Install and test it:\n\n"
-            f'    pip install -e "./{folder}[test]"\n'
-            f"    pytest {folder}\n\n"
-            f'Then train with fit(..., plugins=["{given.name}"]).'
-        )
-    else:
-        parser.print_help()
-    return 0
+
+def list_plugins(arguments: list[str]) -> None:
+    """List the installed plugins."""
+    parser = argparse.ArgumentParser("hookfit plugins", description=list_plugins.__doc__)
+    parser.parse_args(arguments)
+    print(describe_plugins())
+
+
+def list_hooks(arguments: list[str]) -> None:
+    """List the hooks in calling order."""
+    parser = argparse.ArgumentParser("hookfit hooks", description=list_hooks.__doc__)
+    parser.parse_args(arguments)
+    print(describe_hooks())
+
+
+def new_project(arguments: list[str]) -> None:
+    """Write a plugin project in ./hookfit-NAME."""
+    parser = argparse.ArgumentParser("hookfit new", description=new_project.__doc__)
+    parser.add_argument("name", metavar="NAME", help="its name in plugins=[...], like grad-noise")
+    name = parser.parse_args(arguments).name
+    folder = write_project(name, Path())
+    print(
+        f"Wrote {folder}/. Install and test it:\n\n"
+        f'    pip install -e "./{folder}[test]"\n'
+        f"    pytest {folder}\n\n"
+        f'Then train with fit(..., plugins=["{name}"]).'
+    )
 
 
 def describe_plugins() -> str:
