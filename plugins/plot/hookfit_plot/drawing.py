@@ -1,5 +1,6 @@
 """Drawing the picture: one panel for each quantity, such as the loss, with all splits and runs."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,16 +10,20 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
+from matplotlib.textpath import TextPath
 
 from hookfit import Monitor
 from hookfit_plot.curves import Curves, wanted
 from hookfit_plot.picture import FAINT_INK, GRID, INK, Picture, own_style
 
 _COLOURS = ("#2f6fd6", "#e8702a", "#1f9d6b", "#9a55c8", "#d1405f", "#17a2b8", "#8c6d31", "#57606a")
+# Where there are more runs than colours, those that share a colour differ in their markers.
+_SHAPES = "os^XDv*P<>"
 _DASHES: tuple[Any, ...] = ((0, (3, 1.6)), "-", ":", "-.")
 _TITLES = {"lr": "learning rate", "samples_per_s": "samples per second"}
 _FAINT: dict[str, Any] = {"linewidth": 0.8, "alpha": 0.3}
 _MOST_MARKERS = 30  # A line with more points is drawn without markers.
+_MOST_SHAPES = 12  # How many markers a line gets where they identify its run.
 _LOG_RATIO = 50  # A loss whose values span more than this factor gets a logarithmic axis.
 
 
@@ -31,17 +36,21 @@ def draw(
     by_epoch = all(run.counts_epochs for run in runs.values())
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = -(-len(panels) // columns)
+    is_crowded = len(runs) > len(_COLOURS)
+    looks = [_run_look(number, len(runs)) for number in range(len(runs))]
     with own_style():
-        size = max(3.7 * columns, 5.6), 2.9 * rows + 0.6
+        scale = 1.4 if is_crowded else 1
+        size = scale * max(3.7 * columns, 5.6), scale * 2.9 * rows + 0.6
         layout = ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.08)
         picture = Picture(figsize=size, dpi=150, layout=layout)
         FigureCanvasAgg(picture)
         all_axes = []
         for index, (name, members) in enumerate(panels.items(), 1):
-            axes = picture.add_subplot(rows, columns, index, title=_TITLES.get(name, name))
-            for number, run in enumerate(runs.values()):
+            title = _printable(_TITLES.get(name, name))
+            axes = picture.add_subplot(rows, columns, index, title=title)
+            for look, run in zip(looks, runs.values(), strict=True):
                 for key, split in members.items():
-                    style = _line_style(number if len(runs) > 1 else None, split, splits)
+                    style = _line_style(look, split, splits)
                     _draw_key(axes, run, key, by_epoch, style)
             _scale_y_axis(axes, name)
             _style_axes(axes, by_epoch)
@@ -51,19 +60,20 @@ def draw(
             axes.set_xlim(0, right * 1.03)
 
         legend: list[tuple[str, dict[str, Any]]] = []
-        for number, (label, run) in enumerate(runs.items()):
-            colour = _COLOURS[number % len(_COLOURS)] if len(runs) > 1 else INK
-            best = _mark_best(all_axes, list(panels.values()), run, monitor, by_epoch, colour)
+        for look, (label, run) in zip(looks, runs.items(), strict=True):
+            colour = look.get("color", INK)
+            best = _mark_best(
+                all_axes, list(panels.values()), run, monitor, by_epoch, colour, not is_crowded
+            )
             if len(runs) > 1:
-                legend.append((f"{label}, {best}" if best else label, {"color": colour}))
+                legend.append((f"{label}, {best}" if best else label, look))
             elif best:
                 legend.append((best, {**_ring(colour), "linestyle": ""}))
         shown = [s for s in splits if s and any(s in each.values() for each in panels.values())]
-        styles = [
-            (split, _line_style(0 if len(runs) > 1 else None, split, splits)) for split in shown
-        ]
+        neutral = {"color": INK} if len(runs) > 1 else {}
+        styles = [(split, _line_style(neutral, split, splits)) for split in shown]
         if len(runs) > 1:
-            _add_legend(picture, legend + [(s, {**style, "color": INK}) for s, style in styles])
+            _add_legend(picture, legend + styles)
         else:
             if any(str(line.get_label()).endswith(" by step") for line in all_axes[0].lines):
                 styles.insert(1, ("train, by step", {"color": _COLOURS[0], **_FAINT}))
@@ -87,14 +97,28 @@ def _panels(keys: list[str]) -> dict[str, dict[str, str]]:
     return {name: panels[name] for name in sorted(panels, key=order)}
 
 
-def _line_style(run: int | None, split: str, splits: list[str]) -> dict[str, Any]:
+def _run_look(number: int, runs: int) -> dict[str, Any]:
+    """The colour and marker that no other run in the picture has. A single run needs none."""
+    if runs == 1:
+        return {}
+    round_, place = divmod(number, len(_COLOURS))
+    look: dict[str, Any] = {"color": _COLOURS[place]}
+    if runs > len(_COLOURS):
+        has_shape = round_ < len(_SHAPES)
+        look["marker"] = _SHAPES[round_] if has_shape else TextPath((0, 0), str(round_))
+        look["markersize"] = 5.5 if has_shape else 14
+        look["markerfacecolor"] = "white" if round_ % 2 else look["color"]
+    return look
+
+
+def _line_style(look: dict[str, Any], split: str, splits: list[str]) -> dict[str, Any]:
     """Colour by split if there is one run. Otherwise colour by run, and dash by split."""
     index = [each for each in splits if each].index(split) if split else None
-    if run is None:
+    if not look:
         return {"color": _COLOURS[-1 if index is None else index % len(_COLOURS)]}
     alone = index is None or len(set(splits) - {""}) == 1
     dashes = "-" if alone else _DASHES[(index or 0) % len(_DASHES)]
-    return {"color": _COLOURS[run % len(_COLOURS)], "linestyle": dashes}
+    return {**look, "linestyle": dashes}
 
 
 def _draw_key(axes: Axes, run: Curves, key: str, by_epoch: bool, style: dict[str, Any]) -> None:
@@ -114,7 +138,9 @@ def _draw_key(axes: Axes, run: Curves, key: str, by_epoch: bool, style: dict[str
             axes.plot(x, values, **style, **_FAINT, label=f"{key} by step")
         else:
             few = len(points) <= (1 if key == "lr" else _MOST_MARKERS)
-            bold = {**style, "marker": "o" if few else "", "markersize": 3.2, "linewidth": 1.7}
+            bold = {"marker": "o" if few else "", "markersize": 3.2, "linewidth": 1.7, **style}
+            if "marker" in style:  # It identifies the run, so a long line needs some too.
+                bold |= {"markevery": math.ceil(len(points) / _MOST_SHAPES), "linewidth": 1.2}
             axes.plot(x, values, **bold, zorder=3, label=key)
 
 
@@ -158,6 +184,7 @@ def _mark_best(
     monitor: Monitor | None,
     by_epoch: bool,
     colour: str,
+    with_line: bool,
 ) -> str | None:
     """Mark the best record in every panel, and return its label for the legend."""
     if (best := run.best(monitor)) is None:
@@ -165,7 +192,8 @@ def _mark_best(
     key, step, value = best
     x = float(run.in_epochs(step)) if by_epoch else step
     for axes, members in zip(all_axes, panels, strict=True):
-        axes.axvline(x, color=colour, linewidth=0.8, linestyle=(0, (2, 3)), alpha=0.55, zorder=2)
+        if with_line:
+            axes.axvline(x, color=colour, linewidth=0.8, dashes=(2, 3), alpha=0.55, zorder=2)
         if key in members:
             axes.plot([x], [value], **_ring(colour), zorder=4, clip_on=False, label="best")
     at_end = by_epoch and step in run.epoch_ends
@@ -180,7 +208,7 @@ def _ring(colour: str) -> dict[str, Any]:
 def _add_legend(picture: Picture, entries: list[tuple[str, dict[str, Any]]]) -> None:
     if not entries:
         return
-    labels = [label for label, _ in entries]
+    labels = [_printable(label) for label, _ in entries]
     inches = [0.55 + 0.07 * len(label) for label in labels]
     room = picture.get_figwidth()
     columns = len(labels) if sum(inches) < room else max(1, int(room / max(inches)))
@@ -189,3 +217,8 @@ def _add_legend(picture: Picture, entries: list[tuple[str, dict[str, Any]]]) -> 
     legend = picture.legend(handles, [""] * len(labels), loc="outside lower center", ncols=columns)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)  # Set afterwards, because legend() drops labels that start with "_".
+
+
+def _printable(text: str) -> str:
+    """Show control characters as escapes. No font has them, and they would break an SVG file."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

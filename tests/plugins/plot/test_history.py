@@ -111,7 +111,7 @@ def test_bad_input():
     for runs, options, message in [
         ([], {}, "nothing to draw"),
         ({"a": run, "b": []}, {}, "'b' has nothing to draw"),
-        ("metrics.csv", {}, "pandas.read_csv"),
+        ("metrics.csv", {}, "metrics.csv does not exist"),
         (run[0], {}, "does not hold records"),
         (run, {"keys": "val/acc"}, "matched nothing.*val/loss"),
         (run, {"monitor": "train/loss"}, "is in no val or epoch record"),
