@@ -86,6 +86,7 @@ ROWS = [
     row("profile", same_weights=True, waits=(10, 11)),  # It waits in order to time each part.
     row("recompute", same_weights=True, blocks=["0", "1", "3"]),
     row("rollback", same_weights=True, waits=(1, 1)),  # It must know the loss before the update.
+    row("run-info", same_weights=True),
     row("schedule", factory=torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.5),
     row("table", same_weights=True),
     row("tensorboard", same_weights=True),

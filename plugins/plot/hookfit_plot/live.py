@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any
 
 from hookfit import HookfitWarning, Record, State, UsageError, hookimpl
-from hookfit.toolkit import check_listed_once, unused_name
+from hookfit.toolkit import check_listed_once, records_arguments, unused_name
 from hookfit_plot import curves
 from hookfit_plot.drawing import draw
 from hookfit_plot.picture import format_of, save
@@ -22,6 +22,7 @@ _FIRST_WAIT_S = 3.0
 _WAIT_PER_DRAWING_SECOND = 20
 
 
+@records_arguments
 class Plot:
     """Keep `run_dir/curves.png` current. In a notebook, also redraw it in place.
 

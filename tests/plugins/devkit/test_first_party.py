@@ -66,6 +66,7 @@ CASES = [
     case("profile", observer=True),
     case("recompute", observer=True, blocks="*"),
     case("rollback", observer=True, every_steps=2),
+    case("run-info", observer=True),
     case("schedule", factory=torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.5),
     case("table", observer=True),
     case("tensorboard", observer=True),

@@ -1,0 +1,18 @@
+# The settings of every run. Write 0.001 or 1.0e-3, because YAML reads 1e-3 as text.
+base:
+  seed: 0
+  epochs: 20
+  batch_size: 64
+
+# One run is trained for each combination of these values.
+grid:
+  lr: [0.001, 0.01, 0.1]
+  width: [16, 128]
+  dropout: [0.0, 0.5]
+
+# Plugins by their names, with their options.
+plugins:
+  warmup-cosine: {warmup: 0.1}
+  clip: {max_norm: 1.0}
+  csv: {}
+  run-info: {monitor: val/acc, mode: max}
