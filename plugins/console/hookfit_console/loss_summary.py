@@ -22,6 +22,13 @@ class LossSummary:
         means: The latest epoch's means, as `{"loss": {"first": 0.9, "last": 0.4, "all": 0.6}}`.
             A mean is None if that loss did not occur in that part of the epoch.
 
+    Notes:
+        - A tenth is counted in steps and rounded up. Batches are weighted as in the records, and
+          skipped steps do not count. A resume inside an epoch gives the same means.
+        - It keeps at most 256 sums for each loss. The tenths are exact if the data has a length, or
+          if the epoch has at most 256 steps. Otherwise, and after `SkipEpoch`, their boundaries are
+          off by at most 0.4% of the epoch.
+
     Example:
         fit(model, data, forward=vae_forward, epochs=10, plugins=["loss-summary"])
     """

@@ -26,7 +26,17 @@ class Table:
     Args:
         columns: Record keys or patterns such as "val/*", in the order to show, and "time" for
             the wall time of a row. The default is every value, then `lr`, `samples_per_s` and
-            `time`. The epoch always comes first.
+            `time`. The epoch always comes first. A column that matched nothing gives a warning
+            when the run ends.
+
+    Notes:
+        - An epoch's row has the epoch's training means. The row of a validation inside an epoch has
+          the means of the `step` records since the previous row, or since a resume.
+        - A run with `steps=` and without `val_every_steps=` may never finish its first epoch. It
+          gets a row for each `step` record instead, until that epoch ends.
+        - The header is printed again when a new column appears or a value needs more room.
+        - In a narrow terminal the header takes two lines. Without `columns`, the columns
+          `samples/s`, `lr` and `time` are then dropped in that order, if that makes the row fit.
 
     Example:
         fit(model, data, val=val, epochs=10, plugins=[Table(["*/loss", "val/acc", "time"])])

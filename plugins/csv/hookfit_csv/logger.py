@@ -13,10 +13,17 @@ class CSV:
     """Write every record to `run_dir/metrics.csv`, as it happens.
 
     Args:
-        filename: The file's name inside `run_dir`.
+        filename: The file's name inside `run_dir`. Two CSV plugins in a run need different names.
 
     Attributes:
         path: The file of the current or latest run.
+
+    Notes:
+        - Appending a row takes the same time however large the file is. A new key rewrites the file
+          once, through a temporary file and a rename.
+        - While another program keeps the file from being written, rows go to `metrics.pending.csv`.
+          If that is blocked too, they wait in memory, and go to the next free numbered file when
+          the run ends.
 
     Example:
         fit(model, data, run_dir="runs/first", plugins=["csv"])

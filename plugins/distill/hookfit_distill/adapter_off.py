@@ -13,9 +13,12 @@ from hookfit.toolkit import uncompiled
 class AdapterOff:
     """Stands for the student without its adapter, as a teacher. It needs no second model.
 
+    It may be one of several teachers.
+
     Args:
         switch: `switch(model)` returns a context in which the adapter is off. It is not needed
-            for a PEFT model, or for a Transformers model with `add_adapter`.
+            for a PEFT model, or for a Transformers model with `add_adapter`. If you pass it, it is
+            up to you to freeze the parameters outside the adapter.
 
     Example:
         fit(get_peft_model(base, LoraConfig()), data, plugins=[Distill(AdapterOff(), alpha=0.2)])

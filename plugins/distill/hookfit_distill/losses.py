@@ -37,6 +37,12 @@ def soft_loss(
         class_dim: The dimension that holds the classes, where the shapes do not tell.
         ignore_index: The target that marks padding.
 
+    Notes:
+        - The result is 0 if every position is padding.
+        - The divergence is computed in fp32, or in fp64 for fp64 input. Above 2²⁰ logits it is
+          computed in chunks, so it needs little more memory than its gradient, but has no second
+          derivative. The same holds for `distillation_loss` and `Distill`.
+
     Example:
         soft_loss(teacher(x), student(x), temperature=4.0).backward()
     """
@@ -68,6 +74,7 @@ def distillation_loss(
 
     That loss is cross-entropy, or the squared error where `divergence` is "mse" and the target
     holds values. With `alpha=1` no target is needed. The other arguments are those of `soft_loss`.
+    The result is 0 if every position is padding.
 
     Example:
         distillation_loss(teacher(x), student(x), y, temperature=4.0, alpha=0.9).backward()

@@ -31,19 +31,47 @@ class Distill:
     Args:
         teacher: A module, or a list of them whose probabilities are averaged. `AdapterOff()`
             stands for the student without its adapter. `StoredLogits` need no model.
-        temperature: T. Both models' logits are divided by it.
+            A teacher whose first own tensor is already on the run's device is not moved, so it
+            may span several devices.
+        temperature: T, above 0. Both models' logits are divided by it.
         alpha: The teacher's share of the loss. At 1, batches need no labels.
         divergence: "kl", "reverse_kl", "jsd", or "mse" for regression.
         loss: `loss(teacher_prediction, prediction, target)`, in place of the whole formula.
         weights: How much each of several teachers counts. By default they are equal.
         class_dim: The dimension that holds the classes, where the shapes do not tell.
         teacher_forward: `teacher_forward(teacher, batch)`, returning the teacher's prediction. By
-            default the teacher goes through the same `forward` as the student.
+            default the teacher goes through the same `forward` as the student. If that draws noise
+            from the global generators, both models get the same noise.
         features: Names of the student's modules, each with the teacher's that it should match.
+            With several teachers, a name starts with its teacher's index, as in "0.layer3". Each
+            module must be called once in a forward pass. If it returns several tensors, the first
+            is used. A projection gets its shape from the first batch, starts from a fixed seed,
+            and trains in the first optimizer's first group. They are in `state.modules["distill"]`.
         feature_weight: What the mean squared error of those layers is multiplied by.
-        cache: Run the teacher once for each distinct input.
-        cache_bytes: The most memory that the cache takes in each process.
-        classes: Compare only the first so many classes, as for a padded vocabulary.
+        cache: Run the teacher once for each distinct sample. Samples must lie along dimension 0
+            of a batch's tensors. A forward pass that draws from a global generator is refused.
+            One that depends on a private generator or on the step is wrong to cache too, but
+            that is not detected.
+        cache_bytes: The most memory that the cache takes in each process. A sample takes its
+            predictions, the outputs of its matched layers, and 200 bytes.
+        classes: Compare only the first so many classes, as for a padded vocabulary. The logits
+            are cut before the softmax, and before `loss` gets them.
+
+    Notes:
+        - With `forward=` or a loss of your own, the first batch decides what the predictions are,
+          as it does for `accuracy`. If its loss is the binary cross-entropy of the logits, each
+          logit is a binary prediction.
+        - With class targets, the soft and feature losses are means over the targets that are not
+          ignored, weighted by the loss's class weights. Otherwise they are means over samples, of
+          each sample's mean over its positions. With `reduction="sum"` they are sums. A `weight=`
+          that counts anything else, such as the tokens of unlabelled text, makes the update depend
+          on how a batch is split.
+        - The cache finds a sample by its SHA-256, which is computed on the CPU. So on an
+          accelerator the host waits for a copy of each batch, as it does with `StoredLogits`. A
+          live teacher without a cache adds no wait.
+        - The last bit of the teacher's output can depend on the batch that it was computed in. So a
+          cache of up to 64 MiB is saved with the run, which makes a resume exact. If it is larger,
+          or if the teacher's weights have changed, it starts empty with a `ResumeWarning`.
 
     Example:
         fit(student, data, plugins=[Distill(teacher, temperature=4.0, alpha=0.9)])

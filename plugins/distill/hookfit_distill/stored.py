@@ -38,12 +38,24 @@ class TopK:
 class StoredLogits:
     """A folder that `write_logits` made, as a teacher. Its files are mapped, not loaded.
 
+    Args:
+        path: The folder.
+
     Attributes:
         k: How many classes are stored for each position.
         classes: How many the teacher has.
         temperature: The one that `Distill` must use.
         samples: How many distinct samples are stored.
         positions: How many tokens, or other positions, those have.
+
+    Notes:
+        - A sample is found by the SHA-256 of its input. Its labels may change, unless the teacher
+          is an encoder-decoder. The teacher's output must not depend on the labels, the padding or
+          the other samples in the batch.
+        - A file that is missing, cut short or from another write is an error when the folder is
+          opened. Each sample's checksum is verified when it is read. A resume with other logits
+          warns.
+        - Each process holds about 300 bytes in memory for each sample.
 
     Example:
         fit(student, data, plugins=[Distill(StoredLogits("logits"))])

@@ -44,9 +44,15 @@ def write_logits(
 ) -> StoredLogits:
     """Store the teacher's `k` highest logits for each position of each sample, in a new folder.
 
-    The folder appears whole or not at all. The last four arguments are those of `predict`.
+    It runs in one process. The last four arguments are those of `predict`.
 
     Args:
+        teacher: By default it is called on a batch's `x`, or on a mapping without its labels.
+        data: The batches, or with `batch_size` the samples.
+        path: A folder that does not exist yet. It appears only once it is complete. A write that
+            is killed leaves a hidden folder beside it, which you can delete.
+        k: At most the number of classes. A position takes `6k + 4` bytes, or `4k + 2` in float16.
+            With more than 65,536 classes it takes `2k` more.
         temperature: The one that `Distill` will use. The other classes are summed at it.
         classes: Use only the first so many classes, as for a padded vocabulary.
         class_dim: The dimension that holds the classes, where the shapes do not tell.

@@ -22,7 +22,9 @@ _VAL_BATCHES = 256
 class Doctor:
     """Find the mistakes that train without an error, and say each as soon as it is found.
 
-    It experiments on the running model and puts everything back, so the run ends bit-identical.
+    It experiments on the running model with gradients, changed inputs, repeated passes and hashes.
+    It undoes what that does to the model, to `forward=` and to the random number generators. So
+    the weights, buffers, optimizer state and order of the data are those of a run without it.
 
     Args:
         strict: Raise a `DoctorError` at the first finding, as a test would want.

@@ -89,6 +89,8 @@ class Exam:
         """Send a copy of `batch` through `state.forward`, and leave no trace of that.
 
         Every pass of one moment draws the same random numbers. No plugin's hook is called.
+        The result has the pass's `output`, the model's `prediction`, the calls of torch's loss
+        functions as `losses`, and the names of the `layers` that were called.
 
         Args:
             evaluating: Use eval mode, with fixed statistics in every BatchNorm.

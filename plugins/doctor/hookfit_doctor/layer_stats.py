@@ -23,6 +23,10 @@ class LayerStats:
     Args:
         layers: Names or patterns, such as "encoder.*". The default is every layer.
 
+    Note:
+        During a step that is logged, it holds a copy of these layers' weights. A skipped step has
+        no values.
+
     Example:
         fit(model, loader, log_every_steps=20, plugins=[LayerStats("head*"), "tensorboard"])
     """

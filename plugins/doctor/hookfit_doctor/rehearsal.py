@@ -45,8 +45,17 @@ def examine(
 
     Args:
         rehearse: How many steps to make. Schedules still see the totals of the real run.
-        strict, ignore, checks: As for `Doctor`.
+        strict: As for `Doctor`.
+        ignore: As for `Doctor`.
+        checks: As for `Doctor`.
         **options: The arguments of `fit`.
+
+    Returns:
+        A list of the findings. Its attribute `skipped` has the checks that could not run.
+
+    Raises:
+        UsageError: For what could not be put back: an iterator as data, a lazy module that has
+            seen no batch, or a sharded model.
 
     Example:
         findings = examine(model, loader, val=val_loader, optimizer=optimizer, epochs=90)

@@ -37,6 +37,18 @@ class EarlyStop:
         best: The best value so far, or None.
         best_step: The step that it was measured at.
 
+    Notes:
+        - The extra validation at the end of a run with `steps=` can be the best, but it does not
+          count against `patience`, and is forgotten if the run is resumed. So a run that stops
+          there and is resumed equals one that never stopped.
+        - If `EMA` validated, `restore_best` restores the averaged weights.
+        - The best weights are restored after the last checkpoint is saved, so a run that resumes
+          from that checkpoint continues exactly. `resume=state` would continue from the restored
+          weights, and warns of that.
+        - If the model is pruned, grown or given an adapter during the run, the kept weights no
+          longer fit. A warning names the key, and the count starts afresh at the next validation.
+          If none follows, the model keeps its last weights.
+
     Example:
         fit(model, data, val=val, epochs=100, plugins=[EarlyStop(patience=5, restore_best=True)])
     """

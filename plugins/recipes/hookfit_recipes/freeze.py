@@ -18,6 +18,10 @@ class Freeze:
         patterns: One name or several, of modules or parameters, with `*` and `?` as wildcards.
         thaw_epoch: The first epoch, counted from 1, that trains them. The default is never.
 
+    Notes:
+        - Several `Freeze` plugins may match one parameter. It trains once all have thawed it.
+        - A loop that calls only `train_step` has no epochs, so nothing thaws in it.
+
     Example:
         fit(model, data, epochs=10, plugins=[Freeze("backbone", thaw_epoch=3)])
     """

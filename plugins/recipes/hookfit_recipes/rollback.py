@@ -62,6 +62,18 @@ class Rollback:
         tries: How many returns may follow each other with no new copy in between. One more
             raises `RollbackError`.
 
+    Notes:
+        - A dropped step's loss is left out of the records. What hooks logged in that step, such as
+          `train/grad_norm` from `Clip`, stays in them.
+        - Under `AMP("fp16")`, gradients that overflow are left to `AMP`, and only the loss is
+          judged.
+        - The copies leave out frozen parameters. Under FSDP each process holds its own shards,
+          which are on the device while a checkpoint is saved.
+        - The host waits for the device once in each step, and `check_finite` shares that wait.
+          `AMP("fp16")` adds a wait of its own. Taking a copy waits once for each tensor.
+        - Each step copies the model's buffers on the device. With several processes, it also sums
+          three numbers across them.
+
     Example:
         fit(model, data, steps=100_000, plugins=[Rollback(factor=2), "checkpoint"])
     """

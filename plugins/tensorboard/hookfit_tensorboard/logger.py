@@ -31,11 +31,22 @@ class TensorBoard:
 
     Args:
         keys: The record keys to write, or patterns such as "val/*". The default is every
-            number but the counters `epoch`, `step`, `samples` and `elapsed_s`.
-        folder: The folder's name inside `run_dir`.
+            number but the counters `epoch`, `step`, `samples` and `elapsed_s`. A key that
+            matched nothing gives a warning when the run ends.
+        folder: The folder's name inside `run_dir`. Two such plugins in a run need different names.
 
     Attributes:
         path: The folder of the current or latest run.
+
+    Notes:
+        - If another program blocks the event file, as it can on Windows, the log continues in a new
+          file. TensorBoard shows both as one run.
+        - If no new file can be made either, events wait in memory. At the end they go to
+          `unwritten.1`. To view that, copy it to another folder under a name that contains
+          `tfevents`.
+        - If an earlier run's file cannot be moved, that is tried again when the run ends. If the
+          old file cannot be emptied after a resume has cut the log back, it stays.
+        - A log that cannot be read at a resume is treated as another run's.
 
     Example:
         board = TensorBoard(keys=["*/loss", "lr"])
