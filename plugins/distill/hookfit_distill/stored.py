@@ -1,4 +1,4 @@
-"""Reading the top-k logits that `write_logits` has stored. docs/distillation.md has the format."""
+"""Reading the top-k logits that `write_logits` stored. docs/plugin-internals.md has the format."""
 
 import hashlib
 import json
