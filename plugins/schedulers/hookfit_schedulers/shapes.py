@@ -130,7 +130,7 @@ class OneCycle(Schedule):
     Args:
         max_lr: The peak, or one for each parameter group. The default is the optimizer's rate.
         optimizer: The index of the optimizer to schedule. The default is all of them.
-        **kwargs: For `OneCycleLR`. Momentum is cycled only if the optimizer has it.
+        **kwargs: For `OneCycleLR`. Momentum is cycled if the optimizer has `momentum` or `betas`.
 
     Example:
         fit(model, data, epochs=10, plugins=[OneCycle(3e-3, pct_start=0.25)])
