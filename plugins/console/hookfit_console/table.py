@@ -32,8 +32,8 @@ class Table:
     Notes:
         - An epoch's row has the epoch's training means. The row of a validation inside an epoch has
           the means of the `step` records since the previous row, or since a resume.
-        - A run with `steps=` and without `val_every_steps=` may never finish its first epoch. It
-          gets a row for each `step` record instead, until that epoch ends.
+        - If `steps=` may end the run inside its first epoch, and there is no `val_every_steps=`,
+          each `step` record of that epoch gets a row with its own values.
         - The header is printed again when a new column appears or a value needs more room.
         - In a narrow terminal the header takes two lines. Without `columns`, the columns
           `samples/s`, `lr` and `time` are then dropped in that order, if that makes the row fit.
