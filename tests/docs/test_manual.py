@@ -1,5 +1,6 @@
 """Every Python block of the manual runs, page by page and in order."""
 
+import pydoc
 import re
 
 import pytest
@@ -43,6 +44,16 @@ def test_python_blocks_run(page):
         exec(compile(block, page, "exec"), names)
 
 
+def has_anchor(page, anchor):
+    text = page.read_text(encoding="utf-8")
+    # On the site, `::: name` gives an anchor to that object and to each of its members.
+    generated = re.findall(r"^::: (.*)", text, re.MULTILINE)
+    if any(f"{anchor}.".startswith(f"{each}.") for each in generated):
+        return pydoc.locate(anchor) is not None
+    titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
@@ -50,6 +61,4 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), f"{name(page)} links to {path}"
         if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
-            assert anchor in anchors, f"{name(page)} links to {path}#{anchor}"
+            assert has_anchor(target, anchor), f"{name(page)} links to {path}#{anchor}"
