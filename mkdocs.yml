@@ -46,6 +46,7 @@ nav:
   - Internals:
       - Development: development.md
       - How the core checks a run: internals.md
+      - Plugin internals: plugin-internals.md
 
 not_in_nav: |
   /examples/*.md

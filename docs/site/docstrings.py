@@ -19,6 +19,15 @@ class ExamplesAsCode(griffe.Extension):
             obj.docstring.value = EXAMPLE.sub(_fenced, obj.docstring.value).rstrip()
 
 
+class HideHookImplementations(griffe.Extension):
+    """Leave out a plugin's `@hookimpl` methods, which only the engine calls."""
+
+    def on_class_members(self, *, cls: griffe.Class, **_: Any) -> None:
+        for name, method in cls.functions.items():
+            if any(each.callable_path.endswith(".hookimpl") for each in method.decorators):
+                cls.del_member(name)
+
+
 class OptionsAsArguments(griffe.Extension):
     """Show each option with its default in place of `**options`, as `help(fit)` does."""
 

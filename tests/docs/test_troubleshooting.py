@@ -7,13 +7,10 @@ from reference import ROOT
 
 
 def quoted_messages():
-    """The code spans in the first column of each table that is headed "Message"."""
+    """The code spans of each row's first cell, unless that cell is a symptom told in words."""
     page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")
-    tables = re.findall(r"^\| Message \|.*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE)
-    for row in "".join(tables).splitlines():
-        spans = re.findall(r"`([^`]+)`", row.split(" | ")[0])
-        assert spans, f"This row quotes no message: {row}"
-        yield from spans
+    for cell in re.findall(r"^\| (`[^|]*`) \|", page, re.MULTILINE):
+        yield from re.findall(r"`([^`]+)`", cell)
 
 
 def strings_in_the_source():
