@@ -37,12 +37,7 @@ def plugin(name: str, /, **options: object) -> Any:
     points = _entry_points()
     matching = [point for point in points if point.name == name]
     if not matching:
-        names = sorted({point.name for point in points})
-        raise PluginError(
-            f"No installed plugin is named {name!r}.{did_you_mean(name, names)} Installed: "
-            f"{', '.join(names) or 'none'}. To add one, pip install its distribution: "
-            "in a checkout of hookfit, pip install . ./plugins/<folder>"
-        )
+        raise _not_installed(name, sorted({point.name for point in points}))
     sources = [_describe(point) for point in matching]
     if len(matching) > 1:
         owners = " and ".join(f"{each.distribution} ({each.target})" for each in sorted(sources))
@@ -72,6 +67,21 @@ def plugin(name: str, /, **options: object) -> Any:
             f"{', '.join(signature.parameters) or 'it has none'}."
         ) from None
     return target(**options)
+
+
+def _not_installed(name: str, installed: list[str]) -> PluginError:
+    from hookfit.hooks.installing import first_party_folders, install_command  # Slow to import.
+
+    folders = first_party_folders()
+    if name in folders:
+        return PluginError(
+            f"No installed plugin is named {name!r}. It is part of hookfit-{folders[name]}. "
+            f"Install that with:\n\n    {install_command(folders[name])}"
+        )
+    return PluginError(
+        f"No installed plugin is named {name!r}.{did_you_mean(name, [*installed, *folders])} "
+        f"Installed: {', '.join(installed) or 'none'}. To add one, pip install its distribution."
+    )
 
 
 def _entry_points() -> list["EntryPoint"]:

@@ -5,10 +5,13 @@ import re
 
 import pytest
 import torch
+from packaging.specifiers import SpecifierSet
 from torch import nn
 
+import hookfit
 from hookfit import installed_plugins, plugin
 from hookfit.hooks.arguments import plugin_arguments
+from hookfit.hooks.installing import first_party_folders
 from hookfit_devkit import check_plugin
 from hookfit_devkit.command import describe_plugins
 from reference import ROOT, make_loader
@@ -101,6 +104,22 @@ def test_each_argument_is_described(name, observer, problem, options):
 
 def test_no_plugin_is_left_out():
     assert {each.id for each in CASES} == first_party()
+
+
+def test_the_core_knows_which_folder_installs_each():
+    points = {each.name: each.distribution for each in installed_plugins()}
+    expected = {name: points[name].removeprefix("hookfit-") for name in first_party()}
+    assert first_party_folders() == expected
+
+
+@pytest.mark.parametrize(
+    "project", sorted(ROOT.glob("plugins/*/pyproject.toml")), ids=lambda p: p.parent.name
+)
+def test_each_has_the_cores_version_and_bounds_it(project):
+    text = project.read_text()
+    assert f'version = "{hookfit.__version__}"' in text
+    bounds = SpecifierSet(re.search(r'"hookfit([<>=][^"]*)"', text)[1])
+    assert list(bounds.filter(["0.1.0", hookfit.__version__, "99"])) == [hookfit.__version__]
 
 
 def test_each_is_installed_and_says_what_it_is_for():
