@@ -1,6 +1,7 @@
-"""Real installs outside the checkout: from wheels, and from a git URL."""
+"""The documented install lines, run for real outside the checkout."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,14 +13,32 @@ import pytest
 
 from reference import ROOT
 
-FIT = """
-import sys, torch, hookfit
-data = [(torch.ones(2, 3), torch.tensor([0, 1]))]
-state = hookfit.fit(torch.nn.Linear(3, 2), data, plugins=["csv"], progress=False)
-assert hookfit.__file__.startswith(sys.prefix), hookfit.__file__
-print([each.name for each in hookfit.installed_plugins()])
-print((state.run_dir / "metrics.csv").read_text().count("epoch,1,1"))
+EVERYDAY = re.findall(r"^\./plugins/(\w+)$", (ROOT / "everyday.txt").read_text(), re.MULTILINE)
+INSTALLING = (ROOT / "docs/installing.md").read_text(encoding="utf-8")
+ASK_FOR_TENSORBOARD = """
+import hookfit
+try:
+    hookfit.plugin("tensorboard")
+except hookfit.PluginError as error:
+    print(str(error).splitlines()[-1])
 """
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses bash and symbolic links")
+
+
+def documented(start):
+    """The one block of the page on installing that starts so."""
+    (block,) = re.findall(rf"^```sh\n({re.escape(start)}.*?)^```", INSTALLING, re.M | re.S)
+    return block
+
+
+def readme_program():
+    """The README's program, with the second call to `fit` in place of the first."""
+    text = (ROOT / "README.md").read_text(encoding="utf-8")
+    program, call = re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)
+    replaced, count = re.subn(r"^state = fit\(.*\n", lambda _: call, program, flags=re.M)
+    assert count == 1
+    return program, replaced
 
 
 def run(*command, **options):
@@ -29,8 +48,8 @@ def run(*command, **options):
 
 
 @pytest.fixture
-def python(tmp_path):
-    """A new environment that borrows this one's libraries, apart from hookfit's own."""
+def shell(tmp_path):
+    """Runs bash in a new environment that borrows this one's libraries, apart from hookfit."""
     venv.create(tmp_path / "env", symlinks=True)
     python = tmp_path / "env" / "bin" / "python"
     own = run(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip()
@@ -38,39 +57,74 @@ def python(tmp_path):
     for name in os.listdir(libraries):
         if "hookfit" not in name and name != "__pycache__":
             os.symlink(os.path.join(libraries, name), os.path.join(own, name))
-    return python
+    offline = 'pip() { python -m pip "$@" --no-index --no-build-isolation; }'
+    path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
 
+    def shell(script, cwd=tmp_path, **variables):
+        environment = os.environ | {"PATH": path} | variables
+        return run("bash", "-ec", f"{offline}\n{script}", cwd=cwd, env=environment)
 
-def pip(python, *arguments):
-    return run(python, "-m", "pip", *arguments, "--no-index", "--no-build-isolation")
+    return shell
 
 
 @pytest.fixture
 def source(tmp_path):
     ignored = shutil.ignore_patterns("__pycache__")
-    for folder in ("core", "plugins/csv"):
-        shutil.copytree(ROOT / folder, tmp_path / "source" / folder, ignore=ignored)
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, tmp_path / "source")
-    return tmp_path / "source"
+    for folder in ("core", "plugins"):
+        shutil.copytree(ROOT / folder, tmp_path / "my source" / folder, ignore=ignored)
+    for name in ("pyproject.toml", "README.md", "everyday.txt"):
+        shutil.copy(ROOT / name, tmp_path / "my source")
+    return tmp_path / "my source"
 
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses symbolic links")
+def check_install(shell):
+    """The README's program trains, and a missing plugin's error gives a command that works."""
+    check = "import hookfit, sys; assert hookfit.__file__.startswith(sys.prefix)\n"
+    assert float(shell('python -c "$CODE"', CODE=check + readme_program()[1]).split()[-1]) > 0.9
+    command = shell('python -c "$CODE"', CODE=ASK_FOR_TENSORBOARD)
+    shell(command)
+    listed = set(re.findall(r" hookfit-(\w+) ", shell("hookfit plugins")))
+    assert listed == {*EVERYDAY, "tensorboard"} - {"devkit"}  # The devkit has no entry point.
+    return command
 
 
-def test_from_wheels(python, source, tmp_path):
-    pip(python, "wheel", "--no-deps", "-w", "wheels", source, source / "plugins/csv")
-    wheels = list((tmp_path / "wheels").iterdir())
-    for wheel in wheels:
+@pytest.mark.slow
+def test_from_a_clone(shell, source):
+    shell(documented("pip install -r"), cwd=source)
+    assert str(source / "plugins/tensorboard") in check_install(shell)
+
+
+@pytest.mark.slow
+def test_from_wheels(shell, source):
+    shell(documented("pip wheel"), cwd=source)
+    for wheel in (source / "wheels").iterdir():
         assert f"{wheel.name.split('-')[0]}/py.typed" in zipfile.ZipFile(wheel).namelist()
-    pip(python, "install", *wheels)
-    assert run(python, "-c", FIT) == "['csv']\n1\n"
+    shell("pip wheel --no-deps -w wheels ./plugins/tensorboard", cwd=source)
+    assert ".whl" in check_install(shell)
 
 
-def test_from_a_git_url(python, source):
+@pytest.mark.slow
+def test_from_a_git_url(shell, source):
+    source = source.rename(source.with_name("repository"))
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "source"]):
         run("git", *identity, *arguments, cwd=source)
-    url = f"git+{source.as_uri()}"
-    pip(python, "install", url, f"{url}#subdirectory=plugins/csv")
-    assert run(python, "-c", FIT) == "['csv']\n1\n"
+    shell(documented('pip install "git+'), URL=source.as_uri())
+    assert run("git", "rev-parse", "HEAD", cwd=source).strip() in check_install(shell)
+
+
+def test_both_lines_install_the_same_plugins_and_the_page_lists_the_rest():
+    assert re.search(r"\{(.*)\}", documented('pip install "git+'))[1].split(",") == EVERYDAY
+    others = set(re.findall(r"\./plugins/(\w+)", INSTALLING))
+    assert {each.parent.name for each in ROOT.glob("plugins/*/pyproject.toml")} == {
+        *EVERYDAY,
+        *others,
+    }
+
+
+@pytest.mark.slow
+def test_the_readme_program_checks_under_strict_mypy(tmp_path):
+    pytest.importorskip("mypy")
+    for name, program in zip(("first.py", "second.py"), readme_program(), strict=True):
+        (tmp_path / name).write_text(program)
+    run(sys.executable, "-m", "mypy", "--strict", "first.py", "second.py")

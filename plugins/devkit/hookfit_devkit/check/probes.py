@@ -19,6 +19,9 @@ _SEARCH_DEPTH = 6
 class Stop:
     """Stops a run at one place, and keeps its snapshot."""
 
+    def describe_arguments(self) -> dict[str, object]:
+        return {}  # Each resume has another place, which is no change to tell the user of.
+
     def __init__(self, place: Place) -> None:
         self.place = place
         self.snapshot: Mapping[str, object] | None = None
