@@ -6,6 +6,7 @@ site_dir: build/site
 nav:
   - Start:
       - Overview: index.md
+      - Installing: installing.md
       - Tutorial: tutorial.md
       - The four promises: promises.md
       - Coming from another trainer: migrating.md

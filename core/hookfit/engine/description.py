@@ -79,6 +79,7 @@ class Description:
             message = f"The config differs from that of the saved run: {'; '.join(changes)}."
             warnings.warn(message, ResumeWarning, stacklevel=2)
         computing = _computing(dispatch)
+        decisive: list[str] = []
         others = [f"{name} was added" for name in computing if name not in saved["plugins"]]
         for name, arguments in self.plugins.items():
             if name not in saved["plugins"]:
@@ -86,10 +87,11 @@ class Description:
             # An instance that served the saved run may have changed its own attributes since.
             first, last = saved["plugins"][name], saved["plugins_at_save"].get(name, {})
             changes = [*_changes(name, first, arguments, last)]
-            if changes and name in computing and name not in afresh:
-                warn_inexact(f"{'; '.join(changes)}.")
-            else:
-                others += changes
+            (decisive if name in computing and name not in afresh else others).extend(changes)
+        if decisive and not state.inexact:
+            warn_inexact(f"{'; '.join(decisive)}.")
+        else:  # One warning that the resume is not exact is enough.
+            others += decisive
         others += [f"{name} was removed" for name in saved["computing"] if name not in self.plugins]
         if others:
             state.print(f"Changed since the saved run: {'; '.join(others)}.", file=sys.stderr)

@@ -12,7 +12,17 @@ import torch.nn.functional as F
 from small_memory import SmallMemory, limited_model, partly_ignored
 from torch import nn
 
-from hookfit import HookfitWarning, UsageError, accuracy, evaluate, fit, hookimpl, predict, snapshot
+from hookfit import (
+    HookfitWarning,
+    ResumeWarning,
+    UsageError,
+    accuracy,
+    evaluate,
+    fit,
+    hookimpl,
+    predict,
+    snapshot,
+)
 from hookfit_recipes import Mixup
 from hookfit_speed import AMP, MicroBatch, Profile
 from hookfit_speed.cutting import Cutter
@@ -125,7 +135,8 @@ def test_a_resume_goes_on_with_the_size_that_fits():
     resumed = train(model(), data, MicroBatch(), resume=saved)
     assert_same_weights(resumed.model, unbroken.model)
     assert resumed.model[1].failed == [24, 12, 6]  # These are the first run's, from the snapshot.
-    assert train(model(), data, MicroBatch(5), resume=saved).model[1].fitted[-4:] == [5] * 4
+    with pytest.warns(ResumeWarning, match=r"MicroBatch\.size was None and is now 5"):
+        assert train(model(), data, MicroBatch(5), resume=saved).model[1].fitted[-4:] == [5] * 4
 
 
 @anywhere
