@@ -36,7 +36,10 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
 
 
 def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
-    """Make a link to an example open its page, since a browser would download the script."""
+    # A search should offer the written pages before the generated ones.
+    if page.file.src_uri.startswith(("api", "examples/", "changelog")):
+        page.meta["search"] = {"boost": 0.3}
+    # A link to an example opens its page, because a browser would download the script.
     return re.sub(r"\]\(examples/(\w+)\.py\)", r"](examples/\1.md)", markdown)
 
 

@@ -1,15 +1,14 @@
-"""Every Python block of the manual runs, page by page and in order."""
+"""Every Python block of the manual runs as pasted: in order, in an empty folder, on its own names.
+
+Code that cannot run alone, as it needs a server or torchrun, is fenced as `py` and not `python`.
+"""
 
 import pydoc
 import re
 
 import pytest
-import torch
-import torch.nn.functional as F
-from torch import nn
 
-import hookfit
-from reference import ROOT, make_loader, make_model
+from reference import ROOT
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")])
 
@@ -27,21 +26,16 @@ def python_blocks(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(python_blocks(page))], ids=name)
 def test_python_blocks_run(page):
-    # What the manual takes as given: a classifier 6-8-3 and its data.
-    names = {
-        "__name__": "__main__",
-        "torch": torch,
-        "nn": nn,
-        "F": F,
-        "fit": hookfit.fit,
-        "make_model": make_model,
-        "model": make_model(),
-        "train_loader": make_loader(32, shuffle=True),
-        "val_loader": make_loader(8, seed=2),
-        "test_loader": make_loader(8, seed=3),
-    }
+    names = {"__name__": "__main__"}
     for block in python_blocks(page):
         exec(compile(block, page, "exec"), names)
+
+
+def test_no_page_opens_with_code_that_is_not_run():
+    fences = {
+        name(page): re.findall(r"^```(py\w*)", page.read_text("utf-8"), re.M) for page in PAGES
+    }
+    assert [page for page, found in fences.items() if found[:1] == ["py"]] == []
 
 
 def has_anchor(page, anchor):
