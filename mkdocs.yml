@@ -7,6 +7,7 @@ nav:
   - Start:
       - Overview: index.md
       - Installing: installing.md
+      - Installing: installing.md
       - Tutorial: tutorial.md
       - The four promises: promises.md
       - Coming from another trainer: migrating.md
@@ -20,17 +21,21 @@ nav:
       - Save and resume:
           - Checkpoints: checkpoints.md
           - Resuming: resuming.md
+          - A copy in S3 or GCS: mirror.md
       - Log and compare:
           - CSV logs: csv.md
           - Console: console.md
           - Plots: plots.md
           - TensorBoard: tensorboard.md
+          - MLflow and Weights & Biases: trackers.md
+          - Comparing runs: runs.md
       - Find mistakes:
           - The doctor: doctor.md
           - Troubleshooting: troubleshooting.md
       - Go faster:
-          - Devices: devices.md
+          - Autotune: autotune.md
           - Speed plugins: speed.md
+          - Devices: devices.md
           - Several processes: distributed.md
       - Extend:
           - Writing plugins: writing-plugins.md
