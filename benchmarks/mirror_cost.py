@@ -31,7 +31,6 @@ from hookfit_mirror import Mirror
 
 sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[1] / "tests")]
 from paired import compare
-from plugins.mirror.servers import BUCKET, options_for, seaweedfs
 from workloads import fashion_mlp
 
 
@@ -99,6 +98,8 @@ def main():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stores = {"disk": (f"file://{folder.as_posix()}/mirror", {})}
         if shutil.which("weed") and not options.quick:
+            from plugins.mirror.servers import BUCKET, options_for, seaweedfs  # It needs s3fs.
+
             stores["S3"] = f"s3://{BUCKET}", options_for(stack.enter_context(seaweedfs(folder)))
         found = {name: defaultdict(list) for name in stores}
         mirrored = {k: partial(train, work, epochs, stores[k], found[k]) for k in stores}

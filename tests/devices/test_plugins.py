@@ -78,6 +78,7 @@ ROWS = [
     row("loss-summary", same_weights=True),
     row("micro-batch", same_weights=True),
     row("micro-batch", size=3),
+    row("mirror", same_weights=True, url="file://mirror"),
     row("mixup"),
     row("one-cycle"),
     row("plateau", patience=0, threshold=0.9),

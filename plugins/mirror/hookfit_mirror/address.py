@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from hookfit import UsageError
+from hookfit.toolkit import hide_secrets
 
 _URL = re.compile(r"([A-Za-z][\w+.-]*)://(.*)")
 _LOGIN = re.compile(r"(?<=://)[^/\s:@]*:(\S*)@")  # user:password@
@@ -57,7 +58,7 @@ class Address:
             )
 
     def __str__(self) -> str:
-        return _QUERY.sub("?***", _LOGIN.sub("***@", self.url))
+        return _QUERY.sub("?<hidden>", _LOGIN.sub("<hidden>@", self.url))
 
     def without_secrets(self, text: str) -> str:
         """A client's message, without the keys that it may quote."""
@@ -67,8 +68,8 @@ class Address:
             secrets += [login[1], unquote(login[1])]
         for secret in sorted(secrets, key=len, reverse=True):
             if len(secret.strip()) >= _SHORTEST_SECRET:
-                text = text.replace(secret.strip(), "***")
-        return _QUERY.sub("?***", _LOGIN.sub("***@", text))
+                text = text.replace(secret.strip(), "<hidden>")
+        return _QUERY.sub("?<hidden>", hide_secrets(text))
 
 
 def _texts(options: Mapping[str, Any]) -> Iterator[str]:

@@ -60,6 +60,7 @@ CASES = [
     case("loss-summary", observer=True),
     case("micro-batch", observer=True),
     case("micro-batch", size=3, problem=images()),
+    case("mirror", observer=True, url="file://mirror"),
     case("mixup"),
     case("one-cycle"),
     case("plateau", patience=0, threshold=0.2),

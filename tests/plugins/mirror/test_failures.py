@@ -88,7 +88,10 @@ def test_secrets_are_neither_printed_nor_stored(disk, monkeypatch):
     options = {"client_kwargs": {"aws_secret_access_key": "nested-value"}}
     address = Address("ftp://me:pass%21word@127.0.0.1/run", options)
     said = address.without_secrets("nested-value from-the-environment pass!word /a?sig=1")
-    assert (str(address), said) == ("ftp://***@127.0.0.1/run", "*** *** *** /a?***")
+    assert (str(address), said) == (
+        "ftp://<hidden>@127.0.0.1/run",
+        "<hidden> <hidden> <hidden> /a?<hidden>",
+    )
     assert "word" not in json.dumps(Mirror(address.url).describe_arguments())
 
     state = train(disk.mirror(storage_options=options))
