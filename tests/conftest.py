@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,26 @@ from stand_in.parent import InChild, child
 # The models are tiny, and threads would only fight the other test processes.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+# The trackers' clients must reach no other host, and use no account or folder of the developer's.
+for name in [name for name in os.environ if name.startswith(("MLFLOW_", "WANDB_"))]:
+    del os.environ[name]
+_trackers = tempfile.TemporaryDirectory(prefix="hookfit-trackers-", ignore_cleanup_errors=True)
+_NOBODY = "http://127.0.0.1:9"
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_TRACKING_URI": f"sqlite:///{_trackers.name}/mlflow.db",
+    "WANDB_BASE_URL": _NOBODY,
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_MODE": "offline",
+    "WANDB__DISABLE_MACHINE_INFO": "true",
+    "WANDB__DISABLE_STATS": "true",
+    "WANDB__STATS_COREWEAVE_METADATA_BASE_URL": _NOBODY,
+    **{f"WANDB_{each}DIR": _trackers.name for each in ("", "CACHE_", "CONFIG_", "DATA_")},
+}
 
 settings.register_profile(
     "seeded",

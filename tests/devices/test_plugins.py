@@ -80,6 +80,7 @@ ROWS = [
     row("micro-batch", size=3),
     row("mirror", same_weights=True, url="file://mirror"),
     row("mixup"),
+    row("mlflow", same_weights=True),
     row("one-cycle"),
     row("plateau", patience=0, threshold=0.9),
     row("plot", same_weights=True),
@@ -92,6 +93,7 @@ ROWS = [
     row("table", same_weights=True),
     row("tensorboard", same_weights=True),
     row("time-limit", same_weights=True, hours=1),
+    row("wandb", same_weights=True),
     row("warmup-cosine", warmup=0.3),
     row("warmup-stable-decay", warmup=0.3, decay=0.4),
 ]

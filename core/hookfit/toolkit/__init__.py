@@ -12,7 +12,11 @@ from hookfit.toolkit.files import replace_file, unused_name
 from hookfit.toolkit.locks import Claim, claim_path, is_claimed, try_lock
 from hookfit.toolkit.plugins import check_listed_once
 from hookfit.toolkit.runs import same_run
+from hookfit.toolkit.sender import Sender
 from hookfit.toolkit.stored_records import find_folders, read_records
+from hookfit.toolkit.tracking.connection import TrackerConnection, TrackerNote, safe_key
+from hookfit.toolkit.tracking.rows import TrackerRow
+from hookfit.toolkit.tracking.tracker import Tracker
 from hookfit.toolkit.trial import Trial
 from hookfit.values.arguments import check_flag, check_number
 from hookfit.values.credentials import hide_secrets
@@ -21,6 +25,11 @@ from hookfit.values.plain import flatten
 
 __all__ = [
     "Claim",
+    "Sender",
+    "Tracker",
+    "TrackerConnection",
+    "TrackerNote",
+    "TrackerRow",
     "Trial",
     "check_flag",
     "check_listed_once",
@@ -41,6 +50,7 @@ __all__ = [
     "remember_rng",
     "replace_file",
     "run_command",
+    "safe_key",
     "same_run",
     "train_mode",
     "try_lock",

@@ -62,6 +62,7 @@ CASES = [
     case("micro-batch", size=3, problem=images()),
     case("mirror", observer=True, url="file://mirror"),
     case("mixup"),
+    case("mlflow", observer=True),
     case("one-cycle"),
     case("plateau", patience=0, threshold=0.2),
     # Each fit draws a picture, so this one has a short run.
@@ -75,6 +76,7 @@ CASES = [
     case("table", observer=True),
     case("tensorboard", observer=True),
     case("time-limit", observer=True, hours=1),
+    case("wandb", observer=True),
     case("warmup-cosine", warmup=0.3),
     case("warmup-stable-decay", warmup=0.3, decay=0.4),
 ]

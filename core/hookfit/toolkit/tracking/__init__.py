@@ -1,0 +1,1 @@
+"""What every plugin for an experiment tracker needs, whichever service it speaks to."""

@@ -1,0 +1,49 @@
+"""Finding out quickly whether a tracking store answers. The client would retry for minutes."""
+
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import sqlalchemy
+from mlflow.exceptions import MlflowException
+from mlflow.store.db.db_types import DATABASE_ENGINES
+from mlflow.utils.credentials import get_default_host_creds
+from mlflow.utils.rest_utils import http_request
+
+_TIMEOUT_S = 10
+
+
+def check_server(uri: str) -> None:
+    """Raise a `ConnectionError` if `uri` is the URL of a server that is down."""
+    if urlsplit(uri).scheme not in ("http", "https"):
+        return
+    try:
+        http_request(  # type: ignore[no-untyped-call]
+            get_default_host_creds(uri),  # type: ignore[no-untyped-call]
+            "/api/2.0/mlflow/experiments/get",
+            "GET",
+            params={"experiment_id": "0"},
+            max_retries=0,
+            timeout=_TIMEOUT_S,
+        )
+    except MlflowException as error:
+        raise ConnectionError(_first_cause(error)) from error
+
+
+def check_database(uri: str) -> None:
+    """Raise a `ConnectionError` if `uri` names a database that cannot be opened."""
+    if urlsplit(uri).scheme.partition("+")[0] not in DATABASE_ENGINES:
+        return
+    engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)
+    if engine.name == "sqlite" and engine.url.database:
+        Path(engine.url.database).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        engine.connect().close()
+    except sqlalchemy.exc.OperationalError as error:
+        raise ConnectionError(_first_cause(error)) from error
+
+
+def _first_cause(error: BaseException) -> str:
+    """Such as "Connection refused", without the five errors that were wrapped around it."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return str(error)
