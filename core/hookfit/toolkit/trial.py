@@ -48,6 +48,8 @@ class Trial(ExitStack):
         device: An accelerator whose generator is kept too, besides those that the modules are on.
         copy_on_write: Copy a parameter only just before an operation writes to it. That saves the
             copy of the weights and slows each operation, so it suits a few forward passes.
+        copy_weights: With False, the values of parameters and of optimizers' state are neither
+            copied nor put back. That suits repeated trials inside one that keeps the weights.
 
     Example:
         with Trial(model, optimizer, loader):
@@ -55,11 +57,16 @@ class Trial(ExitStack):
     """
 
     def __init__(
-        self, *objects: object, device: torch.device | str = "cpu", copy_on_write: bool = False
+        self,
+        *objects: object,
+        device: torch.device | str = "cpu",
+        copy_on_write: bool = False,
+        copy_weights: bool = True,
     ) -> None:
         super().__init__()
         self._objects, self._device = objects, torch.device(device)
         self._writes = _CopyOnWrite() if copy_on_write else None
+        self._copies_weights = copy_weights
         self._seen: dict[int, object] = {}
         self._devices: set[torch.device] = set()
 
@@ -172,7 +179,9 @@ class Trial(ExitStack):
             self._devices.add(tensor.device)
             self.enter_context(rng.forked((tensor.device,)))
         data, values = tensor.data, None
-        if self._writes is not None and type(data) is Tensor and is_dense:
+        if is_weight and not self._copies_weights:
+            pass
+        elif self._writes is not None and type(data) is Tensor and is_dense:
             self._writes.watched.add(data.untyped_storage().data_ptr())
         elif is_weight or (data.nbytes <= _LARGEST_COPIED and 0 not in data.stride()):
             values = data.to("cpu", copy=True)

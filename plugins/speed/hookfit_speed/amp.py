@@ -104,7 +104,7 @@ class AMP:
                 f"AMP cannot use {self.dtype} on {state.device}: {error} "
                 "Choose the other of 'bf16' and 'fp16', or leave AMP out."
             ) from error
-        if self.dtype is torch.bfloat16 and _emulates_bf16(state.device):
+        if self.dtype is torch.bfloat16 and emulates_bf16(state.device):
             warnings.warn(
                 f"{state.device} has no bf16 hardware, so torch emulates bf16, which can be slower "
                 "than float32. Use AMP('fp16'), or leave AMP out.",
@@ -126,7 +126,7 @@ class AMP:
         if state.training or not isinstance(output, Output):
             return output
         # Return float32: NumPy has no bf16, and metrics would lose precision in their sums.
-        return output.replace(prediction=tree_map_only(Tensor, _as_float32, output.prediction))
+        return output.replace(prediction=tree_map_only(Tensor, as_float32, output.prediction))
 
     @hookimpl
     def run_backward(self, loss: Tensor) -> None:
@@ -179,7 +179,7 @@ class AMP:
             self.scale, self._clean_steps = saved["scale"], saved["clean_steps"]
 
 
-def _emulates_bf16(device: torch.device) -> bool:
+def emulates_bf16(device: torch.device) -> bool:
     """Only a device whose module can tell emulation from hardware, such as CUDA's, says so."""
     if device.type in ("cpu", "meta"):
         return False
@@ -236,5 +236,5 @@ def _scalar(value: float, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=torch.float32, device=device)
 
 
-def _as_float32(tensor: Tensor) -> Tensor:
+def as_float32(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _HALF_DTYPES else tensor

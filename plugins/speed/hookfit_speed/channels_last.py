@@ -1,14 +1,18 @@
 """Storing convolution weights in the channels-last memory format."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from hookfit import Hooks, State, UsageError, hookimpl
 
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+# Parameters whose layout was changed, each with its shape and its old strides.
+Changed = list[tuple[nn.Parameter, torch.Size, tuple[int, ...]]]
 
 
 class ChannelsLast:
@@ -22,27 +26,18 @@ class ChannelsLast:
     """
 
     def __init__(self) -> None:
-        # The changed parameters and their old strides, for each run that is using this plugin.
-        self._to_undo: dict[Hooks, list[tuple[nn.Parameter, tuple[int, ...]]]] = {}
+        self._to_undo: dict[Hooks, Changed] = {}  # For each run that is using this plugin.
 
     # First, so that plugins that wrap or copy the model get the new layout.
     @hookimpl(tryfirst=True)
     def transform_model(self, state: State, model: nn.Module) -> None:
-        before = []
-        for parameter in _convertible(model):
-            data = parameter.data.to(memory_format=_LAYOUTS[parameter.ndim])
-            if data.stride() != parameter.stride():
-                before.append((parameter, parameter.stride()))
-                _replace(parameter, data)
         # The change is undone at the end, unless on_fit_setup converts the optimizers' state too.
         # evaluate and predict see no optimizer, and one may hold state in the old layout.
-        self._to_undo[state.hooks] = before
+        self._to_undo[state.hooks] = lay_out(model)
         state.add_cleanup(partial(self._undo, state.hooks))
 
     def _undo(self, run: Hooks) -> None:
-        for parameter, strides in self._to_undo.pop(run, ()):
-            data = parameter.data
-            _replace(parameter, data.new_empty_strided(data.shape, strides).copy_(data))
+        put_back(self._to_undo.pop(run, []))
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
@@ -55,13 +50,35 @@ class ChannelsLast:
                     "Leave it out, or use another optimizer."
                 )
         del self._to_undo[state.hooks]
-        # Fused optimizers assume that a parameter and its state have the same strides.
-        for optimizer in state.optimizers:
-            for parameter, values in optimizer.state.items():
-                if isinstance(parameter, Tensor) and parameter.ndim in _LAYOUTS:
-                    for key, value in values.items():
-                        if _differs_in_layout(value, parameter):
-                            values[key] = _laid_out_like(parameter, value)
+        lay_out_state(state.optimizers)
+
+
+def lay_out(model: nn.Module) -> Changed:
+    """Make the model's parameters channels-last, and return those that were not."""
+    changed = []
+    for parameter in _convertible(model):
+        data = parameter.data.to(memory_format=_LAYOUTS[parameter.ndim])
+        if data.stride() != parameter.stride():
+            changed.append((parameter, parameter.shape, parameter.stride()))
+            _replace(parameter, data)
+    return changed
+
+
+def put_back(changed: Changed) -> None:
+    for parameter, shape, strides in changed:
+        data = parameter.data
+        if data.shape == shape:  # Or else a hook has given it other data since.
+            _replace(parameter, data.new_empty_strided(shape, strides).copy_(data))
+
+
+def lay_out_state(optimizers: Sequence[Optimizer]) -> None:
+    """Fused optimizers assume that a parameter and its state have the same strides."""
+    for optimizer in optimizers:
+        for parameter, values in optimizer.state.items():
+            if isinstance(parameter, Tensor) and parameter.ndim in _LAYOUTS:
+                for key, value in values.items():
+                    if _differs_in_layout(value, parameter):
+                        values[key] = _laid_out_like(parameter, value)
 
 
 def _convertible(model: nn.Module) -> list[nn.Parameter]:

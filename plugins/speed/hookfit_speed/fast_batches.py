@@ -64,7 +64,7 @@ class FastLoader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         # Look again in every epoch: a hook may have changed the tensors or a subset's indices.
-        found = _loader_tensors(self)
+        found = loader_tensors(self)
         if found is None:
             return super().__iter__()
         columns, rows = found
@@ -128,10 +128,10 @@ class FastLoader(DataLoader[Any]):
 
 def is_in_memory(loader: DataLoader[Any]) -> bool:
     """Whether a loader's batches are nothing but rows of tensors."""
-    return _loader_tensors(loader) is not None
+    return loader_tensors(loader) is not None
 
 
-def _loader_tensors(loader: DataLoader[Any]) -> tuple[list[Tensor], Tensor | None] | None:
+def loader_tensors(loader: DataLoader[Any]) -> tuple[list[Tensor], Tensor | None] | None:
     """A loader's tensors and the rows it uses (None for all), if its batches are just rows."""
     if loader.batch_sampler is None or loader.collate_fn is not default_collate:
         return None

@@ -1,6 +1,6 @@
 """Copying the next batch to the accelerator while it computes on the current one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -53,12 +53,19 @@ class Prefetch:
 
 
 def prefetched(data: Iterable[Batch], device: torch.device) -> DataWrapper:
+    return DataWrapper(data, prefetcher(data, device))
+
+
+def prefetcher(
+    data: Iterable[Batch], device: torch.device
+) -> Callable[[Iterator[Batch]], Iterator[Batch]]:
+    """A function that prefetches from an iterator over `data`."""
     pin = pinned if can_pin(device) else lambda batch: batch
-    if not _may_read_ahead(data):
-        return DataWrapper(data, partial(map, pin))
+    if not may_read_ahead(data):
+        return partial(map, pin)
     # One stream serves all epochs, because the allocator keeps a memory pool for each stream.
     stream = _streams(device).Stream(device)
-    return DataWrapper(data, lambda batches: _read_ahead(map(pin, batches), device, stream))
+    return lambda batches: _read_ahead(map(pin, batches), device, stream)
 
 
 def _streams(device: torch.device) -> ModuleType:
@@ -91,7 +98,7 @@ def _read_ahead(
         yield batch
 
 
-def _may_read_ahead(data: Any) -> bool:
+def may_read_ahead(data: Any) -> bool:
     """Whether reading a batch early cannot reorder random draws or change a saved position."""
     if type(data) in (list, tuple):
         return True

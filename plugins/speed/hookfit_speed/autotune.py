@@ -1,0 +1,257 @@
+"""Choosing the speed plugins by timing them on the run's own model and batch."""
+
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_map_only
+
+from hookfit import Batch, Hooks, Output, ResumeError, State, UsageError, describe, hookimpl
+from hookfit.toolkit import check_flag, check_listed_once, check_number, uncompiled, warn_inexact
+from hookfit_speed.amp import as_float32
+from hookfit_speed.fast_batches import FastBatches, FastLoader
+from hookfit_speed.pinning import can_pin
+from hookfit_speed.tuning import report
+from hookfit_speed.tuning.candidates import find_candidates
+from hookfit_speed.tuning.choice import EXACT, PLUGINS, Choice, Switchboard, as_code
+from hookfit_speed.tuning.loading import batching_seconds, prefetched_once_chosen
+from hookfit_speed.tuning.search import Search
+from hookfit_speed.wrapper import DataWrapper, change_wrapped_data
+
+_VERSION = 1
+_INEXACT_HOOKS = ("run_forward", "on_gradients", "on_step_end")
+
+
+class Autotune:
+    """Time the speed plugins before the first update, and train with those that pay.
+
+    It prints what it chose, the gain, and the plain plugins that do the same. The search leaves no
+    trace, the choice is saved with the run, and everything is put back when the run ends.
+
+    Args:
+        exact: Take only what leaves the weights bit for bit as they are without Autotune.
+        without: Names of plugins not to try, such as "amp". Those that the run lists itself are
+            never tried.
+        seconds: The most that the search may take. The default is 5% of the run, or 5 seconds if
+            the run's length is not known.
+
+    Attributes:
+        choice: The arguments of each chosen plugin by its name, or None before the search.
+
+    Example:
+        fit(model, data, optimizer=optimizer, epochs=10, plugins=["autotune"])
+    """
+
+    def __init__(
+        self,
+        *,
+        exact: bool = False,
+        without: str | Iterable[str] = (),
+        seconds: float | None = None,
+    ) -> None:
+        self.exact = check_flag("exact", exact, owner="Autotune")
+        self.without = list(without) if isinstance(without, (list, tuple, set)) else [without]
+        for name in self.without:
+            if not isinstance(name, str) or name not in PLUGINS:
+                raise UsageError(
+                    f"Autotune(without=) got {name!r}, which it never tries. "
+                    f"Pass any of: {', '.join(PLUGINS)}."
+                )
+        self.without.sort()
+        if seconds is not None:
+            seconds = check_number("seconds", seconds, above=0, owner="Autotune")
+        self.seconds = seconds
+        self.reports_only = self.exact  # Then a resume may add or drop it without a warning.
+        if self.exact:
+            # Setting these hooks to None unregisters them, so that they cost no time.
+            vars(self).update(dict.fromkeys(_INEXACT_HOOKS))
+        self.choice: Choice | None = None
+        self._device = ""  # The type of the device that the choice was made for.
+        self._release()
+
+    def _release(self) -> None:
+        self._run: Hooks | None = None
+        self._model: nn.Module | None = None
+        self._board: Switchboard | None = None
+        self._fast_loaders: dict[str, FastLoader] = {}  # By split.
+        self._lazy_at: int | None = None  # The step that first met a lazy module.
+        self._plain_predictions = False
+
+    def plugins(self) -> list[Any]:
+        """New plain plugins that do what was chosen, for a run that needs no search."""
+        if self.choice is None:
+            raise UsageError("Autotune has chosen nothing yet. Call plugins() after fit().")
+        return [PLUGINS[name](**arguments) for name, arguments in self.choice.items()]
+
+    def _ruled_out(self, state: State) -> set[str]:
+        listed = state.hooks.plugins.values()
+        names = {name for name, kind in PLUGINS.items() if any(isinstance(x, kind) for x in listed)}
+        if uncompiled(state.model) is not state.model:
+            names.add("compile")
+        return names | set(self.without) | (PLUGINS.keys() - EXACT if self.exact else set())
+
+    # Last, so that trials go through what other plugins wrap around the model.
+    @hookimpl(trylast=True)
+    def transform_model(self, state: State, model: nn.Module) -> None:
+        check_listed_once(state, Autotune, "Keep one.")
+        if state.training:
+            self._release()
+            self._run, self._model, self.choice = state.hooks, uncompiled(model), None
+            state.add_cleanup(self._release)
+
+    # Last, so that plugins that divide or rebuild the loader get a plain DataLoader.
+    @hookimpl(trylast=True)
+    def transform_data(self, state: State, data: Iterable[Batch]) -> Iterable[Batch]:
+        ruled_out = self._ruled_out(state)
+        if "fast-batches" not in ruled_out:
+            data = FastBatches().transform_data(state, data)
+        if state.hooks is not self._run:
+            return data
+        inner = data
+        while isinstance(inner, DataWrapper):
+            inner = inner.dataset
+        if isinstance(inner, FastLoader):
+            self._fast_loaders[state.split] = inner
+        if "prefetch" in ruled_out or not can_pin(state.device):
+            return data
+        device = state.device
+        return change_wrapped_data(
+            data, lambda each: prefetched_once_chosen(each, device, self._prefetches)
+        )
+
+    def _prefetches(self) -> bool:
+        return "prefetch" in (self.choice or ())
+
+    @hookimpl
+    def on_fit_start(self, state: State) -> None:
+        if self.choice is None:
+            return
+        if self._device != state.device.type:  # The engine warns that this resume is not exact.
+            self.choice = None
+            return
+        ruled_out = self._ruled_out(state)
+        if lost := [name for name in self.choice if name in ruled_out and name not in EXACT]:
+            warn_inexact(
+                f"Autotune had chosen {', '.join(lost)}, which it may not use in this run."
+            )
+        kept = {name: each for name, each in self.choice.items() if name not in ruled_out}
+        kept.pop("fast-batches", None)
+        self._adopt(state, kept, "going on with the choice of the saved run.", {})
+
+    # Last, so that it sees the batch as the model will.
+    @hookimpl(trylast=True)
+    def transform_batch(self, state: State, batch: Batch) -> None:
+        if self.choice is None and state.hooks is self._run and state.training:
+            self._choose(state, batch)
+
+    def _choose(self, state: State, batch: Batch) -> None:
+        assert self._model is not None
+        ruled_out, obstacle = self._ruled_out(state), _obstacle(state)
+        tensors = (*state.model.parameters(), *state.model.buffers())
+        if any(map(is_lazy, tensors)) and self._lazy_at is None and state.world.size == 1:
+            self._lazy_at = state.step
+        if self._lazy_at == state.step:  # This step gives the lazy modules their shapes.
+            return
+        if obstacle:
+            return self._adopt(state, {}, f"nothing was timed: {obstacle}.", {})
+        if self._lazy_at is not None:
+            ruled_out.add("channels-last")  # ChannelsLast itself refuses lazy convolutions.
+        loader = self._fast_loaders.get("train")
+        search = Search(state, self._model, batch, self.seconds)
+        obstacle = search.run(find_candidates(state, ruled_out, one_shape=loader is not None))
+        if obstacle:
+            return self._adopt(state, {}, f"nothing was timed: {obstacle}.", {})
+        slow, fast = (0.0, 0.0) if loader is None else batching_seconds(loader)
+        batches = state.settings["accumulate"]
+        plain_s = search.plain_s + batches * (fast if "fast-batches" in ruled_out else slow)
+        headline = report.gain(plain_s, search.tuned_s + batches * fast, search.spent_s)
+        self._adopt(state, search.choice, headline, search.verdicts)
+        if state.resumed and state.step > 1 and search.choice.keys() - EXACT:
+            warn_inexact("the saved run had no choice of Autotune for this device.")
+
+    def _adopt(self, state: State, choice: Choice, headline: str, verdicts: dict[str, str]) -> None:
+        is_served = any(state.world.gather(bool(self._fast_loaders)))
+        if is_served and "fast-batches" not in self._ruled_out(state):
+            choice = {"fast-batches": {}} | choice
+            verdicts = {as_code("fast-batches", {}): "kept: needs no timing"} | verdicts
+        self._board = Switchboard(state)
+        state.add_cleanup(self._board.close)
+        self._board.switch(choice)
+        self.choice, self._device = choice, state.device.type
+        if choice.keys() & {"amp", "channels-last"}:
+            self._plain_predictions = _reads_predictions(state)
+        state.print(report.report(headline, verdicts, choice))
+
+    # Outermost, as in AMP, so that other plugins' wrappers run under autocast too.
+    @hookimpl(wrapper=True, tryfirst=True)
+    def run_forward(self, state: State) -> Generator[None, Output, Output]:
+        board = self._board
+        if board is None or state.hooks is not self._run:
+            return (yield)
+        with board.autocast(), board.compiled():
+            output = yield
+        is_unusual = "amp" in board.choice or "channels-last" in board.choice
+        is_read = self._plain_predictions or not state.training
+        if not (is_unusual and is_read and isinstance(output, Output)):
+            return output
+        # Metrics were written for float32 and the usual layout: they may call numpy() or view().
+        return output.replace(prediction=tree_map_only(Tensor, _as_usual, output.prediction))
+
+    @hookimpl(trylast=True)
+    def on_gradients(self) -> None:
+        if self._board is not None and self._board.fusion is not None:
+            self._board.fusion.start_step()
+
+    @hookimpl(tryfirst=True)
+    def on_step_end(self) -> None:
+        if self._board is not None and self._board.fusion is not None:
+            self._board.fusion.end_step()
+
+    @hookimpl
+    def on_fit_end(self, error: BaseException | None) -> None:
+        suspects = [name for name in self.choice or () if name not in EXACT]
+        if suspects and isinstance(error, Exception):
+            vars(error).setdefault("__notes__", []).append(
+                f"Autotune had chosen {', '.join(suspects)} by a trial of one batch, without other "
+                f"plugins. If that is the cause, pass Autotune(without={suspects})."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.choice is None:
+            return {}
+        return {"version": _VERSION, "device": self._device, "choice": self.choice}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if not saved:
+            return
+        if saved["version"] > _VERSION:
+            raise ResumeError(
+                "The snapshot has a choice from a newer Autotune. Upgrade hookfit-speed, or search "
+                "again with restore=Restore(without=['Autotune'])."
+            )
+        self._device = saved["device"]
+        self.choice = {name: dict(arguments) for name, arguments in saved["choice"].items()}
+
+
+def _obstacle(state: State) -> str | None:
+    """Why a trial step could not be undone, if it could not."""
+    tensors = (*state.model.parameters(), *state.model.buffers())
+    if any(hasattr(each, "placements") for each in tensors):
+        return "the model is sharded"
+    if any(isinstance(m, nn.parallel.DistributedDataParallel) for m in state.model.modules()):
+        return "the model is inside torch's DistributedDataParallel"
+    return "the model has a lazy module" if any(map(is_lazy, tensors)) else None
+
+
+def _reads_predictions(state: State) -> bool:
+    """Whether anything gets the predictions of training batches. A copy of large logits is slow."""
+    plugins = state.hooks.plugins.items()
+    has_hook = any(
+        hasattr(each, "on_batch_end") or name == "on_batch_end" for name, each in plugins
+    )
+    return has_hook or bool(describe(state)["arguments"].get("metrics"))
+
+
+def _as_usual(tensor: Tensor) -> Tensor:
+    return as_float32(tensor.contiguous() if tensor.ndim > 3 else tensor)
