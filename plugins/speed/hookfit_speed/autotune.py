@@ -51,14 +51,14 @@ class Autotune:
         seconds: float | None = None,
     ) -> None:
         self.exact = check_flag("exact", exact, owner="Autotune")
-        self.without = list(without) if isinstance(without, (list, tuple, set)) else [without]
-        for name in self.without:
+        names: list[Any] = list(without) if isinstance(without, (list, tuple, set)) else [without]
+        for name in names:
             if not isinstance(name, str) or name not in PLUGINS:
                 raise UsageError(
                     f"Autotune(without=) got {name!r}, which it never tries. "
                     f"Pass any of: {', '.join(PLUGINS)}."
                 )
-        self.without.sort()
+        self.without: list[str] = sorted(names)
         if seconds is not None:
             seconds = check_number("seconds", seconds, above=0, owner="Autotune")
         self.seconds = seconds

@@ -8,10 +8,11 @@ import sys
 
 import pytest
 import torch
+from plugins.speed.tuning_clock import clock, make_cnn, make_image_loader
 from torch import nn
 
 from hookfit import UsageError, fit, get_weights, hookimpl, snapshot
-from hookfit_speed import AMP, ChannelsLast, Compile, FastBatches, Profile
+from hookfit_speed import AMP, Autotune, ChannelsLast, Compile, FastBatches, Profile
 from reference import ROOT, StopAt, make_batches, make_loader, make_model, sgd
 
 
@@ -52,6 +53,25 @@ def convolve(*plugins):
         return str(error)
 
 
+def tune(parallel):
+    """The processes see different gains, and channels-last fails in only one of them."""
+
+    class Flatten(nn.Module):
+        def forward(self, x):
+            return x.view(len(x), -1) if rank else x
+
+    def run(*plugins, **options):
+        return train(*plugins, parallel, model=make_cnn(Flatten()), data=data, **options)
+
+    rank, data = torch.distributed.get_rank(), make_image_loader(38)
+    autotune = Autotune(without="compile", seconds=1000)
+    with clock({"amp", "channels-last", "fused-optimizer"} if rank else {"amp", "channels-last"}):
+        tuned, choice = weights(run(autotune)), autotune.choice
+        plain = weights(run(*autotune.plugins()))
+        resumed = weights(run(autotune, resume=snapshot(run(autotune, StopAt(4)))))
+    return choice, tuned, plain, resumed
+
+
 def work():
     found = {}
     for name in ("ddp", "fsdp"):
@@ -69,6 +89,7 @@ def work():
             "overflow": overflow_in_one_shard(name),
             "layouts": [convolve(name), convolve(ChannelsLast(), name)],
             "reversed": convolve(name, ChannelsLast()),
+            "tuned": tune(name),
         }
     return found
 
@@ -119,6 +140,16 @@ def test_channels_last_works_under_ddp_and_is_refused_under_fsdp(results):
         torch.testing.assert_close([first, rank["ddp"]["reversed"]], [plain, plain])
         assert "contiguous" in rank["fsdp"]["layouts"][1]
         assert "contiguous" in rank["fsdp"]["reversed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("ddp", {"fast-batches", "amp"}), ("fsdp", {"fast-batches"})]
+)
+def test_all_processes_make_the_same_choice(results, name, expected):
+    for rank in results:
+        choice, tuned, plain, resumed = rank[name]["tuned"]
+        assert choice.keys() == expected
+        torch.testing.assert_close([plain, resumed], [tuned, tuned], rtol=0, atol=0)
 
 
 if __name__ == "__main__":

@@ -61,14 +61,14 @@ def _candidates(state: State, one_shape: bool) -> Iterator[Candidate]:
             each.ndim in (4, 5) and each.is_contiguous() for each in parameters
         ):
             yield Candidate("channels-last", parts=_BOTH)
+        if has_float32 and has_bf16(device) and not torch.is_autocast_enabled(device.type):
+            yield Candidate("amp", {"dtype": "bf16"}, least_gain=0.05)
         if has_float32 and has_default_precision():
             # On the CPU, "medium" also hands products to oneDNN, which is often faster than MKL.
             if device.type in ("cuda", "xpu"):
                 yield Candidate("matmul-precision", {"precision": "high"}, least_gain=0.03)
             elif device.type == "cpu" and has_bf16(device):
                 yield Candidate("matmul-precision", {"precision": "medium"}, least_gain=0.03)
-        if has_float32 and has_bf16(device) and not torch.is_autocast_enabled(device.type):
-            yield Candidate("amp", {"dtype": "bf16"}, least_gain=0.05)
     if device.type == "cpu":
         if can_keep_memory():
             yield Candidate("keep-memory", parts=_BOTH, changes_results=False, warms_up=True)

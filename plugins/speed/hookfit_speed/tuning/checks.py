@@ -77,10 +77,13 @@ class Checks:
                 return  # The choice is not the cause: validation needs another kind of batch.
             raise failure
 
+    def uses_autocast(self, choice: Choice) -> bool:
+        return "amp" in choice or self._rehearsal.given_dtype is not None
+
     def _precision(self, choice: Choice) -> Precision:
         halves = (torch.float16, torch.bfloat16)
         has_halves = any(each.dtype in halves for each in self._state.model.parameters())
-        if "amp" in choice or self._rehearsal.given_dtype is not None or has_halves:
+        if self.uses_autocast(choice) or has_halves:
             return _HALF
         if choice.get("matmul-precision") == {"precision": "medium"}:
             return _HALF

@@ -160,7 +160,9 @@ class Search:
         return True
 
     def _admit(self, candidate: Candidate) -> None:
-        """Raise `Dropped` if there is no time for the candidate."""
+        """Raise `Dropped` if the candidate is not worth trying."""
+        if candidate.name == "matmul-precision" and self._checks.uses_autocast(self.choice):
+            raise Dropped("AMP already covers it")
         once_s = sum(self._times[part] for part in candidate.parts)
         runs = 1 + candidate.changes_results + candidate.warms_up
         run_s = math.inf if self._steps is None else self._steps * self.tuned_s
@@ -188,6 +190,8 @@ class Search:
             is_last = self._time_left() - next_s < (reserve_s if len(pairs) >= 10 else 0)
             is_last |= candidate.name == "keep-memory" and not taken_before
             least_s = candidate.least_gain * self.tuned_s
+            # When time is short, none goes to a candidate that does not look like paying.
+            is_last |= self._time_left() < 10 * next_s and saving(self._in_steps(pairs)) < least_s
             verdict = pays(self._in_steps(pairs), least_s, is_last=is_last)
             if verdict is not None:
                 return verdict, pairs

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 _MOST_PAIRS = 24
 _CHANCE = 0.02  # How often luck alone may win as many pairs as a candidate needs.
-_CLEAR = 0.8  # A candidate whose every time is under this share of the other's needs few pairs.
+_CLEAR = 0.85  # A candidate whose every time is under this share of the other's needs few pairs.
 _LONG_S = 0.02  # A time this long is seldom changed much by a single interruption.
 
 Pairs = Sequence[tuple[float, float]]  # The seconds without a candidate, and with it.
