@@ -5,6 +5,11 @@
 
 A figure is the median of paired ratios to the hand loop, with its quartiles. The clock starts at
 the first forward pass, so no trainer pays for its set-up. Peers that are absent are left out.
+
+    python benchmarks/compare.py --data /usr/share/datasets/fashion-mnist --autotune
+
+This times whole runs with Autotune instead, on the CPU. It takes about ten minutes, and downloads
+a pretrained model. Rows can be named, and --seconds shortens the runs.
 """
 
 import argparse
@@ -18,6 +23,7 @@ from pathlib import Path
 
 import torch
 import trainers
+import tuned
 import workloads
 from paired import Ratio, compare
 from torch import nn
@@ -133,12 +139,22 @@ def main() -> None:
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--quick", action="store_true", help="check that it runs; ignore the times")
     parser.add_argument("--chart", type=Path, help="where to draw the results")
+    parser.add_argument("--autotune", nargs="*", choices=tuned.ROWS, help="the default is all rows")
+    parser.add_argument("--seconds", type=float, default=50, help="of an --autotune run by hand")
     arguments = parser.parse_args()
+    if arguments.autotune is not None and (arguments.device.type != "cpu" or arguments.chart):
+        parser.error(
+            "--autotune runs on the CPU and draws no chart. Leave --device and --chart out."
+        )
     warnings.simplefilter("ignore")
 
     device = arguments.device
     hardware = hardware_name(device)
     print(f"torch {torch.__version__} on {device} ({hardware}), {torch.get_num_threads()} threads")
+    if arguments.autotune is not None:
+        rows, seconds = arguments.autotune or tuned.ROWS, arguments.seconds
+        quick = arguments.quick
+        return tuned.compare_tuned(list(rows), arguments.data, 0.05 if quick else seconds, quick)
     peers = {} if arguments.no_peers else installed_peers()
     results = {}
     for name in arguments.only:

@@ -97,3 +97,43 @@ def transformer(steps: int) -> Workload:
         adam,
         rounds=7,
     )
+
+
+class TextClassifier(nn.Module):
+    def __init__(self, encoder: Any, classes: int) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder.train(), nn.Linear(encoder.config.hidden_size, classes)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.encoder(tokens).last_hidden_state.mean(1))
+
+
+def pretrained(download: bool = True) -> Workload:
+    """Which topic of Python's own help is a passage from? Without `download`, a tiny stand-in."""
+    from pydoc_data.topics import topics
+
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    texts = [topics[each] for each in ("compound", "debugger", "formatstrings", "string-methods")]
+    if download:
+        encoder = transformers.AutoModel.from_pretrained(name)
+        tokens = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
+    else:
+        sizes = {"hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
+        encoder = transformers.BertModel(transformers.BertConfig(vocab_size=256, **sizes))
+        tokens = [list(each.encode()[:640]) for each in texts]
+    passages = [torch.tensor(each).unfold(0, 32, 32) for each in tokens]
+    x = torch.cat(passages)
+    y = torch.cat([torch.full((len(each),), topic) for topic, each in enumerate(passages)])
+    held_out = torch.arange(len(x)) % 5 == 0
+    return Workload(
+        f"{'MiniLM-L6, pretrained' if download else 'A tiny BERT'}, 16 x 32 tokens, AdamW",
+        lambda: TextClassifier(encoder, len(texts)),
+        DataLoader(TensorDataset(x[~held_out], y[~held_out]), batch_size=16, shuffle=True),
+        lambda model: torch.optim.AdamW(model.parameters(), lr=5e-5),
+        rounds=1,
+        test=(x[held_out], y[held_out]),
+    )

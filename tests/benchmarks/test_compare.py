@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from reference import ROOT
@@ -22,6 +23,14 @@ def test_compare(tmp_path):
     exact = [line for line in lines if line.startswith("  hookfit") and "fused" not in line]
     assert len(exact) == 6 and all("same weights" in line for line in exact)
     assert (tmp_path / "chart.png").is_file()
+
+
+@pytest.mark.slow
+def test_compare_with_autotune():
+    table = run("compare.py", "--autotune").partition("over expert")[2].splitlines()[1:]
+    rows = {line.split()[0]: line for line in table}
+    assert list(rows) == ["mlp", "exact", "cnn", "transformer", "pretrained", "nothing"]
+    assert "same" in rows["exact"] and "by hand" in rows["mlp"]
 
 
 def test_scaling():
