@@ -1,6 +1,7 @@
 """Choosing and ordering what `hookfit runs` shows: the settings that differ, and the scores."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -29,7 +30,7 @@ def differing_settings(runs: Sequence[Run]) -> list[str]:
         if len(set(values)) == 1 or name in _INCIDENTAL or _follows_its_owner(name, runs):
             continue
         # An optimizer's lr that equals config.lr in every run says nothing new.
-        ending = name.rpartition(".")[2]
+        ending = re.split("[._]", name)[-1]
         if name.startswith("config.") or (ending, values) not in seen:
             chosen.append(name)
         seen.add((ending, values))
@@ -37,8 +38,10 @@ def differing_settings(runs: Sequence[Run]) -> list[str]:
 
 
 def _follows_its_owner(name: str, runs: Sequence[Run]) -> bool:
-    """Whether an argument differs only because its plugin, or its kind of optimizer, does."""
+    """Whether a setting differs only because some runs lack its plugin, optimizer or package."""
     part, *path = name.split(".")
+    if part == "versions":
+        return len({identity(run.settings[name]) for run in runs if name in run.settings}) == 1
     if part not in ("plugins", "optimizers") or len(path) < 2:
         return False
     owner = f"plugins.{path[0]}" if part == "plugins" else f"optimizers.{path[0]}.class"

@@ -1,6 +1,7 @@
 """Runs as a pandas DataFrame."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     import pandas
 
 PathLike = str | os.PathLike[str]
+
+_NOT_UNICODE = re.compile(r"[\ud800-\udfff]")  # Python's stand-ins for a file name's stray bytes.
 
 
 def load_runs(
@@ -45,7 +48,8 @@ def load_runs(
     rows = [{"folder": str(run.folder), **run.values(chosen)} for run in runs]
     settings = (name for run in runs for name in run.settings)
     names = dict.fromkeys(["folder", *FACTS, *settings, *(name for row in rows for name in row)])
-    index = pandas.Index([run.name for run in runs], name="run")
+    labels = [run.name for run in runs]
+    index = pandas.Index(labels, dtype=_dtype(labels), name="run")
     columns = {name: [row.get(name) for row in rows] for name in names}
     frame = pandas.DataFrame(
         {name: pandas.Series(each, index, _dtype(each)) for name, each in columns.items()}
@@ -55,6 +59,10 @@ def load_runs(
 
 
 def _dtype(values: list[Any]) -> str | None:
-    """None lets pandas choose. It would round a 64-bit seed to a float beside a missing value."""
-    is_large = any(type(each) is int and abs(each) > 2**53 for each in values)
-    return "object" if is_large else None
+    """None lets pandas choose, which it may unless that would change or refuse a value."""
+    for value in values:
+        if type(value) is int and abs(value) > 2**53:  # Beside a missing seed it would be rounded.
+            return "object"
+        if isinstance(value, str) and _NOT_UNICODE.search(value):
+            return "object"
+    return None

@@ -53,9 +53,8 @@ def _script() -> Path | None:
     script = Path(name).resolve()
     libraries = [*site.getsitepackages(), site.getusersitepackages()]
     installed = [*libraries, sysconfig.get_path("scripts"), sysconfig.get_path("stdlib")]
-    return (
-        None if any(script.is_relative_to(Path(each).resolve()) for each in installed) else script
-    )
+    is_installed = any(script.is_relative_to(Path(each).resolve()) for each in installed)
+    return None if is_installed else script
 
 
 def _git(script: Path | None) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 import math
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from hookfit import UsageError, accuracy, fit
+from hookfit import HookfitWarning, UsageError, accuracy, fit
 from hookfit_plot import plot_history
 from reference import Records, make_batches, make_model
 
@@ -119,3 +120,50 @@ def test_bad_input():
     ]:
         with pytest.raises(UsageError, match=message):
             plot_history(runs, **options)
+
+
+def test_run_folders():
+    records = Records()
+    train("csv", records, run_dir="runs/n2", log_every_steps=1)
+    expected = panels(plot_history(records))
+    for run in ("runs/n2", Path("runs/n2/metrics.csv"), "runs", {"a": "runs/n2"}):
+        assert panels(plot_history(run)) == expected
+
+    state = train("csv", run_dir="runs/n10")
+    for runs in ("runs", ["runs/n2", state], pd.Series(["runs/n2", "runs/n10"])):
+        assert [label.split(",")[0] for label in legend(plot_history(runs))[:2]] == ["n2", "n10"]
+    train("csv", run_dir="more/n2")
+    labels = legend(plot_history(path for path in sorted(Path().glob("*/n2"))))
+    assert [label.split(",")[0] for label in labels[:2]] == ["more/n2", "runs/n2"]
+
+
+def test_an_unusable_folder_is_named_and_hides_no_other():
+    state = train("csv", run_dir="runs/good")
+    train("run-info", run_dir="runs/no-log")
+    with pytest.warns(HookfitWarning, match="no-log has no metrics.csv.*'csv' plugin"):
+        figure = plot_history("runs")
+    assert panels(figure) == panels(plot_history(state))
+
+
+@pytest.mark.parametrize("count", [9, 90])
+def test_many_runs_can_be_told_apart(count):
+    runs = {
+        str(n): history(**{"val/loss": [n + 1 / step for step in range(1, 50)]})
+        for n in range(count)
+    }
+    figure = plot_history(runs)
+
+    def look(line):
+        return line.get_color(), str(line.get_marker())
+
+    lines = [look(line) for line in figure.axes[0].lines if line.get_label() == "val/loss"]
+    assert len(set(lines)) == count
+    assert list(map(look, figure.legends[0].legend_handles[:count])) == lines
+
+
+@pytest.mark.filterwarnings("error")
+def test_labels_are_shown_as_they_are():
+    run = history(**{"val/$\\x$\x00": [1.0, 2.0]})
+    plot_history({"$a_$": run, "b\x1b": run}, "odd.svg")
+    ElementTree.parse("odd.svg")
+    assert legend(plot_history({"$a_$": run, "b\x1b": run}))[:2] == ["$a_$", "b\\x1b"]

@@ -1,0 +1,100 @@
+import csv
+import io
+import math
+from pathlib import Path
+
+import pytest
+
+from hookfit import UsageError, fit, hookimpl
+from hookfit.toolkit import find_folders, read_records
+from reference import ROOT, Records, make_batches, make_model
+
+RELEASED = ROOT / "tests/stored/0.1.0/metrics.csv"
+
+
+def read(content, **options):
+    Path("log.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_records(Path("log.csv"), **options)
+
+
+def test_records_come_back_as_they_were_made():
+    texts = ["007", "NA", "1e3", "true", "=1+1", " 猫,\n"]
+
+    @hookimpl
+    def transform_record(record):
+        return {**record, "-odd": math.inf, **{f"text {n}": each for n, each in enumerate(texts)}}
+
+    data, records = make_batches(4, 4, 4), Records()
+    options = {"epochs": 2, "val_every_steps": 2, "log_every_steps": 1, "progress": False}
+    plugins = ["csv", transform_record, records]
+    state = fit(make_model(), data, val=data, plugins=plugins, **options)
+    assert read_records(state.run_dir / "metrics.csv") == records
+
+
+def with_semicolons(text):
+    return text.replace(",", ";").replace(".", ",")
+
+
+def quoted(text):
+    file = io.StringIO()
+    csv.writer(file, quoting=csv.QUOTE_ALL).writerows(csv.reader(text.splitlines()))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(",", "\t"),
+        lambda text: text.replace(",", ", ").replace("\n", ",,\n\n"),
+        lambda text: f"My run,,\n\n{text}Looks good,,\n",
+        lambda text: "\n".join([text.split()[0], *sorted(text.split()[1:])]),
+        lambda text: text + "epoch,3,12,48,0.2",  # A crash cut the last row short.
+        with_semicolons,
+        quoted,
+    ],
+)
+def test_a_file_that_was_saved_again_gives_the_same(save):
+    assert read(save(RELEASED.read_text())) == read_records(RELEASED)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no line names the columns"),
+        ("kind,epoch,step\n".encode("utf-16"), "not UTF-8"),
+        ("kind,epoch,step,lr,lr\n", "two columns are named 'lr'"),
+        ('kind,epoch,step\nepoch,1,"1,000"\n', "line 2 .*'1,000'"),
+        ("kind,epoch,step\nepoch,1,1,5\n", "line 2 has more cells"),
+        ("kind,epoch,step,val/acc\nepoch,1,1,0.5\nepoch,2,2,#N/A\n", "line 3 has '#N/A'"),
+        ("kind;epoch;step;lr;samples\nepoch;1;1;0,5;1.000\n", "line 2 has '1.000'"),
+    ],
+)
+def test_what_cannot_be_read_is_named(content, message):
+    with pytest.raises(UsageError, match=f"log.csv.*{message}"):
+        read(content)
+
+
+def test_older_step_records_can_be_left_out():
+    text = "kind,epoch,step,a,b\nstep,1,1,1,\nstep,1,2,2,7\nval,1,2,,\nstep,1,3,3,\nstep,1,4,4,\n"
+    kept = [(record["kind"], record["step"]) for record in read(text, all_steps=False)]
+    assert kept == [("step", 2), ("val", 2), ("step", 4)]
+
+
+def test_folders_are_found_once_and_in_natural_order():
+    for name in (
+        "top/n10",
+        "top/n2",
+        "top/n2/inner",
+        "top/.hidden",
+        "top/lr0.01",
+        "top/lr0.1",
+        "far",
+    ):
+        Path(name).mkdir(parents=True)
+        Path(name, "mark").touch()
+    for name, target in (("top/a-latest", "n10"), ("top/n2/up", ".."), ("top/z", "../far")):
+        Path(name).symlink_to(target, target_is_directory=True)
+    found = find_folders(Path("top"), lambda folder, names: "mark" in names)
+    expected = ["lr0.01", "lr0.1", "n2", "n2/inner", "n10", "z"]
+    assert found == [Path("top", name) for name in expected]

@@ -1,0 +1,35 @@
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from hookfit_runs import load_runs
+from reference import ROOT
+
+
+@pytest.mark.slow
+def test_the_sweep_example(monkeypatch, capsys):
+    sweep = yaml.safe_load((ROOT / "docs/examples/sweep.yaml").read_bytes())
+    sweep["base"]["epochs"] = 2
+    Path("short.yaml").write_text(yaml.safe_dump(sweep, sort_keys=False))
+    monkeypatch.setattr(sys, "argv", ["sweep.py", "short.yaml"])
+    runpy.run_path(str(ROOT / "docs/examples/sweep.py"), run_name="__main__")
+
+    frame = load_runs("runs/sweep")
+    assert len(frame.groupby(["config.lr", "config.width", "config.dropout"])) == len(frame) == 12
+    assert set(frame["plugins.Clip.max_norm"]) == {1.0} and frame["best/val/acc"].max() > 0.9
+    first_row = capsys.readouterr().out.splitlines()[1]
+    assert first_row.split()[0] == frame["best/val/acc"].idxmax()
+    assert Path("runs/sweep/sweep.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs():
+    command = [sys.executable, ROOT / "benchmarks/runs_cost.py", "--quick"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "with RunInfo" in done.stdout and done.stdout.count("hookfit runs, 10 runs") == 2
+    assert "hooks: 0.0 ms" not in done.stdout
