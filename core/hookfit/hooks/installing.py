@@ -1,7 +1,8 @@
 """The command that installs a plugin of hookfit's own repository.
 
-`first_party.json` lists each folder under `plugins/` with its entry points. It serves only this
-message: the engine treats those plugins like any other.
+`first_party.json` lists each folder under `plugins/` with its plugins, and
+`first_party_commands.json` with its subcommands. They serve only this message: the engine treats
+those plugins like any other.
 """
 
 import json
@@ -13,9 +14,9 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 
-def first_party_folders() -> dict[str, str]:
-    """The folder under `plugins/` for each plugin's name."""
-    listed = json.loads(resources.files(__package__).joinpath("first_party.json").read_bytes())
+def first_party_folders(listing: str = "first_party.json") -> dict[str, str]:
+    """The folder under `plugins/` for each name in the listing."""
+    listed = json.loads(resources.files(__package__).joinpath(listing).read_bytes())
     return {name: folder for folder, names in listed.items() for name in names}
 
 

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 Command = Callable[[list[str]], int | None]
 
-_ADVICE = "Commands come with plugins: install or upgrade the one that has it."
-
 
 def run_command(
     arguments: Sequence[str] | None = None, commands: Mapping[str, Command] | None = None
@@ -71,10 +69,7 @@ def _explain(words: list[str], offered: Mapping[str, "Command | EntryPoint"]) ->
     version = sys.modules["hookfit"].__version__
     parser.add_argument("--version", action="version", version=f"hookfit {version}")
     if words and not words[0].startswith("-"):
-        parser.error(
-            f"there is no command {words[0]!r}.{did_you_mean(words[0], offered)} "
-            f"Installed: {', '.join(offered) or 'none'}. {_ADVICE}"
-        )
+        parser.error(_not_installed(words[0], list(offered)))
     listing = parser.add_subparsers(
         title="commands", description=None if offered else "None is installed."
     )
@@ -88,3 +83,18 @@ def _explain(words: list[str], offered: Mapping[str, "Command | EntryPoint"]) ->
     parser.parse_args(words)
     parser.print_help()
     return 0
+
+
+def _not_installed(name: str, offered: list[str]) -> str:
+    from hookfit.hooks.installing import first_party_folders, install_command  # Slow to import.
+
+    folders = first_party_folders("first_party_commands.json")
+    if name in folders:
+        return (
+            f"the command {name!r} comes with a current hookfit-{folders[name]}. Install it with:\n"
+            f"    {install_command(folders[name])}"
+        )
+    return (
+        f"there is no command {name!r}.{did_you_mean(name, [*offered, *folders])} "
+        f"Installed: {', '.join(offered) or 'none'}."
+    )

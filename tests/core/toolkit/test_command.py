@@ -1,7 +1,9 @@
 import sys
+from importlib.metadata import entry_points
 
 import pytest
 
+from hookfit.hooks.installing import first_party_folders
 from hookfit.toolkit import run_command
 
 SOURCE = '''
@@ -49,3 +51,11 @@ def test_a_typo_gets_a_suggestion_and_imports_nothing(capsys):
     with pytest.raises(SystemExit, match="2"):
         run_command(["great"])
     assert "Did you mean 'greet'?" in capsys.readouterr().err and "greeter" not in sys.modules
+
+
+def test_the_core_knows_where_each_of_its_commands_comes_from():
+    owners = {each.name: each.dist.name for each in entry_points(group="hookfit.commands")}
+    listed = first_party_folders("first_party_commands.json")
+    assert {name: f"hookfit-{folder}" for name, folder in listed.items()} == {
+        name: owner for name, owner in owners.items() if owner.startswith("hookfit-")
+    }
