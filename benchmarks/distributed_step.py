@@ -4,13 +4,22 @@
 
 Both train the same model on the same batches with Adam, in alternating rounds. The figure is the
 median of the rounds' ratios, with its quartiles. hookfit adds a few small exchanges to each step,
-which cost the same for any model, so there are three sizes.
+which cost the same for any model, so there are several sizes. With two processes, gradients of up
+to 4 MiB go through a Unix socket and not through gloo. The wide MLP is just too large for that.
+
+Another script can call `small_mlp_ratio`, which starts the two processes itself.
 """
 
 import argparse
-import statistics
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 from time import perf_counter
 
+import paired
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -21,6 +30,10 @@ from hookfit import finish, init, train_epoch
 
 def mlp():
     return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10)), (64, 784)
+
+
+def wide_mlp():
+    return nn.Sequential(nn.Linear(784, 1536), nn.ReLU(), nn.Linear(1536, 10)), (64, 784)
 
 
 def cnn():
@@ -38,6 +51,11 @@ def transformer():
     return nn.Sequential(*layers), (16, 32, 128)
 
 
+# Each model with the steps in a round, and the number of rounds.
+WORK = {mlp: (100, 21), wide_mlp: (20, 21), cnn: (12, 11), transformer: (12, 11)}
+QUICK = (1, 2)
+
+
 def adam(model):
     return torch.optim.Adam(model.parameters())
 
@@ -51,6 +69,7 @@ def timed(work):
 
 
 def compare(build, steps, rounds):
+    """The seconds of a step by hand, and hookfit's time over that. Call it in every process."""
     rank, size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     model, shape = build()
@@ -72,25 +91,50 @@ def compare(build, steps, rounds):
         nonlocal state
         state = train_epoch(state)
 
-    pairs = [(timed(by_hand), timed(with_hookfit)) for _ in range(rounds + 1)][1:]
+    others = {"hookfit": lambda: timed(with_hookfit)}
+    seconds, ratios = paired.compare(lambda: timed(by_hand), others, rounds)
     finish(state)
-    low, ratio, high = statistics.quantiles([ours / hand for hand, ours in pairs], n=4)
-    hand_ms = statistics.median(hand for hand, _ in pairs) / steps * 1000
-    extra_ms = statistics.median(ours - hand for hand, ours in pairs) / steps * 1000
-    if rank == 0:
-        print(
-            f"{build.__name__:12} by hand {hand_ms:6.1f} ms a step   hookfit {extra_ms:+5.1f} ms, "
-            f"{ratio:.2f} times ({low:.2f} to {high:.2f})"
-        )
+    return seconds / steps, ratios["hookfit"]
+
+
+def small_mlp_ratio(quick: bool = False) -> tuple[float, paired.Ratio]:
+    """`compare` for the MLP, in two new processes with one thread each."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, "--meet-in", folder, *["--quick"] * quick]
+        environment = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+        environment |= {**os.environ, "OMP_NUM_THREADS": "1", "WORLD_SIZE": "2"}
+        ranks = [subprocess.Popen(command, env=environment | {"RANK": rank}) for rank in "01"]
+        try:
+            if any(each.wait() for each in ranks):
+                raise RuntimeError("A process of the benchmark failed. Its error is shown above.")
+        finally:
+            for each in ranks:
+                each.kill()
+        seconds, ratio = json.loads(Path(folder, "result.json").read_text())
+    return seconds, paired.Ratio(*ratio)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="a smoke run")
-    quick = parser.parse_args().quick
-    dist.init_process_group("gloo")
-    for build, steps in ((mlp, 100), (cnn, 12), (transformer, 12)):
-        compare(build, *((1, 2) if quick else (steps, 11)))
+    parser.add_argument("--meet-in", type=Path, help=argparse.SUPPRESS)  # For small_mlp_ratio.
+    arguments = parser.parse_args()
+    work = dict.fromkeys(WORK, QUICK) if arguments.quick else WORK
+    if folder := arguments.meet_in:
+        rank, store = int(os.environ["RANK"]), dist.FileStore(str(folder / "store"), 2)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+        result = compare(mlp, *work[mlp])
+        if rank == 0:
+            (folder / "result.json").write_text(json.dumps(result))
+    else:
+        dist.init_process_group("gloo")
+        for build, (steps, rounds) in work.items():
+            seconds, ratio = compare(build, steps, rounds)
+            if dist.get_rank() == 0:
+                print(
+                    f"{build.__name__:12} by hand {seconds * 1000:6.1f} ms a step   hookfit "
+                    f"{ratio.median:.2f} times ({ratio.low:.2f} to {ratio.high:.2f})"
+                )
     dist.destroy_process_group()
 
 

@@ -150,17 +150,31 @@ def sample_weights(weights: Tree) -> str:
 
 
 def is_sharded(value: object) -> bool:
-    """Whether `value` is a DTensor. Importing that class would be slow."""
-    return hasattr(value, "placements")
+    """Whether `value` is a DTensor, as parameters and their gradients are under FSDP.
+
+    Example:
+        replicated = [each for each in state.parameters() if not is_sharded(each)]
+    """
+    return hasattr(value, "placements")  # Importing the class would be slow.
 
 
 def local(value: Tree) -> Tree:
-    """This process's shard of a sharded tensor. Anything else, as it is."""
+    """This process's shard of a sharded tensor. Anything else is returned as it is.
+
+    Example:
+        local(parameter.grad).clamp_(-1, 1)
+    """
     return value.to_local() if is_sharded(value) else value
 
 
 def whole(value: Tree) -> Tree:
-    """A sharded tensor gathered on the CPU. Anything else, as it is."""
+    """A sharded tensor gathered on the CPU. Anything else is returned as it is.
+
+    For a sharded tensor, every process must make the call.
+
+    Example:
+        norm = whole(parameter.detach()).norm()
+    """
     return value.full_tensor().cpu() if is_sharded(value) else value
 
 

@@ -6,7 +6,7 @@ from hookfit.tensors.insides import data_parts, find_generators, find_inside
 from hookfit.tensors.modes import train_mode
 from hookfit.tensors.rng import remember_rng
 from hookfit.tensors.trees import map_children
-from hookfit.tensors.weights import plain_name, uncompiled
+from hookfit.tensors.weights import is_sharded, local, plain_name, uncompiled, whole
 from hookfit.toolkit.command import run_command
 from hookfit.toolkit.files import replace_file, unused_name
 from hookfit.toolkit.locks import Claim, claim_path, is_claimed, try_lock
@@ -43,6 +43,8 @@ __all__ = [
     "flatten",
     "hide_secrets",
     "is_claimed",
+    "is_sharded",
+    "local",
     "map_children",
     "plain_name",
     "read_records",
@@ -57,4 +59,5 @@ __all__ = [
     "uncompiled",
     "unused_name",
     "warn_inexact",
+    "whole",
 ]

@@ -5,9 +5,8 @@ from collections.abc import Generator
 from torch import nn
 
 from hookfit import Output, State, UsageError, hookimpl
-from hookfit.toolkit import check_number, records_arguments
+from hookfit.toolkit import check_number, is_sharded, records_arguments
 from hookfit_distributed.parallel import Parallel, Session, Shard
-from hookfit_distributed.replicas import is_sharded
 
 
 @records_arguments

@@ -11,11 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from hookfit import Output, State, UsageError, hookimpl
-from hookfit.toolkit import records_arguments, uncompiled
+from hookfit.toolkit import is_sharded, records_arguments, uncompiled
 from hookfit_distributed import gloo_threads, out_of_memory
 from hookfit_distributed.blocks import find_blocks
 from hookfit_distributed.parallel import Parallel, Session, Shard
-from hookfit_distributed.replicas import is_sharded
 
 Blocks = type[nn.Module] | tuple[type[nn.Module], ...] | Callable[[nn.Module], bool] | None
 

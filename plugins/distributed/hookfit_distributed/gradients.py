@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from hookfit import State
+from hookfit.toolkit import is_sharded
 from hookfit_distributed.group import Membership
 from hookfit_distributed.reducer import Reducer, after_reducer, has_reentrant_checkpoint
-from hookfit_distributed.replicas import is_sharded
 
 
 class Gradients:
@@ -78,8 +78,7 @@ class Gradients:
         """Build the reducer if need be. In the last backward pass, have it average."""
         if self._uses_reducer and self._reducer is None:
             sparse = [id(p) in self._sparse for p in self._trained]
-            group = self._members.group_for(self._trained[0].device)
-            self._reducer = Reducer(self._trained, sparse, group, self._bucket_mb)
+            self._reducer = Reducer(self._trained, sparse, self._members, self._bucket_mb)
         if self._in_last_backward and self._reducer is not None:
             self._reducer.start()
             self._awaits_backward = True

@@ -76,6 +76,11 @@ class Membership:
     def group_for(self, device: torch.device) -> Any:
         return self.host if device.type == "cpu" else dist.group.WORLD
 
+    @property
+    def swap(self) -> star.Swap | None:
+        """`Star.swap`, if this is one of two processes on one machine."""
+        return self._star.swap if self._star and self.size == 2 else None
+
     def sum(self, tensor: Tensor) -> Tensor:
         few = tensor.ndim == 1 and 0 < len(tensor) <= _MOST_SOCKET_VALUES
         if self._star and few and tensor.is_cpu and tensor.dtype is torch.float64:

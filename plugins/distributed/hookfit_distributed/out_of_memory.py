@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from hookfit import HookfitError, State
-from hookfit_distributed.replicas import is_sharded
+from hookfit.toolkit import is_sharded
 
 _LONGEST_WAIT_S = 20.0
 _POLL_S = 0.01

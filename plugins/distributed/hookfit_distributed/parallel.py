@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import Batch, State, UsageError, World, hookimpl
-from hookfit.toolkit import check_number
+from hookfit.toolkit import check_number, is_sharded
 from hookfit_distributed import out_of_memory, randomness
 from hookfit_distributed.checksum import checksum
 from hookfit_distributed.gradients import Gradients
 from hookfit_distributed.group import Membership, is_one_of_several
-from hookfit_distributed.replicas import Replicas, is_sharded
+from hookfit_distributed.replicas import Replicas
 from hookfit_distributed.sharding import Sharding
 
 Shard = bool | Mapping[str, bool] | None

@@ -18,12 +18,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from hookfit_distributed.group import Membership
+from hookfit_distributed.swapping import Swapper, can_swap
+
 _MIB = 2**20
 _DEFAULT_BUCKET_BYTES = [_MIB, 25 * _MIB]  # As in torch: the first bucket, and all others.
 
 
 class Reducer:
-    """Averages the gradients of `parameters` over `group`, once for each call of `start`.
+    """Averages the gradients of `parameters` over the processes, once for each `start`.
 
     Args:
         parameters: Leaf tensors on devices of one type.
@@ -34,7 +37,7 @@ class Reducer:
         self,
         parameters: list[Tensor],
         sparse: list[bool],
-        group: "dist.ProcessGroup",
+        members: Membership,
         bucket_mb: float | None,
     ) -> None:
         self._parameters = parameters
@@ -42,13 +45,18 @@ class Reducer:
         self._nodes = [get_gradient_edge(p).node for p in parameters]
         # Release 0.1.0 had one more element in a bucket. With three or more processes, a bucket's
         # length decides the order of the additions, so this keeps the results of its runs.
-        self._padding = parameters[0].new_zeros(1).requires_grad_()
+        # Two processes have only one addition, and are spared the padding's backward pass.
+        self._padding = [parameters[0].new_zeros(1).requires_grad_()] if members.size > 2 else []
         self._awaits_padding = False
-        parameters, sparse = [*parameters, self._padding], [*sparse, False]
+        parameters, sparse = parameters + self._padding, sparse + [False] * len(self._padding)
         sizes = _DEFAULT_BUCKET_BYTES if bucket_mb is None else [int(bucket_mb * _MIB)]
         buckets, limits = dist._compute_bucket_assignment_by_size(parameters, sizes, sparse)  # type: ignore[attr-defined]
+        group = members.group_for(parameters[0].device)
         # Reversed, because the last layers get their gradients first.
         self._reducer = dist.Reducer(parameters, buckets[::-1], limits[::-1], group, sparse)  # type: ignore[attr-defined]
+        if members.swap and bucket_mb is None and not any(sparse) and can_swap(parameters):
+            swapper = Swapper(members.swap, parameters)
+            dist._register_comm_hook(self._reducer, swapper, Swapper.average)  # type: ignore[attr-defined]
 
     def start(self) -> None:
         """Average the gradients in the next backward pass."""
@@ -67,7 +75,7 @@ class Reducer:
 
     def add_zeros(self, parameters: Sequence[Tensor]) -> None:
         """Add zeros to these parameters' gradients, so that the reducer stops waiting for them."""
-        parameters = [*parameters, self._padding] if self._awaits_padding else parameters
+        parameters = [*parameters, *self._padding] if self._awaits_padding else parameters
         if parameters:
             torch.autograd.backward(parameters, [self._zeros(p) for p in parameters])
         self._awaits_padding = False

@@ -9,15 +9,11 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from hookfit import UsageError
+from hookfit.toolkit import is_sharded
 from hookfit_distributed import gloo_threads
 from hookfit_distributed.group import Membership
 
 _BUCKET_BYTES = 64 * 2**20
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    """Whether this is a DTensor. Importing that class would be slow."""
-    return hasattr(tensor, "placements")
 
 
 class Replicas:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookfit.toolkit import train_mode
+from hookfit.toolkit import local, train_mode, whole
 from hookfit_recipes.buffers import (
     VALUES_NEEDED,
     is_declared_running_statistic,
     may_be_running_statistic,
 )
-from hookfit_recipes.live import LiveTensors, Place, local, overwrite, whole
+from hookfit_recipes.live import LiveTensors, Place, overwrite
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
 from hookfit import State, UsageError, hookimpl
+from hookfit.toolkit import is_sharded
 
 
 class Clip:
@@ -49,7 +50,7 @@ class Clip:
             gradient: Any = parameter.grad
             if gradient is None:
                 continue
-            if hasattr(gradient, "placements"):
+            if is_sharded(gradient):
                 by_mesh.setdefault(gradient.device_mesh, []).append(gradient)
                 local_values.append(gradient.to_local())
             elif gradient.is_sparse:
@@ -80,7 +81,7 @@ class Clip:
 
     def _total_norm(self, groups: list[list[Tensor]], device: torch.device) -> Tensor:
         norms: list[Any] = [get_total_norm(each, self.norm_type) for each in groups]
-        norms = [each.full_tensor() if hasattr(each, "placements") else each for each in norms]
+        norms = [each.full_tensor() if is_sharded(each) else each for each in norms]
         if len(norms) == 1:
             return norms[0]  # type: ignore[no-any-return]
         return get_total_norm([each.to(device) for each in norms], self.norm_type)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map, tree_map_only
 
 from hookfit import State
-from hookfit.toolkit import plain_name
+from hookfit.toolkit import is_sharded, plain_name
 from hookfit_recipes.live import Place, overwrite
 
 
@@ -184,7 +184,7 @@ def _copied(tree: Any) -> Any:
 
 def _ready_to_gather(tensor: Any) -> Any:
     """A shard goes back to its device, since that is where a snapshot gathers it."""
-    return tensor.to(tensor.device_mesh.device_type) if hasattr(tensor, "placements") else tensor
+    return tensor.to(tensor.device_mesh.device_type) if is_sharded(tensor) else tensor
 
 
 def _put(live: object, value: object) -> bool:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import State, UsageError, get_weights, hookimpl, set_weights
-from hookfit.toolkit import check_flag, check_number, train_mode
+from hookfit.toolkit import check_flag, check_number, train_mode, whole
 from hookfit_recipes.averages import Averages
-from hookfit_recipes.live import LiveTensors, overwrite, whole
+from hookfit_recipes.live import LiveTensors, overwrite
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from hookfit import get_weights
+from hookfit.toolkit import is_sharded, local
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,20 +106,10 @@ class LiveTensors:
         return members
 
 
-def local(tensor: Any) -> Tensor:
-    """This process's shard of a sharded tensor, or any other tensor as it is."""
-    return tensor.to_local() if hasattr(tensor, "placements") else tensor  # type: ignore[no-any-return]
-
-
-def whole(tensor: Any) -> Tensor:
-    """A sharded tensor gathered on the CPU, or any other tensor as it is."""
-    return tensor.full_tensor().cpu() if hasattr(tensor, "placements") else tensor  # type: ignore[no-any-return]
-
-
 @torch.no_grad()
 def overwrite(target: Any, value: Tensor) -> None:
     """Copy `value` into `target`. A sharded target takes its shard of a whole value."""
-    if hasattr(target, "placements") and not hasattr(value, "placements"):
+    if is_sharded(target) and not is_sharded(value):
         from torch.distributed.tensor import distribute_tensor  # Slow to import, and rarely needed.
 
         mesh, placements = target.device_mesh, target.placements

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from hookfit import Output, State
-from hookfit_recipes.live import local
+from hookfit.toolkit import local
 
 FIRST_STEPS = 5
 _ENOUGH_LOSSES = 50  # The highest of fewer says little about the noise, so the limit is wider.

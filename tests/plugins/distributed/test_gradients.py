@@ -1,5 +1,6 @@
 """Whatever a run trains stays equal in all processes, and equal to one process's."""
 
+import copy
 import gc
 import weakref
 
@@ -282,8 +283,51 @@ def test_buckets_are_sent_during_backward_although_the_last_layer_is_unused():
     finish(state)
     names = [each.name for each in sorted(profile.events(), key=lambda e: e.time_range.start)]
     assert "c10d::allreduce_" in names[: names.index("aten::erfinv")]
-    # One bucket for each parameter, and one for the reducer's padding.
-    assert names.count("c10d::allreduce_") == len(list(state.model.parameters())) + 1
+    assert names.count("c10d::allreduce_") == len(list(state.model.parameters()))
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_the_socket_and_gloo_both_give_the_bits_of_torchs_ddp():
+    def forward(model, batch):
+        return model(batch.to(model[0].weight.dtype)).abs().square().mean()
+
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(0)
+    batches = list(torch.randn(6, 4, 500))
+    # One bucket, two buckets, and too large for the socket.
+    cases = [(1, torch.float32), (900, torch.float32), (2200, torch.float32)]
+    cases += [(9, each) for each in (torch.float64, torch.bfloat16, torch.half, torch.complex64)]
+    for width, dtype in cases:
+        model = nn.Sequential(nn.Linear(500, width, dtype=dtype), nn.Linear(width, 3, dtype=dtype))
+        expected = copy.deepcopy(model)
+        wrapped, optimizer = nn.parallel.DistributedDataParallel(expected), sgd(expected)
+        for batch in batches[rank() :: 2]:
+            optimizer.zero_grad()
+            wrapped(batch.to(dtype)).abs().square().mean().backward()
+            optimizer.step()
+        with torch.profiler.profile() as profile:
+            quiet_fit(model, batches, "ddp", forward=forward, optimizer=sgd)
+        assert_close(model, expected, atol=0)
+        sent_by_gloo = any(each.name == "c10d::allreduce_" for each in profile.events())
+        assert sent_by_gloo == (width == 2200)
+
+
+@on_ranks(2)
+def test_a_rank_that_sends_no_gradients_is_an_error():
+    torch.distributed.init_process_group("gloo")
+    state = init(make_model(), plugins=[DDP(timeout_s=1)], progress=False)
+    if rank():  # It stays inside its forward pass until rank 0 has given up.
+        state.model.register_forward_pre_hook(
+            lambda *_: (torch.distributed.barrier(), {}["ended"]) if steps else None
+        )
+    steps = 0
+    torch.distributed.barrier()
+    state, steps = train_step(state, BATCHES[0]), 1
+    with pytest.raises((RuntimeError, KeyError), match="ended" if rank() else "does not answer"):
+        train_step(state, BATCHES[1])
+    if not rank():
+        torch.distributed.barrier()
 
 
 @on_ranks(2)

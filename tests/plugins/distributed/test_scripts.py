@@ -14,6 +14,7 @@ from reference import ROOT
 
 def run_script(path, arguments):
     sys.argv = [path, *arguments]
+    sys.path.insert(0, str((ROOT / path).parent))
     with open(f"{rank()}.txt", "w") as file, contextlib.redirect_stdout(file):
         runpy.run_path(str(ROOT / path), run_name="__main__")
 
@@ -36,7 +37,14 @@ def test_the_example_scores_alike_however_it_is_started():
 
 
 def test_the_step_benchmark_runs():
-    assert printed(2, "benchmarks/distributed_step.py", "--quick").count(" times ") == 3
+    assert printed(2, "benchmarks/distributed_step.py", "--quick").count(" times ") == 4
+
+
+@pytest.mark.slow
+def test_the_step_benchmark_starts_its_own_processes_for_other_scripts(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    seconds, ratio = runpy.run_module("distributed_step")["small_mlp_ratio"](quick=True)
+    assert seconds > 0 and 0 < ratio.low <= ratio.median <= ratio.high
 
 
 def test_the_memory_benchmark_shows_half():
