@@ -80,7 +80,7 @@ def test_each_second_goes_to_the_part_that_spent_it(spend, capsys, first):
         lines = [line.split() for line in capsys.readouterr().out.splitlines()]
         assert lines[0] == ["Profile", "of", "3", "steps", "seconds", "share", "ms/step"]
         assert lines[6] == ["plugin", "Saver", "6000.000", "82.8%", "2000000.000"]
-        assert lines[-1][:3] == ["total", "7249.000", "100.0%"]
+        assert lines[10][:3] == ["total", "7249.000", "100.0%"]
 
 
 def test_a_closure_counts_as_forward_and_an_evaluation_as_its_callers(spend, capsys):
