@@ -53,5 +53,10 @@ def test_compare_on_an_accelerator(device, monkeypatch, capsys):
     assert len(lines) == 3 and all("same weights" in line for line in lines)
 
 
+@pytest.mark.slow
+def test_overheads():
+    assert run("overheads.py").count("same weights") == 9
+
+
 def test_resume_time():
     assert run("resume_time.py").count(" times") == 3

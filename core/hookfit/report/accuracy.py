@@ -1,11 +1,15 @@
 """The one metric that the core brings."""
 
+import operator
+
 import torch
 from torch import Tensor
 
 from hookfit.compute.counting import are_probabilities
 from hookfit.compute.losses import IGNORED
 from hookfit.values.errors import UsageError
+
+_FEW_LABELS = 256  # Up to this many, Python compares labels faster than tensor operations do.
 
 
 def accuracy(
@@ -64,6 +68,19 @@ def count_right(
             "fit, name it with Output(class_dim=) or functools.partial(accuracy, class_dim=)."
         )
     return _tally(prediction.argmax(fitting[0]), target, ignored)
+
+
+def count_few_right(prediction: Tensor, target: Tensor, ignored: int) -> tuple[int, int] | None:
+    """`count_right` for the usual classifier's small batch on the CPU. None for any other."""
+    if type(target) is not Tensor or target.dtype is not torch.int64 or not target.is_cpu:
+        return None
+    shape = prediction.shape
+    if len(shape) != 2 or shape[:1] != target.shape or shape[0] > _FEW_LABELS or shape[1] < 2:
+        return None
+    labels = target.tolist()
+    if ignored in labels or not prediction.is_cpu:
+        return None
+    return sum(map(operator.eq, prediction.argmax(1).tolist(), labels)), len(labels)
 
 
 def has_score_for_each_target(prediction: Tensor, target: Tensor) -> bool:

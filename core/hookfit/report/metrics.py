@@ -81,24 +81,20 @@ class Metrics:
             self._objective.has_own_forward or self._objective.lacks_labels
         ):
             return []  # A plugin supplied the loss of an unlabelled batch.
-        prediction, target = self._compared(output)
-        terms = []
-        with torch.no_grad():
-            for name, metric in self.of_batches.items():
-                if metric is accuracy:  # It leaves out ignored targets, so it has its own count.
-                    if target is None:
-                        raise UsageError("accuracy needs a target. Return Output(..., target=y).")
-                    right, counted = map(to_number, self.accuracy_rule.count_right(output))
-                    terms.append((name, right, counted, True))
-                    continue
-                result, what = metric(prediction, target), f"The result of metrics[{name!r}]"
-                value, items = (
-                    result if type(result) is tuple and len(result) == 2 else (result, None)
-                )
-                own_count = (
-                    count if items is None else scalar(items, f"The count in {what.lower()}")
-                )
-                terms.append((name, scalar(value, what), own_count, False))
+        self._check_comparable(output)
+        terms: list[Term] = []
+        for name, metric in self.of_batches.items():
+            if metric is accuracy:  # It leaves out ignored targets, so it has its own count.
+                if output.target is None:
+                    raise UsageError("accuracy needs a target. Return Output(..., target=y).")
+                terms.append((name, *self.accuracy_rule.count_right(output), True))
+                continue
+            with torch.no_grad():
+                result = metric(_without_graph(output.prediction), output.target)
+            what = f"The result of metrics[{name!r}]"
+            value, items = result if type(result) is tuple and len(result) == 2 else (result, None)
+            own_count = count if items is None else scalar(items, f"The count in {what.lower()}")
+            terms.append((name, scalar(value, what), own_count, False))
         return terms
 
     def check_for_tokens(self, output: Output) -> bool:
@@ -130,7 +126,8 @@ class Metrics:
     def update(self, output: Output) -> None:
         if not self.of_sets:
             return
-        prediction, target = self._compared(output)
+        self._check_comparable(output)
+        prediction, target = _without_graph(output.prediction), output.target
         # torchmetrics' classification metrics expect (N, C, ...). Its Perplexity does not.
         if output.class_dim == -1 and prediction.ndim > 2 and self._classes_first:
             prediction = prediction.movedim(-1, 1)
@@ -149,19 +146,21 @@ class Metrics:
             values |= _flattened(name, metric.compute())
         return values
 
-    def _compared(self, output: Output) -> tuple[Tree, Tree]:
-        prediction = output.prediction
+    def _check_comparable(self, output: Output) -> None:
         if output.target is None and self._objective.lacks_labels:
             raise UsageError(
                 "metrics= needs a target, but this batch has no 'labels'. Pass forward=, and "
                 "return hookfit.Output(loss, prediction=..., target=...) from it."
             )
-        if prediction is None:
+        if output.prediction is None:
             raise UsageError(
                 "metrics= needs a prediction, but the forward pass gave only a loss. Have forward= "
                 "return hookfit.Output(loss, prediction=..., target=...), or the model its logits."
             )
-        return prediction.detach() if isinstance(prediction, Tensor) else prediction, output.target
+
+
+def _without_graph(prediction: Tree) -> Tree:
+    return prediction.detach() if isinstance(prediction, Tensor) else prediction
 
 
 def _flattened(key: str, result: object) -> dict[str, float]:

@@ -7,13 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hookfit.compute.counting import are_probabilities
+from hookfit.compute.counting import are_probabilities, to_number
 from hookfit.compute.losses import LossTraits
 from hookfit.compute.nodes import operation
-from hookfit.report.accuracy import count_right, count_right_classes, has_score_for_each_target
+from hookfit.report.accuracy import (
+    count_few_right,
+    count_right,
+    count_right_classes,
+    has_score_for_each_target,
+)
 from hookfit.values.errors import UsageError, warn
 from hookfit.values.output import Output
-from hookfit.values.types import Tree
+from hookfit.values.types import Number, Tree
 from hookfit.values.world import World
 
 _ADVICE = "Pass functools.partial(accuracy, threshold=0) for logits, or 0.5 for probabilities."
@@ -32,7 +37,7 @@ class AccuracyRule:
         self._as_guessed: Tensor | bool = True  # Whether all batches have looked as the first did.
         self._mattered: Tensor | bool = False  # Whether a score has been between the thresholds.
 
-    def count_right(self, output: Output) -> tuple[Tensor, Tensor]:
+    def count_right(self, output: Output) -> tuple[Number, Number]:
         """How many targets are predicted rightly, and how many count."""
         scores, target, ignored = output.prediction, output.target, self._traits.ignore_index
         if not isinstance(scores, Tensor):
@@ -40,6 +45,14 @@ class AccuracyRule:
                 f"accuracy needs a prediction that is a tensor, but got a {type(scores).__name__}. "
                 "Have the model return its logits, or forward= an Output(loss, prediction, target)."
             )
+        if output.class_dim in (None, 1, -1) and (few := count_few_right(scores, target, ignored)):
+            return few
+        with torch.no_grad():
+            right, counted = self._count_right(output)
+        return to_number(right), to_number(counted)
+
+    def _count_right(self, output: Output) -> tuple[Tensor, Tensor]:
+        scores, target, ignored = output.prediction, output.target, self._traits.ignore_index
         if not has_score_for_each_target(scores, target) or scores.is_meta:
             return count_right(scores, target, output.class_dim, ignored, self._threshold)
         dim = 1 if output.class_dim is None else output.class_dim

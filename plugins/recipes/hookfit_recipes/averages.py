@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hookfit.toolkit import local, train_mode, whole
+from hookfit.toolkit import is_sharded, local, train_mode, whole
 from hookfit_recipes.buffers import (
     VALUES_NEEDED,
     is_declared_running_statistic,
@@ -48,6 +48,11 @@ class Averages:
         self._by_place: dict[Place, Average] = {}
         self._undecided: list[tuple[Place, Average]] = []
         self._has_all = False
+        self._kinds: list[object] = []  # Of the model's tensors, as of the last `follow`.
+        # Most tensors can go straight into one joint update. The others are looked at in each step.
+        self._joint_places: list[Place] = []
+        self._joint_averages: list[Tensor] = []
+        self._separate: list[tuple[Place, Average]] = []
 
     def follow(self, model: nn.Module, *, start_new: bool = False) -> None:
         """Pair the averages with the model's tensors as they are now.
@@ -82,6 +87,21 @@ class Averages:
         }
         self._has_all = len(self._by_name) == len(places)
         self._undecided = [pair for pair in self._by_place.items() if pair[1].observed is not None]
+        self._kinds = self._list_kinds()
+        self._plan_updates()
+
+    def _list_kinds(self) -> list[object]:
+        return [(each.shape, each.dtype, each.device) for each in map(Place.read, self._by_place)]
+
+    def _plan_updates(self) -> None:
+        self._joint_places, self._joint_averages, self._separate = [], [], []
+        for place, average in self._by_place.items():
+            live = place.read()
+            if average.copied or live.dtype != average.value.dtype or is_sharded(live):
+                self._separate.append((place, average))
+            else:
+                self._joint_places.append(place)
+                self._joint_averages.append(average.value)
 
     def observe(self) -> None:
         """Decide about new buffers, by what this step's forward passes did to them."""
@@ -91,6 +111,7 @@ class Averages:
                 continue
             if not may_be_running_statistic(average.observed, local(live)):
                 average.copied, average.observed = True, None
+                self._plan_updates()
             elif len(average.observed) + 1 == VALUES_NEEDED:
                 average.observed = None
 
@@ -104,8 +125,8 @@ class Averages:
             self._update(model, decay)
 
     def _update(self, model: nn.Module, decay: float) -> None:
-        averages, values = [], []
-        for place, average in self._by_place.items():
+        averages, values = list(self._joint_averages), list(map(Place.read, self._joint_places))
+        for place, average in self._separate:
             target, value = local(average.value), local(place.read())
             if average.copied:
                 target.copy_(value)
@@ -124,10 +145,10 @@ class Averages:
                 average.observed = [*(average.observed or ()), local(place.read()).clone()]
 
     def _is_current(self) -> bool:
-        """Whether the model has the same tensors, shapes and devices as at the last `follow`."""
+        """Whether the model has the same tensors, of the same kinds, as at the last `follow`."""
         if self._live is None or not self._live.are_current():
             return False
-        return all(average.fits(place.read()) for place, average in self._by_place.items())
+        return self._kinds == self._list_kinds()
 
     def _catch_up(self) -> None:
         """Follow the model if it has changed since the last update."""

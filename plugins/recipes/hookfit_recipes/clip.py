@@ -11,6 +11,9 @@ from torch.nn.utils import clip_grad_value_, clip_grads_with_norm_, get_total_no
 from hookfit import State, UsageError, hookimpl
 from hookfit.toolkit import is_sharded
 
+# Below this share of the limit, torch would multiply by exactly 1, even with bf16's rounding.
+_SURELY_WITHIN = 0.95
+
 
 class Clip:
     """Clip each step's gradients, and log their norm before clipping as `train/grad_norm`.
@@ -62,15 +65,19 @@ class Clip:
                 by_mesh[None].append(gradient)
 
         norm = self._total_norm([each for each in by_mesh.values() if each], state.device)
-        state.log("grad_norm", norm)
-        scales = self.max_norm is not None and self.max_norm < math.inf
-        # Clamping alone turns an infinite element into a finite one, but leaves NaN as it is.
-        only_clamps = self.value is not None and not scales
-        state.check_finite("gradient norm", norm.clamp(max=1) if only_clamps else norm)
-        if self.max_norm is not None and scales:
-            clip_grads_with_norm_(dense_parameters, self.max_norm, norm)
+        # Reading a norm on the CPU is free. On a device, the host would have to wait for it.
+        known = norm.item() if norm.is_cpu else None
+        state.log("grad_norm", norm if known is None else known)
+        max_norm = self.max_norm or math.inf
+        if known is None or not math.isfinite(known):
+            # Clamping alone turns an infinite element into a finite one, but leaves NaN as it is.
+            only_clamps = self.value is not None and max_norm == math.inf
+            state.check_finite("gradient norm", norm.clamp(max=1) if only_clamps else norm)
+        is_within_limit = known is not None and known + 1e-6 < _SURELY_WITHIN * max_norm
+        if max_norm < math.inf and not is_within_limit:
+            clip_grads_with_norm_(dense_parameters, max_norm, norm)
             if local_values:
-                scale = (self.max_norm / (norm + 1e-6)).clamp(max=1.0)
+                scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
                 for values in local_values:
                     values.mul_(scale.to(values.device))
         if self.value is not None:

@@ -166,3 +166,12 @@ def test_metrics_of_a_model_that_has_no_labels_are_refused_or_computed(metric):
     right = model(**batch)["start_logits"].argmax(1) == batch["start"]
     scores = evaluate(model, [batch], forward=forward, metrics={"acc": metric}, progress=False)
     assert scores["acc"] == pytest.approx(right.float().mean().item())
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 256, 600])
+def test_small_and_large_batches_are_counted_alike(batch_size):
+    scores, labels = torch.randint(3, (600, 4)).float(), torch.randint(4, (600,))  # With ties.
+    labels[300::9] = -100
+    expected = (scores.argmax(1) == labels).sum().item() / (labels != -100).sum().item()
+    options = {"batch_size": batch_size, "metrics": {"acc": accuracy}, "progress": False}
+    assert evaluate(nn.Identity(), (scores, labels), **options)["acc"] == expected

@@ -136,3 +136,27 @@ def test_what_is_not_stopped():
     model = fit(make_model(), DATA, plugins=[Clip(1.0), amp, spoil(math.inf)], progress=False).model
     assert amp.scale == 128
     assert all(each.isfinite().all() for each in model.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_norms_close_to_the_limit_give_torchs_bits(dtype):
+    def forward(model, gradient):
+        return (model.weight * gradient).sum()
+
+    def optimizer(model):
+        return torch.optim.SGD(model.parameters(), lr=1)
+
+    direction = F.normalize(torch.tensor([[1.0, 2.0, 3.0]]))
+    gradients = [(direction * 0.7 * share).to(dtype) for share in torch.linspace(0.9, 1.1, 81)]
+    seen = []
+
+    @hookimpl
+    def on_step_end(state):
+        seen.append(state.model.weight.grad.clone())
+
+    model = nn.Linear(3, 1, bias=False, dtype=dtype)
+    train(Clip(0.7), on_step_end, model=model, data=gradients, forward=forward, optimizer=optimizer)
+    for gradient, clipped in zip(gradients, seen, strict=True):
+        model.weight.grad = gradient.clone()
+        clip_grad_norm_(model.weight, 0.7)
+        assert torch.equal(clipped, model.weight.grad)
