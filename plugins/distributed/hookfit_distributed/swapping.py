@@ -6,9 +6,9 @@ numbers does not depend on their order. That would not hold for three processes.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
@@ -34,7 +34,8 @@ class Swapper:
         self._mine, self._theirs = (torch.frombuffer(each, dtype=dtype) for each in self._bytes)
         self._waiting: list[tuple[Tensor, Future[Tensor]]] = []
 
-    def average(self, bucket: "dist.GradBucket") -> Future[Tensor]:
+    def average(self, bucket: Any) -> Future[Tensor]:
+        """`bucket` is a `torch.distributed.GradBucket`."""
         averaged: Future[Tensor] = Future()
         self._waiting.append((bucket.buffer().detach(), averaged))
         if bucket.is_last():

@@ -36,15 +36,12 @@ class Profile:
     Attributes:
         seconds: The parts of the latest run: "data", "forward", "backward", "optimizer",
             "validation", "plugin <name>" and "other". No second is counted twice.
-        peak_memory: In bytes, of the tensors on an accelerator or else of the whole process.
-        flops_per_step: This process's FLOPs in a step. None if no step was counted.
-        flops_per_s: Those over the time of a step and its data, from the second step on.
-        uncounted: The operators whose FLOPs are unknown. With any, the figures are lower bounds.
-        trace_path: The trace that this process wrote, or None.
 
     Example:
         fit(model, data, steps=200, plugins=["csv", Profile(trace="trace.json")])
     """
+
+    reports_only = True
 
     def __init__(
         self,
@@ -71,13 +68,38 @@ class Profile:
         self._clock = Clock(torch.device("cpu"), perf_counter)
         self._reset(samples=0)
 
+    @property
+    def peak_memory(self) -> int | None:
+        """In bytes, of the tensors on an accelerator, or else of the whole process."""
+        return self._peak_memory
+
+    @property
+    def flops_per_step(self) -> float | None:
+        """This process's FLOPs in a step of the latest run. None if no step was counted."""
+        return self._flops_per_step
+
+    @property
+    def flops_per_s(self) -> float | None:
+        """`flops_per_step` over the time of a step and its data, from the second step on."""
+        return self._flops_per_s
+
+    @property
+    def uncounted(self) -> list[str]:
+        """The operators whose FLOPs are unknown. If there are any, the counts are lower bounds."""
+        return self._uncounted
+
+    @property
+    def trace_path(self) -> Path | None:
+        """The trace that this process wrote in the latest run, or None."""
+        return self._trace_path
+
     def _reset(self, samples: int) -> None:
         self.seconds: dict[str, float] = {}
-        self.peak_memory: int | None = None
-        self.flops_per_step: float | None = None
-        self.flops_per_s: float | None = None
-        self.uncounted: list[str] = []
-        self.trace_path: Path | None = None
+        self._peak_memory: int | None = None
+        self._flops_per_step: float | None = None
+        self._flops_per_s: float | None = None
+        self._uncounted: list[str] = []
+        self._trace_path: Path | None = None
         self._steps = 0
         self._first_samples = self._samples = samples
         self._counting: Operators | None = None
@@ -192,22 +214,22 @@ class Profile:
             self._clock.is_recording = False
             try:
                 tracing.write(path)
-                self.trace_path = path
+                self._trace_path = path
             except OSError as error:  # A trace is not worth the run.
                 self._why_no_trace = f"{path} cannot be written ({error})"
 
     def _report(self, state: State, memory: PeakMemory) -> None:
         self._stop_counting()  # The run may have ended inside a step or a trace.
         self._stop_tracing(state)
-        seconds, self.peak_memory = self._clock.seconds(), memory.read()
+        seconds, self._peak_memory = self._clock.seconds(), memory.read()
         plugins = [PLUGIN + name for name, each in state.hooks.plugins.items() if each is not self]
         plugins.sort(key=lambda name: -seconds.get(name, 0.0))
         self.seconds = {name: seconds.get(name, 0.0) for name in (*_STAGES, *plugins, "other")}
-        lines = [time_table(self.seconds, self._steps), memory.line(self.peak_memory)]
+        lines = [time_table(self.seconds, self._steps), memory.line(self._peak_memory)]
         if self.flops:
             lines += self._sum_up_flops()
         if self.trace is not None:
-            lines.append(f"Trace: {self.trace_path or 'none, since ' + self._why_no_trace}")
+            lines.append(f"Trace: {self._trace_path or 'none, since ' + self._why_no_trace}")
         state.print("\n".join(lines))
 
     def _sum_up_flops(self) -> list[str]:
@@ -222,9 +244,9 @@ class Profile:
         # By the sample, because a counted step may have had an epoch's short last batch.
         run_samples = self._samples - self._first_samples
         total = sum(each.flops for each in counts) * run_samples / sum(samples)
-        self.flops_per_step = total / self._steps
+        self._flops_per_step = total / self._steps
         seconds = self._clock.seconds_per_step()
-        self.flops_per_s = self.flops_per_step / seconds if seconds else None
-        self.uncounted = sorted({name for each in counts for name in each.missed})
+        self._flops_per_s = self._flops_per_step / seconds if seconds else None
+        self._uncounted = sorted({name for each in counts for name in each.missed})
         per_sample = [each.flops / size for each, size in zip(counts, samples, strict=True)]
-        return flops_lines(self.flops_per_step, self.flops_per_s, self.uncounted, per_sample)
+        return flops_lines(self._flops_per_step, self._flops_per_s, self._uncounted, per_sample)

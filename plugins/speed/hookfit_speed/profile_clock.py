@@ -63,10 +63,14 @@ class Clock:
         """Start timing `part`, and return the part that was running."""
         if self._device is not None:
             torch.accelerator.synchronize(self._device)
-        now, before = self._now(), self._part
-        self._seconds[before] = self._seconds.get(before, 0.0) + now - self._since
-        self._part, self._since = part, now
+        self._add_elapsed()
+        before, self._part = self._part, part
         return before
+
+    def _add_elapsed(self) -> None:
+        now = self._now()
+        self._seconds[self._part] = self._seconds.get(self._part, 0.0) + now - self._since
+        self._since = now
 
     def call(self, part: str, function: Callable[..., Any], *values: Any) -> Any:
         outer = self.switch(part)
@@ -77,7 +81,7 @@ class Clock:
 
     @contextmanager
     def stopped(self) -> Iterator[None]:
-        self.switch(self._part)
+        self._add_elapsed()
         try:
             yield
         finally:
@@ -97,11 +101,11 @@ class Clock:
         return self._before_step is not None
 
     def start_step(self) -> None:
-        self.switch(self._part)
+        self._add_elapsed()
         self._before_step = dict(self._seconds)
 
     def end_step(self) -> None:
-        self.switch(self._part)
+        self._add_elapsed()
         before, self._before_step = self._before_step, None
         self._end_repeat(self.steps, self._seconds if before is None else before)
 
@@ -113,7 +117,7 @@ class Clock:
             repeats.add(before, self._seconds)
 
     def seconds(self) -> dict[str, float]:
-        self.switch(self._part)
+        self._add_elapsed()
         seconds: Any = Counter(self._seconds)
         for repeats in (self.steps, self.fetches):
             seconds.update({part: mean * repeats.recorded for part, mean in repeats.mean().items()})

@@ -24,7 +24,7 @@ class Operators:
     """Records the operators that run from now until `stop`, with their inputs' shapes."""
 
     def __init__(self) -> None:
-        self._profiler: Any = autograd_profiler.profile(record_shapes=True)  # type: ignore[no-untyped-call]
+        self._profiler: Any = autograd_profiler.profile(record_shapes=True)
         with _without_log_lines():
             self._profiler.__enter__()
 
@@ -41,7 +41,7 @@ class Trace:
 
     def __init__(self, device: torch.device) -> None:
         wanted = "CPU", device.type.upper()
-        supported: set[ProfilerActivity] = torch.profiler.supported_activities()  # type: ignore[no-untyped-call]
+        supported: set[ProfilerActivity] = torch.profiler.supported_activities()
         self._activities = [each for each in supported if each.name in wanted]
         self._profiler = torch.profiler.profile(activities=self._activities, record_shapes=True)
         with _without_log_lines():
