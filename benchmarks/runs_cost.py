@@ -22,6 +22,7 @@ from workloads import fashion_mlp
 
 import hookfit
 from hookfit.toolkit import run_command
+from hookfit_runs import RunInfo
 
 LISTED_EPOCHS = 10
 
@@ -46,35 +47,38 @@ def train(workload, folder, plugins, **options):
 
 
 def time_in_hooks(workload, folder):
-    """The share of a fit that is spent inside RunInfo's hooks. Noise hardly affects it."""
-    spent = []
+    """The seconds inside RunInfo's hooks during an epoch, and at the run's start and end."""
+    spent = {"epoch": 0.0, "once": 0.0}
 
     def timed(plugin, hook, function):
         def call(*values):
             began = time.perf_counter()
             function(*values)
-            spent.append(time.perf_counter() - began)
+            spent["once" if hook.startswith("on_fit_") else "epoch"] += time.perf_counter() - began
 
         return call if plugin == "RunInfo" else function
 
-    @hookfit.hookimpl(tryfirst=True)
+    @hookfit.hookimpl
     def transform_model(state):
         state.hooks.intercept(timed)
 
-    seconds = train(workload, folder, ["run-info", transform_model])
-    return sum(spent), sum(spent) / (seconds - sum(spent))
+    train(workload, folder, [RunInfo(), transform_model])
+    return spent
 
 
 def epoch_cost(workload, scratch, rounds):
     def run(*plugins):
         return lambda: train(workload, tempfile.mkdtemp(dir=scratch), plugins)
 
-    seconds, ratios = compare(run(), {"RunInfo": run("run-info")}, rounds)
+    seconds, ratios = compare(run(), {"RunInfo": run(RunInfo())}, rounds)
     median, low, high = ratios["RunInfo"]
     print(f"{workload.title}: an epoch takes {seconds:.2f} s")
-    print(f"  with RunInfo, paired: {median:.3f} times ({low:.3f} to {high:.3f})")
-    spent, share = sorted(time_in_hooks(workload, scratch / f"timed-{n}") for n in range(3))[1]
-    print(f"  inside RunInfo's hooks: {1000 * spent:.1f} ms, which adds {share:.1%}")
+    print(f"  a one-epoch fit with RunInfo, paired: {median:.3f} times ({low:.3f} to {high:.3f})")
+    # The machine's noise is larger than the cost, so the hooks are also timed directly.
+    timings = [time_in_hooks(workload, scratch / f"timed-{n}") for n in range(min(rounds, 5))]
+    for part, title in (("epoch", "in each epoch"), ("once", "once in a run")):
+        spent = statistics.median(each[part] for each in timings)
+        print(f"  its hooks {title}: {1000 * spent:.1f} ms, or {spent / seconds:.1%} of an epoch")
 
 
 def copy_runs(source, filename, folder, count):

@@ -13,7 +13,7 @@ from hookfit.values.errors import UsageError
 _KINDS = {"step": 0, "val": 1, "epoch": 2}  # Records of one step are made in this order.
 _ALWAYS_NUMBERS = {"samples", "elapsed_s", "lr", "samples_per_s", "train/loss", "val/loss"}
 # Numbers as Python and spreadsheets write them. Neither writes "007" or "1e3", so those are text.
-_NUMBER = re.compile(r"-?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+][0-9]+)?|inf)|nan")
+_NUMBER = re.compile(r"-?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+][0-9]+)?|inf)|nan|NaN")
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+(?:[eE][-+][0-9]+)?")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _FORMULA_GUARDS = ("'=", "'+", "'-", "'@", "'\t", "'\r")
@@ -92,7 +92,7 @@ def _read_table(text: str) -> tuple[list[str], list[_Row], str]:
                 if twice := [name for name in columns if name and columns.count(name) > 1]:
                     raise ValueError(f"two columns are named {twice[0]!r}. Rename one")
                 return columns, rows, delimiter
-    raise ValueError("no line names the columns kind, epoch and step")
+    raise ValueError("no line names the columns kind, epoch and step, in lower case")
 
 
 def _in_order(columns: list[str], rows: list[_Row]) -> list[_Row]:

@@ -52,6 +52,7 @@ class RunInfo:
             raise UsageError(f"RunInfo(mode={mode!r}) would be ignored. Pass monitor= as well.")
         self.monitor = None if monitor is None else Monitor(monitor, mode)
         self._step_record: dict[str, Any] = {}
+        self._written_at = 0.0
         self._claim: Claim | None = None  # Only rank 0 has one, once the file is its own.
 
     def state_dict(self) -> dict[str, Any]:
@@ -86,7 +87,6 @@ class RunInfo:
                 "Pass a run_dir= that you can write to."
             ) from error
         self._claim = claim
-        self._next_step_record = 0.0
 
     @hookimpl
     def on_record(self, state: State, record: Record) -> None:
@@ -98,16 +98,14 @@ class RunInfo:
             return
         self._claim.check()
         self._scores.add([record])
-        if record["kind"] != "step":
+        if record["kind"] != "step" or monotonic() - self._written_at >= _STEP_RECORDS_EVERY_S:
             self._update(state)
-        elif monotonic() >= self._next_step_record:
-            self._update(state)
-            self._next_step_record = monotonic() + _STEP_RECORDS_EVERY_S
 
     @hookimpl
     def on_save_point(self, state: State) -> None:
         # A reader on another machine may have only the file's time to tell that the run is alive.
-        if self._claim and monotonic() >= self._next_sign_of_life and self._claim.is_held_by(state):
+        if self._claim and monotonic() - self._written_at >= _SIGN_OF_LIFE_EVERY_S:
+            self._claim.check()
             self._update(state)
 
     @hookimpl
@@ -177,7 +175,7 @@ class RunInfo:
                 warnings.warn(message, HookfitWarning, stacklevel=1)
 
     def _write(self, state: State) -> None:
-        self._next_sign_of_life = monotonic() + _SIGN_OF_LIFE_EVERY_S
+        self._written_at = monotonic()
         info = self._info
         info["updated"] = run_file.now()
         info["starts"][-1] |= {

@@ -162,15 +162,16 @@ def test_a_run_on_another_machine_is_judged_by_its_last_write():
     assert status() == "silent"
 
 
-def test_a_run_without_records_still_gives_signs_of_life(monkeypatch):
-    monkeypatch.setattr("hookfit_runs.run_info._SIGN_OF_LIFE_EVERY_S", 0)
+@pytest.mark.parametrize(("wait", "log"), [("_SIGN_OF_LIFE", None), ("_STEP_RECORDS", 1)])
+def test_the_file_is_also_written_inside_a_long_epoch(wait, log, monkeypatch):
+    monkeypatch.setattr(f"hookfit_runs.run_info.{wait}_EVERY_S", 0)
     steps = []
 
     @hookimpl
     def on_step_end():
         steps.append(stored()["last"]["step"])
 
-    train("run", on_step_end, epochs=1)
+    train("run", on_step_end, epochs=1, log_every_steps=log)
     assert steps == [0, 1, 2, 3]
 
 

@@ -32,4 +32,4 @@ def test_the_benchmark_runs():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "with RunInfo" in done.stdout and done.stdout.count("hookfit runs, 10 runs") == 2
-    assert "hooks: 0.0 ms" not in done.stdout
+    assert ": 0.0 ms" not in done.stdout
