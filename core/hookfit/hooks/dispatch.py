@@ -69,6 +69,20 @@ class Dispatch:
         self._interceptors.append(interceptor)
         self._build()
 
+    def retire(self, plugin: object, hooks: tuple[str, ...]) -> None:
+        mine = [x for x in self._implementations if self.plugins[x.plugin] is plugin]
+        for hook in hooks:
+            if not any(each.hook == hook for each in mine) or hook in self.replaced:
+                raise PluginError(
+                    f"retire() got {hook!r}. Pass the plugin object and hooks that it still has "
+                    "in this run. A hook in which a plugin replaces the engine's work must stay."
+                )
+        self._implementations = [
+            each for each in self._implementations if each.hook not in hooks or each not in mine
+        ]
+        self.implemented = frozenset(each.hook for each in self._implementations)
+        self._build()
+
     def separate_calls(self, hook: str, *values: object) -> list[Callable[[], object]]:
         """One call for each implementation of an event, so that one can fail and the rest run."""
         if any(each.hook == hook and each.wrapper for each in self._implementations):
@@ -152,6 +166,13 @@ class Hooks:
         function, and its replacement must be one too.
         """
         self._dispatch.intercept(interceptor)
+
+    def retire(self, plugin: object, *hooks: str) -> None:
+        """Stop calling these hooks of `plugin` for the rest of the run, so that they cost no time.
+
+        With several processes, all must retire the same hooks at the same point.
+        """
+        self._dispatch.retire(plugin, hooks)
 
     def __getattr__(self, hook: str) -> Function:
         known = {} if hook.startswith("_") else self._dispatch.arguments

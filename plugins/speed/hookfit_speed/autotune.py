@@ -20,7 +20,6 @@ from hookfit_speed.tuning.search import Search
 from hookfit_speed.wrapper import DataWrapper, change_wrapped_data
 
 _VERSION = 1
-_INEXACT_HOOKS = ("run_forward", "on_gradients", "on_step_end")
 
 
 class Autotune:
@@ -63,9 +62,6 @@ class Autotune:
             seconds = check_number("seconds", seconds, above=0, owner="Autotune")
         self.seconds = seconds
         self.reports_only = self.exact  # Then a resume may add or drop it without a warning.
-        if self.exact:
-            # Setting these hooks to None unregisters them, so that they cost no time.
-            vars(self).update(dict.fromkeys(_INEXACT_HOOKS))
         self.choice: Choice | None = None
         self._device = ""  # The type of the device that the choice was made for.
         self._release()
@@ -181,6 +177,12 @@ class Autotune:
         self.choice, self._device = choice, state.device.type
         if choice.keys() & {"amp", "channels-last"}:
             self._plain_predictions = _reads_predictions(state)
+        idle = ["transform_batch"]  # Hooks that do nothing would still slow a small model down.
+        if not choice.keys() & {"amp", "channels-last", "compile"}:
+            idle += ["run_forward"]
+        if "fused-optimizer" not in choice:
+            idle += ["on_gradients", "on_step_end"]
+        state.hooks.retire(self, *idle)
         state.print(report.report(headline, verdicts, choice))
 
     # Outermost, as in AMP, so that other plugins' wrappers run under autocast too.

@@ -257,6 +257,29 @@ def test_a_plugin_may_declare_hooks():
         state.hooks.on_milestones  # noqa: B018
 
 
+def test_a_retired_hook_is_no_longer_called():
+    class Counter:
+        def __init__(self, last_step):
+            self.last_step, self.forwards, self.steps = last_step, 0, 0
+
+        @hookimpl(wrapper=True)
+        def run_forward(self):
+            self.forwards += 1
+            return (yield)
+
+        @hookimpl
+        def on_step_end(self, state):
+            self.steps += 1
+            if state.step == self.last_step:
+                state.hooks.retire(self, "run_forward")
+                with pytest.raises(PluginError, match="hooks that it still has"):
+                    state.hooks.retire(self, "run_forward")
+
+    counters = [Counter(2), Counter(None)]
+    fit(make_model(), make_batches(2, 2, 2, 2), plugins=counters)
+    assert [(each.forwards, each.steps) for each in counters] == [(2, 4), (4, 4)]
+
+
 def test_intercept_surrounds_each_implementation():
     seen = []
 
