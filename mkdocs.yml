@@ -7,7 +7,6 @@ nav:
   - Start:
       - Overview: index.md
       - Installing: installing.md
-      - Installing: installing.md
       - Tutorial: tutorial.md
       - The four promises: promises.md
       - Coming from another trainer: migrating.md

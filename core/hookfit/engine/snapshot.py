@@ -110,7 +110,7 @@ def _capture(run: Run, state: State) -> Snapshot:
         "devices": {name: devices_of(each) for name, each in (plugins | objects).items()}
         if uses_accelerator
         else {},
-        "description": described and described.state_dict(run.dispatch),
+        "description": described.state_dict(run.dispatch) if described else None,
     }
     if state.world.size > 1:
         process = map_tensors(process, lambda tensor: tensor.detach().cpu())

@@ -9,7 +9,7 @@ def constructor_arguments(instance: object) -> dict[str, object]:
     stored = getattr(instance, "__dict__", {})
     stored = {**stored.get("_buffers", {}), **stored.get("_modules", {}), **stored}
     found = {}
-    for name in constructor_defaults(type(instance)):
+    for name in constructor_defaults(instance):
         for attribute in (name, f"_{name}"):
             if attribute in stored:
                 found[name] = stored[attribute]
@@ -21,9 +21,14 @@ def constructor_arguments(instance: object) -> dict[str, object]:
     return found
 
 
-@functools.lru_cache(maxsize=256)
-def constructor_defaults(kind: type) -> dict[str, object]:
+def constructor_defaults(instance: object) -> dict[str, object]:
     """The constructor's parameters and defaults, with those that it may pass on to a base class."""
+    kind: type = type(instance)
+    return _defaults_of_class(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _defaults_of_class(kind: type) -> dict[str, object]:
     defaults: dict[str, object] = {}
     for base in kind.__mro__:
         if inspect.isfunction(constructor := vars(base).get("__init__")):

@@ -113,7 +113,7 @@ def _text(value: object, depth: int) -> str:
         # Dates, ranges and patterns print their value. What prints as <...> may hold an address.
         return kind.__name__ if "<" in str(value) else str(value)[:200]
     else:
-        name, shown, defaults = kind.__name__, [], constructor_defaults(kind)
+        name, shown, defaults = kind.__name__, [], constructor_defaults(value)
         arguments = {
             key: each
             for key, each in constructor_arguments(value).items()

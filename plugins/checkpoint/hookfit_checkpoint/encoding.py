@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hookfit import Record, UsageError
-from hookfit_checkpoint.shards import is_sharded, local
+from hookfit.toolkit import is_sharded, local
 from hookfit_checkpoint.tensorfile import identity, is_storable
 
 MAX_DEPTH = 64

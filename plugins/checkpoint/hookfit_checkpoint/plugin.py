@@ -9,13 +9,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hookfit import HookfitWarning, Monitor, Record, State, UsageError, hookimpl
-from hookfit.toolkit import check_flag, check_listed_once, check_number, records_arguments
+from hookfit.toolkit import (
+    check_flag,
+    check_listed_once,
+    check_number,
+    is_sharded,
+    records_arguments,
+)
 from hookfit_checkpoint import lock, origin, store
 from hookfit_checkpoint.ranks import run_and_share, run_everywhere
 from hookfit_checkpoint.saver import Saver
 from hookfit_checkpoint.schedule import Schedule
 from hookfit_checkpoint.sharded_saver import ShardedSaver
-from hookfit_checkpoint.shards import is_sharded
 from hookfit_checkpoint.signals import Signals
 from hookfit_checkpoint.weights import Frozen
 from hookfit_checkpoint.workers import make_workers_ignore_signals

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import get_weights
-from hookfit_checkpoint.shards import Stored, box_of, dims_of, is_sharded, local
+from hookfit.toolkit import is_sharded, local
+from hookfit_checkpoint.shards import Stored, box_of, dims_of
 
 
 class Layout:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hookfit.toolkit import is_sharded, local
 from hookfit_checkpoint import tensorfile
 from hookfit_checkpoint.manifest import damaged
 
@@ -21,21 +22,6 @@ Box = tuple[tuple[int, int], ...]  # A part of a tensor: its start and stop in e
 Dims = list[int | None]  # For each dimension of a mesh, the tensor's dimension that it divides.
 
 _BLOCK_BYTES = 16 << 20
-
-
-def is_sharded(value: object) -> bool:
-    """Whether `value` is a DTensor. Importing that class would be slow."""
-    return hasattr(value, "placements")
-
-
-def local(value: Any) -> Any:
-    """This process's shard of a sharded tensor. Anything else, as it is."""
-    return value.to_local() if is_sharded(value) else value
-
-
-def whole(value: Any) -> Any:
-    """A sharded tensor gathered, which all processes must do together. Anything else, as it is."""
-    return value.full_tensor() if is_sharded(value) else value
 
 
 def box_of(tensor: Any) -> Box:

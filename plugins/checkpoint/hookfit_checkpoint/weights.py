@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from hookfit import ResumeError, ResumeWarning, UsageError, get_weights, set_weights
-from hookfit.toolkit import plain_name
+from hookfit.toolkit import is_sharded, local, plain_name, whole
 from hookfit_checkpoint import best, folders, indexed, manifest
 from hookfit_checkpoint.contents import read_weights
 from hookfit_checkpoint.manifest import MODEL, NAME
 from hookfit_checkpoint.resharding import Layout
-from hookfit_checkpoint.shards import is_sharded, local, whole
 from hookfit_checkpoint.tensorfile import identity, is_storable, tensor_checksum
 
 _SAMPLED = 4096

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hookfit import Batch, State, to_device
-from hookfit.toolkit import Trial
+from hookfit.toolkit import Trial, is_sharded
 from hookfit_doctor.batches import copied, map_tensors, tensors
 from hookfit_doctor.findings import CannotRun, Moment
 from hookfit_doctor.samples import Samples
@@ -162,8 +162,8 @@ def _gradient_norms(exam: Exam) -> dict[Tensor, Tensor]:
 
 def _check_is_local(exam: Exam) -> None:
     model = exam.state.model
-    is_sharded = any(hasattr(each, "placements") for each in model.parameters())
-    if is_sharded or any(isinstance(each, DistributedDataParallel) for each in model.modules()):
+    has_shards = any(map(is_sharded, model.parameters()))
+    if has_shards or any(isinstance(each, DistributedDataParallel) for each in model.modules()):
         raise CannotRun("The model is sharded or in torch's DDP, so no process can run it alone.")
 
 

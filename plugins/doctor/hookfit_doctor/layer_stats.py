@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hookfit import Record, State, UsageError, hookimpl
-from hookfit.toolkit import check_listed_once
-from hookfit_doctor.updates import local, named_parameters, norm
+from hookfit.toolkit import check_listed_once, local
+from hookfit_doctor.updates import named_parameters, norm
 
 
 class LayerStats:
@@ -74,7 +74,7 @@ class LayerStats:
         self._step = state.step
         for each, layer in self._chosen(state).items():
             if each.requires_grad:
-                weight = local(each).clone()
+                weight = local(each.detach()).clone()
                 gradient = weight.new_zeros(1) if each.grad is None else each.grad
                 self._before[each] = layer, norm(gradient), weight
 
@@ -85,7 +85,9 @@ class LayerStats:
             return
         before, self._before = self._before, {}
         rows = [
-            torch.stack([gradient, norm(weight), norm(local(each) - weight)]).to(state.device)
+            torch.stack([gradient, norm(weight), norm(local(each.detach()) - weight)]).to(
+                state.device
+            )
             for each, (_, gradient, weight) in before.items()
         ]
         squares = torch.stack(rows).cpu().double().square()

@@ -19,7 +19,7 @@ from hookfit import (
     plugin,
     preserve_rng,
 )
-from hookfit.toolkit import Trial, check_number
+from hookfit.toolkit import Trial, check_number, is_sharded
 from hookfit_doctor.doctor import Doctor
 from hookfit_doctor.findings import Check, Findings
 
@@ -122,7 +122,7 @@ def _check_undoable(model: nn.Module, data: Data, plugins: list[object]) -> None
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise UsageError("examine() cannot make a lazy module lazy again. Send it one batch first.")
     shards = any(type(each).__name__ == "FSDP" for each in plugins)
-    if shards or any(hasattr(each, "placements") for each in model.parameters()):
+    if shards or any(map(is_sharded, model.parameters())):
         raise UsageError(
             "examine() cannot put a sharded model back as it was. Examine the plain model, in one "
             "process or with 'ddp'."

@@ -1,13 +1,12 @@
 """Watching the run's own gradients and updates, on a few values of each parameter."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hookfit import State
-from hookfit.toolkit import plain_name
+from hookfit.toolkit import is_sharded, local, plain_name
 
 _VALUES_KEPT = 256
 
@@ -90,7 +89,7 @@ class Updates:
         sums = {
             name: repr(each.detach().sum(dtype=torch.float32).item())
             for each, name in named_parameters(state).items()
-            if each in held and each.is_floating_point() and not hasattr(each, "placements")
+            if each in held and each.is_floating_point() and not is_sharded(each)
         }
         first, *others = state.world.gather(sums)
         self.differing = [
@@ -110,20 +109,15 @@ def named_parameters(state: State) -> dict[Tensor, str]:
     return found
 
 
-def local(tensor: Any) -> Tensor:
-    """A tensor without its graph, or this process's shard of it."""
-    tensor = tensor.detach()
-    return tensor.to_local() if hasattr(tensor, "placements") else tensor  # type: ignore[no-any-return]
-
-
 def some_values(tensor: Tensor) -> Tensor:
-    flat = local(tensor).reshape(-1)
+    flat: Tensor = local(tensor.detach()).reshape(-1)
     # An odd stride, so that the values do not all come from one column.
     return flat[:: len(flat) // _VALUES_KEPT | 1].clone()
 
 
 def norm(tensor: Tensor) -> Tensor:
     """The 2-norm of a dense or sparse tensor, in at least single precision."""
+    tensor = tensor.detach()
     values = local(tensor.coalesce().values() if tensor.is_sparse else tensor)
     dtype = torch.promote_types(values.dtype, torch.float32)
     return torch.linalg.vector_norm(values, dtype=dtype)  # type: ignore[no-any-return]

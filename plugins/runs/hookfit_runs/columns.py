@@ -79,7 +79,9 @@ def score_columns(keys: Sequence[str], modes: Mapping[str, str]) -> list[str]:
 
 def sort_rows(rows: list[dict[str, Any]], name: str, descending: bool) -> list[dict[str, Any]]:
     """Numbers by value, then other values as text. NaN and missing values always come last."""
-    numbers, others, nans, missing = [], [], [], []
+    numbers: list[dict[str, Any]] = []
+    nans: list[dict[str, Any]] = []
+    others, missing = [], []
     for row in rows:
         value = row.get(name)
         if value is None:

@@ -145,4 +145,4 @@ def choose_modes(runs: Sequence[Run], given: Mapping[str, str]) -> dict[str, str
     modes |= agreed_modes(pair for run in runs for pair in run.modes.items())
     for key, mode in given.items():
         modes[resolve(key, keys, "record key")] = Monitor(key, mode).mode
-    return {key: mode for key in keys if (mode := modes[key])}
+    return {key: known for key in keys if (known := modes[key])}

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from hookfit import Data, Record, State, UsageError, fit, hookimpl, preserve_rng
-from hookfit.toolkit import Trial, check_number
+from hookfit.toolkit import Trial, check_number, is_sharded
 from hookfit_schedulers import groups
 from hookfit_schedulers.plateau import Plateau
 from hookfit_schedulers.schedule import Schedule
@@ -121,7 +121,7 @@ def _check_undoable(model: nn.Module, plugins: Any) -> None:
             "find_lr cannot make a lazy module lazy again. Send one batch through the model first."
         )
     names = {each if isinstance(each, str) else type(each).__name__.lower() for each in plugins}
-    if "fsdp" in names or any(hasattr(each, "placements") for each in model.parameters()):
+    if "fsdp" in names or any(map(is_sharded, model.parameters())):
         raise UsageError(
             "find_lr cannot put a sharded model back as it was. Search with the plain model, in "
             "one process or with 'ddp'."

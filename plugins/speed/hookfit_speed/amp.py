@@ -19,7 +19,7 @@ from hookfit import (
     UsageError,
     hookimpl,
 )
-from hookfit.toolkit import check_number, records_arguments, warn_inexact
+from hookfit.toolkit import check_number, local, records_arguments, warn_inexact
 
 _DTYPES = {
     "bf16": torch.bfloat16,
@@ -217,8 +217,7 @@ def _unscale(state: State, scale: float) -> bool:
     for parameter in state.parameters():
         gradient: Any = parameter.grad
         if gradient is not None:
-            if hasattr(gradient, "placements"):
-                gradient = gradient.to_local()
+            gradient = local(gradient)
             if gradient.is_sparse:
                 gradient = gradient._values()
             if gradient.is_complex():

@@ -8,7 +8,14 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
 from hookfit import Batch, Hooks, Output, ResumeError, State, UsageError, describe, hookimpl
-from hookfit.toolkit import check_flag, check_listed_once, check_number, uncompiled, warn_inexact
+from hookfit.toolkit import (
+    check_flag,
+    check_listed_once,
+    check_number,
+    is_sharded,
+    uncompiled,
+    warn_inexact,
+)
 from hookfit_speed.amp import as_float32
 from hookfit_speed.fast_batches import FastBatches, FastLoader
 from hookfit_speed.pinning import can_pin
@@ -239,7 +246,7 @@ class Autotune:
 def _obstacle(state: State) -> str | None:
     """Why a trial step could not be undone, if it could not."""
     tensors = (*state.model.parameters(), *state.model.buffers())
-    if any(hasattr(each, "placements") for each in tensors):
+    if any(map(is_sharded, tensors)):
         return "the model is sharded"
     if any(isinstance(m, nn.parallel.DistributedDataParallel) for m in state.model.modules()):
         return "the model is inside torch's DistributedDataParallel"

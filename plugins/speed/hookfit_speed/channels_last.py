@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from hookfit import Hooks, State, UsageError, hookimpl
+from hookfit.toolkit import is_sharded
 
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 # Parameters whose layout was changed, each with its shape and its old strides.
@@ -89,7 +90,7 @@ def _convertible(model: nn.Module) -> list[nn.Parameter]:
                 "shape yet. Call the model on one batch first."
             )
     found = [p for p in model.parameters() if not is_lazy(p) and p.ndim in _LAYOUTS]
-    if any(hasattr(parameter, "placements") for parameter in found):
+    if any(map(is_sharded, found)):
         raise UsageError(
             "ChannelsLast cannot lay out sharded parameters: FSDP needs them contiguous. "
             "Leave it out, or use DDP."
