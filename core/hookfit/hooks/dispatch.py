@@ -170,7 +170,8 @@ class Hooks:
     def retire(self, plugin: object, *hooks: str) -> None:
         """Stop calling these hooks of `plugin` for the rest of the run, so that they cost no time.
 
-        With several processes, all must retire the same hooks at the same point.
+        With several processes, all must retire the same hooks at the same point. A hook in which a
+        plugin replaces the engine's own work cannot be retired.
         """
         self._dispatch.retire(plugin, hooks)
 

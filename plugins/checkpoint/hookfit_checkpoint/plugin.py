@@ -44,7 +44,7 @@ class Checkpoint:
             `every_epochs` is set it is 30, for epochs that are very long or never end.
         monitor: A record key such as "val/loss". The weights that score best on it go to
             `run_dir/best.safetensors`.
-        mode: "min" or "max". It may be left out only for a monitor that ends in "loss".
+        mode: "min" or "max", as for `hookfit.Monitor`.
         keep: How many of the newest checkpoints to keep. None for all.
         keep_best: How many of the best checkpoints to keep as well.
         resume: "last"; "best", which is the last if none has a score; the path of a checkpoint

@@ -33,7 +33,7 @@ def plot_history(
         keys: The record keys to draw, or patterns such as "val/*". The default is every value
             but `samples_per_s`, `tokens` and `tokens_per_s`.
         monitor: The key whose best value is marked. The default is the validation loss.
-        mode: "min" or "max". It may be left out for a key that ends in "loss".
+        mode: "min" or "max", as for `hookfit.Monitor`.
 
     Example:
         plot_history({"adam": adam_state, "sgd": sgd_state}, "compared.png")

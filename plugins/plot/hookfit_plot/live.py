@@ -27,16 +27,25 @@ class Plot:
     """Keep `run_dir/curves.png` current. In a notebook, also redraw it in place.
 
     Args:
-        filename: The file's name inside `run_dir`. Its ending chooses the format.
+        filename: The file's name inside `run_dir`. Its ending chooses the format. Two Plot plugins
+            in a run need different names.
         keys: The record keys to draw, or patterns such as "val/*". The default is every value
-            but `samples_per_s`, `tokens` and `tokens_per_s`.
+            but `samples_per_s`, `tokens` and `tokens_per_s`. One that matched nothing gives a
+            warning when the run ends.
         monitor: The key whose best value is marked. The default is the validation loss.
-        mode: "min" or "max". It may be left out for a key that ends in "loss".
-        every_s: The least time between two drawings. By default it is twenty times what a drawing
-            takes. The run's end is always drawn.
+        mode: "min" or "max", as for `hookfit.Monitor`.
+        every_s: The least time between two drawings. By default the first waits 3 seconds, and each
+            later one twenty times what the one before took. The run's end is always drawn.
 
     Attributes:
         path: The file of the current or latest run.
+
+    Notes:
+        - With fewer than three epochs, the `step` records are the training curve.
+        - The averaged `step` records are part of a snapshot. Adding or dropping the plugin at a
+          resume does not change training.
+        - The file is replaced atomically, so a viewer never sees half of it.
+        - It does not import `pyplot`.
 
     Example:
         fit(model, data, val=val, epochs=10, run_dir="runs/first", plugins=["plot"])

@@ -29,7 +29,7 @@ class EarlyStop:
         monitor: The record key to watch. A key of training, such as "train/loss", counts epochs.
         patience: How many validations in a row without improvement end the run.
         min_delta: By how much a value must beat the best to be an improvement.
-        mode: "min" or "max". It may be left out only for a key that ends in "loss".
+        mode: "min" or "max", as for `hookfit.Monitor`.
         restore_best: Leave the model with the weights that scored best, if the run ends without
             an error. Its last checkpoint still holds those of the last step.
 

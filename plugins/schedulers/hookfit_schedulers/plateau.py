@@ -22,7 +22,7 @@ class Plateau:
 
     Args:
         monitor: The record key to watch. A training key, such as "train/loss", counts epochs.
-        mode: "min" or "max". It may be left out only for a key that ends in "loss".
+        mode: "min" or "max", as for `hookfit.Monitor`.
         factor: What the rate is multiplied by.
         patience: How many validations without improvement pass. The next one lowers the rate.
         optimizer: The index of the optimizer to schedule. The default is all of them.
