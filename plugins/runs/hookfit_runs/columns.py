@@ -11,7 +11,7 @@ from hookfit_runs.run_file import SETTINGS, identity
 from hookfit_runs.scores import COUNTERS
 
 # These differ between most runs without being a choice. `--keys` and `hookfit diff` show them.
-_INCIDENTAL = ("command", "directory", "arguments.run_dir", "hardware.host", "git.problem")
+_INCIDENTAL = ("command", "directory", "hardware.host", "git.problem")
 _NOT_SCORES = (*COUNTERS, "lr", "samples_per_s", "tokens", "tokens_per_s")
 
 

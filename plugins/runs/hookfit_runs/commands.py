@@ -70,7 +70,7 @@ def show_difference(arguments: list[str]) -> None:
     runs = [_one_run(given.first), _one_run(given.second)]
     _report_problems(runs)
     modes = choose_modes(runs, _told_modes(given))
-    settings = [name for name in columns.setting_names(runs) if name != "arguments.run_dir"]
+    settings = columns.setting_names(runs)
     facts = ["status", "reason", "resumes"]
     if lacking := [run.name for run in runs if not run.settings]:
         settings, facts = [], []

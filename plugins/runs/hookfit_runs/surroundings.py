@@ -23,26 +23,12 @@ _GIT_TIMEOUT_S = 3.0
 def describe_surroundings(state: State) -> dict[str, Any]:
     return {
         "seed": torch.initial_seed(),
-        "command": _command(sys.orig_argv),
+        "command": hide_secrets(sys.orig_argv),
         "directory": os.getcwd(),
         "git": _git(_script()),
         "versions": _versions(state),
         "hardware": _hardware(state),
     }
-
-
-def _command(words: list[str]) -> list[str]:
-    """The words without credentials, whether given as `--token=VALUE` or as `--token VALUE`."""
-    hidden = []
-    for before, word in zip(["", *words], words, strict=False):
-        name, equals, value = word.partition("=")
-        if before.startswith("-") and "=" not in before and not word.startswith("--"):
-            word = hide_secrets(word, before)
-        if equals and word.startswith(f"{name}=") and " " not in name:
-            # The shell has removed any quotes, so the value goes on to the word's end.
-            word = f"{name}={hide_secrets(value, name)}"
-        hidden.append(hide_secrets(word))
-    return hidden
 
 
 def _script() -> Path | None:
