@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import types
 from collections.abc import Mapping, MutableSequence
 from typing import Any
@@ -17,10 +18,10 @@ def read_config(given: Any) -> Record:
     """
     if given is None:
         return Record()
-    is_plain_object = not (callable(given) or isinstance(given, Mapping) or _is_dataclass(given))
-    if is_plain_object and getattr(given, "__dict__", None):  # Such as a pydantic model.
-        given = {name: each for name, each in vars(given).items() if not name.startswith("_")}
     config = _copy(given, ())
+    # The caller says that this object holds settings, whatever methods it has.
+    if not isinstance(config, Record) and _may_hold_settings(given):
+        config = _copy(_attributes(given) or given, ())
     if not isinstance(config, Record):
         what = f"the class {given.__name__}" if isinstance(given, type) else f"{given!r:.60}"
         raise UsageError(
@@ -30,20 +31,61 @@ def read_config(given: Any) -> Record:
     return config
 
 
-def _is_dataclass(value: object) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+def as_mapping(value: Any) -> Any:
+    """The fields by name, if `value` is of a kind that is made to hold some. Otherwise `value`."""
+    kind = type(value)
+    if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
+        return vars(value)
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]
+    elif hasattr(kind, "__pydantic_fields__"):
+        names = [name for name, _ in value]
+    elif hasattr(kind, "__attrs_attrs__"):
+        names = [field.name for field in kind.__attrs_attrs__]
+    elif isinstance(value, tuple) and hasattr(kind, "_fields"):
+        names = list(kind._fields)
+    else:
+        return value
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def _may_hold_settings(value: object) -> bool:
+    """A class may too, as in `class CFG: lr = 0.1`, unless it is meant to have instances."""
+    if isinstance(value, type):
+        return all("__init__" not in vars(base) for base in value.__mro__[:-1])
+    return not callable(value) and hasattr(value, "__dict__")
+
+
+def _has_methods(value: object) -> bool:
+    kind = value if isinstance(value, type) else type(value)
+    return any(
+        inspect.isroutine(each) and name not in ("__init__", "__repr__", "__str__")
+        for base in kind.__mro__[:-1]
+        for name, each in vars(base).items()
+    )
+
+
+def _attributes(value: object) -> dict[str, object]:
+    """The public attributes, with those that the object's class sets, and without its methods."""
+    kind = value if isinstance(value, type) else type(value)
+    found = {
+        name: each
+        for base in reversed(kind.__mro__)
+        for name, each in vars(base).items()
+        if not hasattr(type(each), "__get__")
+    }
+    if value is not kind:
+        found |= vars(value)
+    return {name: each for name, each in found.items() if not name.startswith("_")}
 
 
 def _copy(value: Any, parents: tuple[int, ...]) -> object:
     if id(value) in parents:
         raise UsageError("config= holds itself. Pass settings that could be written to a file.")
     parents = (*parents, id(value))
-    if _is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
-        value = vars(value)
-    elif isinstance(value, tuple) and hasattr(value, "_asdict"):
-        value = value._asdict()
+    value = as_mapping(value)
+    if _may_hold_settings(value) and not _has_methods(value):
+        value = _attributes(value) or value
     if isinstance(value, Mapping):
         return Record({key: _copy(_read(value, key), parents) for key in value})
     if isinstance(value, MutableSequence) and not isinstance(value, bytearray):

@@ -1,7 +1,6 @@
 """Turning any setting into a value that JSON can hold, that two runs can compare, and that is safe
 to store."""
 
-import dataclasses
 import enum
 import functools
 import inspect
@@ -15,11 +14,13 @@ from typing import Any
 
 import torch
 
+from hookfit.values.config import as_mapping
 from hookfit.values.constructors import constructor_arguments, constructor_defaults
 from hookfit.values.credentials import hide_secrets
 from hookfit.values.types import Tree
 
-_LONGEST_LIST = 64
+_LONGEST_LIST, _LARGEST_MAPPING, _LARGEST_ARRAY = 64, 500, 2000
+_SIMPLE = (str, numbers.Real, os.PathLike, enum.Enum)
 _DEEPEST = 16  # A container that holds itself ends here.
 
 
@@ -46,10 +47,14 @@ def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, child in tree.items():
         for path, value in flatten(child, f"{prefix}.{key}" if prefix else str(key)).items():
-            while path in flat:  # As for {"a.b": 1, "a": {"b": 2}}, where neither may be lost.
-                path += "'"
-            flat[path] = value
+            _add(flat, path, value)
     return flat
+
+
+def _add(values: dict[str, Any], name: str, value: object) -> None:
+    while name in values:  # As for the keys 1 and "1", or "a.b" and "b" in "a". None may be lost.
+        name += "'"
+    values[name] = value
 
 
 def _plain(value: Any, depth: int) -> Tree:
@@ -69,10 +74,12 @@ def _plain(value: Any, depth: int) -> Tree:
         return getattr(value, "__name__", type(value).__name__)
     if hasattr(type(value), "tolist") and hasattr(type(value), "shape"):
         return _array(value, depth)
-    if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {str(_plain(key, depth + 1)): _plain(each, depth + 1) for key, each in value.items()}
+    if isinstance(fields := as_mapping(value), Mapping):
+        found: dict[str, Any] = {}
+        for key, each in fields.items():
+            _add(found, str(_plain(key, depth + 1)), _plain(each, depth + 1))
+        is_table = depth > 0 and len(found) > _LARGEST_MAPPING  # Such as a vocabulary.
+        return _with_checksum(f"{len(found)} items", found) if is_table else found
     if isinstance(value, (Sequence, Set)) and not isinstance(value, (bytes, bytearray, range)):
         return _list(value, depth)
     return _text(value, depth)
@@ -85,20 +92,27 @@ def _array(value: Any, depth: int) -> Tree:
     is_readable = not isinstance(value, torch.Tensor) or (
         type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
     )
-    if is_readable and math.prod(value.shape) <= _LONGEST_LIST:
-        listed = value.tolist()
-        return str(listed) if type(listed) is type(value) else _plain(listed, depth + 1)
-    return f"{type(value).__name__} of shape {tuple(value.shape)}"
+    size, text = math.prod(value.shape), f"{type(value).__name__} of shape {tuple(value.shape)}"
+    if not is_readable or size > _LARGEST_ARRAY:
+        return text
+    listed = value.tolist()
+    if size > _LONGEST_LIST:  # The text of an object in the array may hold its address.
+        return text if "<" in repr(listed) else _with_checksum(text, listed)
+    return str(listed) if type(listed) is type(value) else _plain(listed, depth + 1)
 
 
 def _list(value: Sequence[object] | Set[object], depth: int) -> Tree:
     is_long = len(value) > _LONGEST_LIST
-    if is_long and not all(isinstance(each, (str, int, float)) for each in value):
+    if is_long and not all(isinstance(each, _SIMPLE) for each in value):
         return f"{len(value)} items"
     items = [_plain(each, depth + 1) for each in value]
     if isinstance(value, Set):
         items.sort(key=repr)
-    return f"{len(items)} items, CRC {zlib.crc32(repr(items).encode()):08x}" if is_long else items
+    return _with_checksum(f"{len(items)} items", items) if is_long else items
+
+
+def _with_checksum(text: str, content: object) -> str:
+    return f"{text}, CRC {zlib.crc32(repr(content).encode()):08x}"
 
 
 def _text(value: object, depth: int) -> str:
@@ -117,11 +131,16 @@ def _text(value: object, depth: int) -> str:
         arguments = {
             key: each
             for key, each in constructor_arguments(value).items()
-            # Only simple values: an object may hold a whole dataset, or a graph of other objects.
-            if isinstance(each, (str, numbers.Real, tuple, torch.Tensor))
-            and not isinstance(each, torch.nn.Parameter)
-            and _plain(each, depth + 1) != _plain(defaults[key], depth + 1)
+            if _is_simple(each) and _plain(each, depth + 1) != _plain(defaults[key], depth + 1)
         }
     for key, each in arguments.items():
         shown.append(f"{key}={hide_secrets(_plain(each, depth + 1), key)!r}")
     return f"{name}({', '.join(shown)})" if shown else str(name)
+
+
+def _is_simple(value: object) -> bool:
+    """Not a whole dataset or a graph of other objects, which an object's argument may be too."""
+    if isinstance(value, list):
+        return len(value) <= _LONGEST_LIST and all(isinstance(each, _SIMPLE) for each in value)
+    is_parameter = isinstance(value, torch.nn.Parameter)
+    return isinstance(value, (*_SIMPLE, tuple, torch.Tensor)) and not is_parameter

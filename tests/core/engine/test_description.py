@@ -14,6 +14,7 @@ from pathlib import Path
 import nbclient
 import nbformat
 import numpy as np
+import pydantic
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -60,6 +61,38 @@ class Settings:
     net: Net
 
 
+@dataclasses.dataclass
+class WithUnsetField(Settings):
+    later: int = dataclasses.field(init=False)
+
+
+class PydanticNet(pydantic.BaseModel):
+    widths: list[int] = [8, 4]
+
+
+class PydanticSettings(pydantic.BaseModel):
+    lr: float = 0.1
+    name: str = "007"
+    net: PydanticNet = PydanticNet()
+
+
+class InTheClass:
+    lr, name = 0.1, "007"
+
+    class net:
+        widths = [8, 4]  # noqa: RUF012
+
+
+class PartlyInTheClass:
+    lr = 0.1
+
+    def __init__(self):
+        self.name, self.net = "007", InTheClass.net()
+
+    def show(self):
+        print(self.lr)
+
+
 class Scale:
     def __init__(self, factor, seen=0):
         self.factor, self._seen = factor, seen
@@ -82,8 +115,12 @@ def train(**options):
         Settings(0.1, "007", Net([8, 4])),
         argparse.Namespace(lr=0.1, name="007", net=types.SimpleNamespace(widths=[8, 4])),
         OmegaConf.create({"all": SETTINGS | {"net": {"widths": ["${width}", 4]}}, "width": 8}).all,
+        WithUnsetField(0.1, "007", Net([8, 4])),
+        PydanticSettings(),
+        InTheClass,
+        PartlyInTheClass(),
     ],
-    ids=["dict", "dataclass", "argparse", "omegaconf"],
+    ids=["dict", "dataclass", "argparse", "omegaconf", "unset", "pydantic", "class", "object"],
 )
 def test_every_kind_of_config_reads_the_same(config):
     seen = []
@@ -176,7 +213,7 @@ class Colour(enum.Enum):
         (np.bool_(True), True),
         (np.arange(3), [0, 1, 2]),
         (torch.tensor(2), 2),
-        (torch.zeros(100, 2), "Tensor of shape (100, 2)"),
+        (torch.zeros(100, 200), "Tensor of shape (100, 200)"),
         (nn.Parameter(torch.rand(2)), "Parameter of shape (2,)"),
         (nn.Linear(2, 3), "Linear(in_features=2, out_features=3)"),
         (torch.bfloat16, "bfloat16"),
@@ -184,6 +221,9 @@ class Colour(enum.Enum):
         (Colour.RED, "RED"),
         ({3, 1, 2}, [1, 2, 3]),
         ({1: (2, None)}, {"1": [2, None]}),
+        ({1: "number", "1": "text"}, {"1": "number", "1'": "text"}),
+        ((argparse.Namespace(a=1),), [{"a": 1}]),
+        (Scale([1, 0.5], Path("a")), "Scale(factor=[1, 0.5], seen='a')"),
         (functools.partial(round, ndigits=2), "round(ndigits=2)"),
         (nn.ReLU, "ReLU"),
         (object(), "object"),
@@ -196,9 +236,19 @@ def test_any_value_becomes_strict_json(value, expected):
     assert json.loads(json.dumps(describe(state), allow_nan=False))["config"]["value"] == expected
 
 
-def test_long_lists_are_short_and_still_told_apart():
+def paths(ids):
+    return [Path(f"{each}.bin") for each in ids]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [list, np.array, torch.tensor, lambda ids: dict(enumerate(ids)), paths],
+    ids=["list", "array", "tensor", "dict", "paths"],
+)
+def test_long_lists_are_short_and_still_told_apart(kind):
     first, second = (
-        describe(train(config={"ids": [*range(999), last]}, steps=0))["config"] for last in (0, 1)
+        describe(train(config={"ids": kind([*range(999), last])}, steps=0))["config"]
+        for last in (0, 1)
     )
     assert first != second
     assert len(first["ids"]) < 40
@@ -221,9 +271,33 @@ def test_credentials_reach_neither_the_description_nor_the_snapshot():
     assert "53337" not in stored
 
 
-def test_settings_that_only_look_like_credentials_are_kept():
+@pytest.mark.parametrize(
+    "config",
+    [
+        *({name: "s3cr3t"} for name in ("HFToken", "AWSSecretKey", "accesskey", "db_pass")),
+        {"api_keys": ["s3cr3t"], "hf_token_2": "s3cr3t"},
+        {"kaggle_key": "s3cr3t0a1b2c3d4e5f6a7b"},
+        {"data": "s3://AKIA:s3cr3t/s3cr3t+a@bucket/a", "db": "mysql://me:a#s3cr3t@host/db"},
+        {"argv": ["train.py", "--token", "s3cr3t"], "line": "train.py --api-key s3cr3t --lr 1"},
+        {"options": '{"api_key": "s3cr3t"}', "error": "{'password': 'a s3cr3t'}"},
+        {"headers": [("Authorization", "Bearer s3cr3ts3cr3ts3cr3t")], "a": "hf_" + "s3cr3t" * 6},
+        OmegaConf.create({"login": "${oc.env:ACME_TOKEN}", "url": "https://host/${login}/a"}),
+    ],
+    ids=lambda config: next(iter(config)),
+)
+def test_credentials_in_other_forms(config, monkeypatch):
+    monkeypatch.setenv("ACME_TOKEN", "a-long-s3cr3t-of-acme")
+    assert "s3cr3t" not in repr(describe(train(config=config, steps=0)))
+
+
+def test_settings_that_only_look_like_credentials_are_kept(monkeypatch):
+    monkeypatch.setenv("PWD", folder := str(Path.cwd()))
+    monkeypatch.setenv("DB_PASSWORD", "gpt2")
     settings = {"max_tokens": 5, "pad_token": "<pad>", "tokenizer": "gpt2", "key": "val/loss"}
     settings |= {"author": "me", "note": "lr=0.1 and me@example.com", "use_auth_token": True}
+    settings |= {"placeholder_token": "sks", "reply_token": "<|assistant|>", "data": folder}
+    settings |= {"monitor_key": "val/top5_accuracy_at_10", "url": "http://host:80/a@main"}
+    settings |= {"argv": ["--max-tokens", "5", "--use-auth-token", "--tokenizer", "gpt2"]}
     assert hide_secrets(settings) == settings
 
 
