@@ -164,11 +164,13 @@ class Autotune:
         search = Search(state, self._model, batch, self.seconds)
         obstacle = search.run(find_candidates(state, ruled_out, one_shape=loader is not None))
         if obstacle:
-            return self._adopt(state, {}, f"nothing was timed: {obstacle}.", {})
-        slow, fast = (0.0, 0.0) if loader is None else batching_seconds(loader)
-        batches = state.settings["accumulate"]
-        plain_s = search.plain_s + batches * (fast if "fast-batches" in ruled_out else slow)
-        headline = report.gain(plain_s, search.tuned_s + batches * fast, search.spent_s)
+            headline = f"nothing was timed: {obstacle}."
+        else:
+            slow, fast = (0.0, 0.0) if loader is None else batching_seconds(loader)
+            batches = state.settings["accumulate"]
+            plain_s = search.plain_s + batches * (fast if "fast-batches" in ruled_out else slow)
+            tuned_s = search.tuned_s + batches * fast
+            headline = report.gain(plain_s, tuned_s, search.spent_s, search.budget.updates)
         self._adopt(state, search.choice, headline, search.verdicts)
         if state.resumed and state.step > 1 and search.choice.keys() - EXACT:
             warn_inexact("the saved run had no choice of Autotune for this device.")

@@ -40,7 +40,7 @@ from hookfit import (
     train_step,
 )
 from hookfit_speed import AMP, Autotune, Compile, FastBatches, MicroBatch, Threads
-from hookfit_speed.tuning import candidates
+from hookfit_speed.tuning import candidates, verdict
 from reference import HOOKS, Records, StopAt, adam, assert_same_weights, hand_loop, sgd, timeless
 
 
@@ -76,11 +76,28 @@ def test_it_keeps_what_pays_and_nothing_else(pays):
     assert autotune.choice.keys() == {"fast-batches", *pays}
 
 
-def test_noise_is_not_taken_for_a_gain_and_does_not_hide_one():
-    for seed in range(4):
+@pytest.mark.slow
+def test_noise_is_seldom_taken_for_a_gain_and_does_not_hide_one():
+    lucky = 0
+    for seed in range(17):  # Each has three timed candidates that gain nothing.
         with clock({"channels-last"}, noise_seed=seed):
             train(autotune := tuner(), steps=1)
-        assert autotune.choice.keys() == {"fast-batches", "channels-last"}
+        assert "channels-last" in autotune.choice
+        lucky += len(autotune.choice.keys() - {"fast-batches", "channels-last"})
+    assert lucky <= 3 * 17 / 50
+
+
+@pytest.mark.parametrize("most_pairs", [6, 12, 40])
+def test_luck_passes_for_a_gain_at_most_about_one_time_in_fifty(most_pairs):
+    def race():
+        pairs, found = [], None
+        while found is None:
+            pairs.append((noise.uniform(0.9, 1.1), noise.uniform(0.9, 1.1)))
+            found = verdict.pays(pairs, 0.0, is_last=len(pairs) == most_pairs)
+        return found
+
+    noise = random.Random(0)
+    assert 0 < sum(race() for _ in range(2000)) <= 2000 / 45
 
 
 def test_it_prints_the_gain(capsys):
@@ -355,21 +372,71 @@ def test_what_the_caller_has_chosen_stands():
     assert autotune.choice == {}
 
 
-@pytest.mark.parametrize("steps", [100, 250, 400, 1000, 5000])
+@pytest.mark.parametrize("steps", [100, 200, 250, 400, 1000, 5000])
 def test_the_search_takes_at_most_a_twentieth_of_the_run(steps):
     with clock({"fused-optimizer"}, noise_seed=0):
         train(autotune := Autotune(), StopAt(1), steps=steps, epochs=None)
     assert Clock.now - 1.3 <= 0.05 * steps * 1.02
-    assert (Clock.passes > 1) == (steps >= 250) and "fast-batches" in autotune.choice
+    assert (Clock.passes > 1) == (steps >= 200) and "fast-batches" in autotune.choice
 
 
-def test_a_short_run_of_a_large_model_is_timed_on_part_of_a_batch():
-    model = nn.Sequential(nn.Linear(6, 8), Timed(), nn.Linear(8, 3))
+def first_step_of_a_large_model(steps):
+    model = make_cnn()
     model.register_parameter("large", nn.Parameter(torch.zeros(10**6), requires_grad=False))
-    data = [(torch.randn(64, 6), torch.arange(64) % 3)] * 50
-    with clock({"amp"}, per_sample=True):
-        train(autotune := Autotune(), StopAt(1), model=model, data=data, epochs=1)
-    assert autotune.choice.keys() == {"amp"} and Clock.now - 0.62 <= 0.05 * 50 * 1.02
+    train(autotune := Autotune(), StopAt(1), model=model, data=[make_images(64)] * steps, epochs=1)
+    return autotune.choice.keys()
+
+
+@pytest.mark.parametrize("steps", [20, 50, 100, 300, 2000])
+def test_a_large_model_is_tuned_even_in_a_short_run(steps):
+    pays = {"fused-optimizer", "channels-last", "amp"}
+    with clock(pays, per_sample=True):
+        assert first_step_of_a_large_model(steps) == pays
+    assert Clock.now - 0.362 <= 0.05 * steps * 1.02
+
+
+@pytest.mark.parametrize("steps", [60, 100, 300])
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_a_short_search_keeps_to_its_time_and_finds_no_gain_where_there_is_none(steps, per_sample):
+    with clock(set(), per_sample=per_sample):
+        assert first_step_of_a_large_model(steps) == {"fused-optimizer"}
+    step_s = 1.02 if per_sample else 1.2
+    assert Clock.now - step_s <= 0.05 * steps * step_s
+
+
+def test_a_large_model_is_fused_even_without_time_for_a_trial():
+    with clock():
+        assert first_step_of_a_large_model(2) == {"fused-optimizer"}
+    assert Clock.passes == 1
+
+
+def test_lower_precision_replaces_amp_if_it_is_faster(capsys):
+    def faster_without_autocast(_, x):
+        Clock.now += 0.1 * torch.is_autocast_enabled("cpu")
+        return x
+
+    with clock({"amp", "matmul-precision"}):
+        train(autotune := tuner(), model=make_cnn(Apply(faster_without_autocast)), steps=1)
+    assert autotune.choice.keys() == {"fast-batches", "matmul-precision"}
+    assert re.search(r"AMP.*kept: saves \d+%, and then replaced", capsys.readouterr().out)
+
+
+class OwnRate(torch.optim.Optimizer):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.sub_(parameter.grad, alpha=0.05)
+
+
+def test_an_optimizer_that_ignores_the_rate_spoils_neither_the_checks_nor_the_weights():
+    with clock({"channels-last"}):
+        tuned = train(autotune := tuner(), optimizer=lambda model: OwnRate(model)).model
+        plain = train(*autotune.plugins(), optimizer=lambda model: OwnRate(model)).model
+    assert_same_weights(tuned, plain)
+    assert autotune.choice.keys() == {"fast-batches", "channels-last"}
 
 
 def test_a_lazy_model_is_tuned_from_its_second_step():

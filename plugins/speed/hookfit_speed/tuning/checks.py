@@ -33,34 +33,42 @@ class Checks:
     def __init__(self, state: State, rehearsal: Rehearsal, team: Team) -> None:
         self._state, self._rehearsal, self._team = state, rehearsal, team
         self._plain: dict[bool, Result] = {}  # In train mode, and in eval mode.
+        self._updates_before = 0  # How many updates had been made when those were computed.
 
     def plain(self, training: bool = True) -> Result:
         if training not in self._plain:
             self._plain[training] = self._rehearsal.result({}, training=training)
         return self._plain[training]
 
-    def check(self, choice: Choice) -> None:
-        """Raise `Dropped` if the choice fails or gives other results."""
+    def check(self, choice: Choice) -> float:
+        """Raise `Dropped` if the choice fails or gives other results. Return a pass's time."""
         precision = self._precision(choice)
         allowed = [precision.loss, precision.gradients]
-        errors = self._errors(choice, training=True)
+        *errors, seconds = self._compare(choice, training=True)
+        # An optimizer that chooses its own rate may have changed the weights since the plain pass.
+        if not _within(errors, allowed) and self._rehearsal.update_count > self._updates_before:
+            self._plain, self._updates_before = {}, self._rehearsal.update_count
+            *errors, _ = self._compare(choice, training=True)
         # A choice may draw other dropout masks from the same seed. Eval mode has no dropout.
         is_random = not _within(errors, allowed) and self._draws_random_numbers()
         if is_random and max(errors) < float("inf"):
-            errors = self._errors(choice, training=False)
+            *errors, _ = self._compare(choice, training=False)
         if not _within(errors, allowed) and _within(errors, _LIMITS):
-            nudged = self._errors({}, training=not is_random, nudge=precision.rounding)
+            *nudged, _ = self._compare({}, training=not is_random, nudge=precision.rounding)
             allowed = [max(a, _TIMES_THE_NUDGE * b) for a, b in zip(allowed, nudged, strict=True)]
         if not _within(errors, allowed) or not _within(errors, _LIMITS):
             loss, gradients = errors
             raise Dropped(f"it changes the loss by {loss:.2%} and the gradients by {gradients:.1%}")
         if self._state.settings["validates"]:
             self._check_validation(choice)
+        return seconds
 
-    def _errors(self, choice: Choice, *, training: bool, nudge: float = 0.0) -> list[float]:
-        def measure() -> tuple[float, float]:
+    def _compare(self, choice: Choice, *, training: bool, nudge: float = 0.0) -> list[float]:
+        """The errors of the loss and of the gradients, and the seconds of the pass."""
+
+        def measure() -> tuple[float, float, float]:
             result = self._rehearsal.result(choice, training=training, nudge=nudge)
-            return differences(result, self.plain(training))
+            return *differences(result, self.plain(training)), result.seconds
 
         return self._team.largest(measure)
 

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import statistics
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -32,26 +31,39 @@ class Result(NamedTuple):
     is_random: bool
 
 
+class Timing(NamedTuple):
+    """One trial step: its forward and backward pass, and its update."""
+
+    pass_s: float
+    update_s: float
+    page_faults: float
+
+    @property
+    def seconds(self) -> float:
+        return self.pass_s + self.update_s
+
+
 class Rehearsal:
     """The run's own model, loss and optimizers, to be used inside `no_trace`.
 
-    Every pass starts from the same weights, buffers, attributes and random numbers.
+    Every trial starts from the same buffers, attributes and random numbers. The weights stay the
+    same too, unless an optimizer changes them at a learning rate of 0.
 
     Args:
         model: The module that batches go through.
+        updates: Whether a timed step includes the update.
 
     Attributes:
         batch: The batch of every pass. The model only ever gets copies of it.
-        page_faults: How many the latest timed passes and update caused, each.
+        update_count: How many updates have been made.
         given_dtype: That of an `AMP` that the caller has listed.
     """
 
-    def __init__(self, state: State, model: nn.Module, batch: Batch) -> None:
+    def __init__(self, state: State, model: nn.Module, batch: Batch, updates: bool) -> None:
         self._state, self._model, self.batch = state, model, batch
         self._parameters = [each for each in state.parameters() if each.requires_grad]
         self._board = Switchboard(state)
-        self._for_updates: list[Tensor | None] = []
-        self.page_faults = {"passes": 0.0, "update": 0.0}
+        self._updates, self.update_count = updates, 0
         listed = (each.dtype for each in state.hooks.plugins.values() if isinstance(each, AMP))
         self.given_dtype = next(listed, None)
 
@@ -66,9 +78,7 @@ class Rehearsal:
             warnings.simplefilter("ignore")  # The real step gives those that still apply.
             for optimizer in state.optimizers:
                 for group in optimizer.param_groups:
-                    group["lr"] = (
-                        0.0  # An update takes as long, and leaves the weights as they are.
-                    )
+                    group["lr"] = 0.0  # An update takes as long as ever.
             try:
                 yield
             finally:
@@ -94,7 +104,6 @@ class Rehearsal:
             seconds = self.now() - began
             is_random = not all(map(torch.equal, drawn, _generator_states(self._state.device)))
             gradients = [each.grad for each in self._parameters]
-        self._for_updates = self._for_updates or gradients
         return Result(float(loss), gradients, seconds, is_random)
 
     def validate(self, choice: Choice) -> None:
@@ -103,61 +112,45 @@ class Rehearsal:
             trial.eval(self._model)
             self._forward(_copied(self.batch))
 
-    def seconds(self, choice: Choice, part: str, repeats: int, *, warm_up: bool) -> float:
-        """The median time of the "passes" or of the "update"."""
+    def time(self, choice: Choice, count: int) -> list[Timing]:
+        """Make `count` steps. Passes and updates alternate as in the run, since caches matter."""
+        device, timings = self._state.device, []
         with self._under(choice):
-            count = repeats + warm_up
-            if part == "update":
-                self._set_gradients()
-            faults = _page_faults()
-            times = self._time_passes(count) if part == "passes" else self._time_updates(count)
-            self.page_faults[part] = (_page_faults() - faults) / count
-            return statistics.median_low(times[warm_up:])
+            upcoming = iter(self._batches(count))
+            for _ in range(count):
+                if device.type == "cpu":
+                    batch, began = next(upcoming), self.now()
+                else:  # The copy to the device is part of the time.
+                    began, batch = self.now(), to_device(next(upcoming), device)
+                faults = _page_faults()
+                self._passes(batch)
+                passed = self.now()
+                if self._updates:
+                    self._update()
+                timings.append(Timing(passed - began, self.now() - passed, _page_faults() - faults))
+        return timings
 
     def now(self) -> float:
         if self._state.device.type != "cpu":
             torch.accelerator.synchronize(self._state.device)
         return perf_counter()
 
-    def _time_passes(self, count: int) -> list[float]:
-        device, times = self._state.device, []
-        batches: Iterable[Batch] = (_copied(self.batch) for _ in range(count))
-        if device.type != "cpu":  # The copy to the device is part of the time.
-            batches = [_copied(self.batch, "cpu") for _ in range(count + 1)]
-            if "prefetch" in self._board.choice:
-                batches = prefetched(batches, device)
-        upcoming = iter(batches)
-        for _ in range(count):
-            if device.type == "cpu":
-                batch, began = next(upcoming), self.now()
-            else:
-                began, batch = self.now(), to_device(next(upcoming), device)
-            self._passes(batch)
-            times.append(self.now() - began)
-        return times
+    def _batches(self, count: int) -> Iterable[Batch]:
+        device = self._state.device
+        if device.type == "cpu":
+            return (_copied(self.batch) for _ in range(count))
+        batches = [_copied(self.batch, "cpu") for _ in range(count + 1)]
+        return prefetched(batches, device) if "prefetch" in self._board.choice else batches
 
-    def _set_gradients(self) -> None:
-        for parameter, gradient in zip(self._parameters, self._for_updates, strict=True):
-            if gradient is not None:  # A copy, since some optimizers write to the gradients.
-                is_dense = gradient.layout == torch.strided
-                copied = (
-                    torch.empty_like(parameter).copy_(gradient) if is_dense else gradient.clone()
-                )
-                parameter.grad = copied
-
-    def _time_updates(self, count: int) -> list[float]:
-        fusion, times = self._board.fusion, []
-        for _ in range(count):
-            began = self.now()
-            if fusion:
-                fusion.start_step()
-            for optimizer in self._state.optimizers:
-                if not isinstance(optimizer, torch.optim.LBFGS):  # Its work is more passes.
-                    optimizer.step()
-            times.append(self.now() - began)
+    def _update(self) -> None:
+        self.update_count += 1
+        if fusion := self._board.fusion:
+            fusion.start_step()
+        for optimizer in self._state.optimizers:
+            if not isinstance(optimizer, torch.optim.LBFGS):  # Its work is more passes.
+                optimizer.step()
         if fusion:
             fusion.end_step()
-        return times
 
     def _passes(self, batch: Batch) -> Tensor:
         for parameter in self._parameters:

@@ -16,12 +16,13 @@ def as_list(choice: Choice) -> str:
     return f"[{', '.join(as_code(name, arguments) for name, arguments in choice.items())}]"
 
 
-def gain(plain_s: float, tuned_s: float, spent_s: float) -> str:
+def gain(plain_s: float, tuned_s: float, spent_s: float, with_update: bool) -> str:
     took = f"The search took {spent_s:.2f} s."
-    if tuned_s >= plain_s:
-        return f"nothing made a step of about {_duration(plain_s)} faster. {took}"
+    step = "a step" if with_update else "a step without its update"
+    if tuned_s >= 0.99 * plain_s:
+        return f"{step} takes about {_duration(plain_s)}, and no trial was faster. {took}"
     return (
-        f"a step takes about {_duration(tuned_s)} in place of {_duration(plain_s)}, "
+        f"{step} takes about {_duration(tuned_s)} in place of {_duration(plain_s)}, "
         f"{plain_s / tuned_s:.2f} times as fast. {took}"
     )
 

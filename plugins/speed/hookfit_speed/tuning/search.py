@@ -10,23 +10,19 @@ from torch import nn
 from hookfit import Batch, State
 from hookfit.toolkit import count_samples
 from hookfit_speed.cutting import Cutter
+from hookfit_speed.tuning.budget import SHARE, plan_trials
 from hookfit_speed.tuning.candidates import Candidate
 from hookfit_speed.tuning.checks import Checks
 from hookfit_speed.tuning.choice import Choice, as_code
-from hookfit_speed.tuning.rehearsal import Rehearsal
+from hookfit_speed.tuning.rehearsal import Rehearsal, Timing
 from hookfit_speed.tuning.team import Dropped, Team
 from hookfit_speed.tuning.verdict import Pairs, pays, saving
 
-_SHARE = 0.04  # Of the run. The promise is 5%, and a measurement can take longer than expected.
 _OPEN_ENDED_S = 5.0  # For a run whose length is not known.
-_FEWEST_PASSES = 10  # With time for fewer, a search would find nothing.
-_WANTED_PASSES = 20  # With time for fewer, a large model is timed on part of a batch.
-_LARGE_MODEL = 10**6  # In parameters. A smaller model takes nearly as long for part of a batch.
-_SAMPLE_S = 0.004  # Shorter work is repeated for about this long.
+_HURRIED_TRIALS = 20  # With time for fewer, a clear gain need not be timed a second time.
+_SAMPLE_S = 0.004  # A shorter step is repeated for about this long.
 _SAMPLES_TO_COME = 40  # Repeats must leave time for so many further samples.
 _PAGE_FAULT_S = 1e-6
-
-Times = dict[str, float]  # The seconds of the "passes", of the "update", or of both.
 
 
 class Search:
@@ -39,25 +35,28 @@ class Search:
     Attributes:
         choice: What was kept.
         verdicts: A few words on each candidate, by its code.
+        budget: What a trial step consists of.
     """
 
     def __init__(self, state: State, model: nn.Module, batch: Batch, seconds: float | None) -> None:
-        self._state, self._seconds = state, seconds
-        self._rehearsal = Rehearsal(state, model, batch)
+        self._steps = None if state.total_steps is None else state.total_steps - state.step + 1
+        self._samples = min(state.world.gather(count_samples(batch)))
+        self.budget = plan_trials(state, self._steps if seconds is None else None, self._samples)
+        self._seconds = seconds
+        self._rehearsal = Rehearsal(state, model, batch, self.budget.updates)
         self._team = Team(state.world, self._rehearsal.now)
         self._checks = Checks(state, self._rehearsal, self._team)
-        self._steps = None if state.total_steps is None else state.total_steps - state.step + 1
         self.choice: Choice = {}
         self.verdicts: dict[str, str] = {}
+        self._timing = Timing(0.0, 0.0, 0.0)  # Of a trial under the present choice.
+        self._is_warm = True  # False if that timing is of the choice's very first pass.
+        self._passes_in_a_step: float = state.settings["accumulate"]
         self._speed_up = 1.0
-        # The seconds of each part under the present choice, and how often a step contains it.
-        self._times = {"passes": 0.0, "update": 0.0}
-        self._counts: dict[str, float] = {"passes": state.settings["accumulate"], "update": 1}
 
     @property
     def tuned_s(self) -> float:
         """The time of a step under the present choice, without loading data."""
-        return self._in_a_step(self._times)
+        return self._step_s(self._timing)
 
     @property
     def plain_s(self) -> float:
@@ -67,27 +66,22 @@ class Search:
     def spent_s(self) -> float:
         return self._team.spent_s
 
-    def _time_left(self) -> float:
-        if self._seconds is not None:
-            return self._seconds - self.spent_s
-        allowed = _OPEN_ENDED_S if self._steps is None else _SHARE * self._steps * self.tuned_s
-        return allowed - self.spent_s
-
     def run(self, candidates: Sequence[Candidate]) -> str | None:
         """Fill in the attributes. If nothing could be timed, return the reason."""
-        share = self._share_of_batch()
-        if not share:
+        if not self.budget.updates:
+            for candidate in candidates:
+                if candidate.only_updates:
+                    self._keep(candidate, "not timed, since the run is short")
+            candidates = [each for each in candidates if each.name not in self.choice]
+        if not self.budget.samples:
             return "the run is too short to repay a search"
         with ExitStack() as stack:
             try:
                 self._team.do(lambda: stack.enter_context(self._rehearsal.no_trace()))
-                self._time_plain_step(share)
+                self._time_plain_step()
             except Dropped as failure:
                 return f"a step cannot be tried, since {failure}"
-            too_small = []
-            for candidate in candidates:
-                if self._try(candidate) is False:
-                    too_small.append((candidate, self.choice))
+            too_small = [(each, self.choice) for each in candidates if self._try(each) is False]
             # A gain that was lost in the plain step's time may stand out in the tuned one's.
             for candidate, choice_then in too_small:
                 is_open = candidate.name not in self.choice and not candidate.start_s
@@ -96,134 +90,134 @@ class Search:
         self._team.do(lambda: None)
         return None
 
-    def _share_of_batch(self) -> float:
-        """How much of the batch a trial can afford. It is 0 if there is no time for a search."""
-        if self._steps is None or self._seconds is not None:
-            return 1.0
-        passes: float = _SHARE * self._steps * self._counts["passes"]
-        if passes >= _WANTED_PASSES:
-            return 1.0
-        if sum(each.numel() for each in self._state.model.parameters()) < _LARGE_MODEL:
-            return float(passes >= _FEWEST_PASSES)
-        samples = min(self._state.world.gather(count_samples(self._rehearsal.batch)))
-        share = max(passes / _WANTED_PASSES, 2 / max(samples, 2))
-        if passes >= _FEWEST_PASSES and share > 0.5:
-            return 1.0
-        return share if share <= 0.5 and passes / share >= _FEWEST_PASSES else 0.0
-
-    def _time_plain_step(self, share: float) -> None:
-        rehearsal, whole = self._rehearsal, self._rehearsal.batch
-        samples = count_samples(whole)
-        part = round(share * samples)
+    def _time_plain_step(self) -> None:
+        whole, part = self._rehearsal.batch, self.budget.samples
 
         def cut(count: int) -> None:
-            rehearsal.batch = Cutter()(whole, samples, slice(count))
+            self._rehearsal.batch = Cutter()(whole, count_samples(whole), slice(count))
 
-        if share < 1:
+        if part < self._samples:
             self._team.do(lambda: cut(part))
         # The first pass and the first update are slower than the rest, so they are timed again.
-        [self._times["passes"]] = self._team.largest(lambda: [self._checks.plain().seconds])
-        self._times["update"] = self._times["passes"]
-        self._times |= self._sample({}, ["update"], warm_up=True)
-        self._times |= self._sample({}, ["passes"])
-        if share < 1:
-            # Some of a pass's time does not grow with the batch. Twice the samples show how much.
-            self._team.do(lambda: cut(2 * part))
-            growth = self._sample({}, ("passes",))["passes"] / self._times["passes"] - 1
+        [first_s] = self._team.largest(lambda: [self._checks.plain().seconds])
+        self._timing = Timing(first_s, 0.0, 0.0)
+        timing = self._sample({}, warm_up=self.budget.updates)
+        self._timing = timing._replace(pass_s=min(timing.pass_s, first_s))
+        if part < self._samples:
+            # Some of a pass's time does not grow with the batch. A second size shows how much.
+            other = part // 2 if part >= 4 else 2 * part
+            self._team.do(lambda: cut(other))
+            change = self._sample({}).pass_s / self._timing.pass_s - 1
             self._team.do(lambda: cut(part))
-            self._counts["passes"] *= 1 + min(max(growth, 0), 1) * (1 / share - 1)
+            growing = min(max(change / (other / part - 1), 0), 1)
+            self._passes_in_a_step *= 1 + growing * (self._samples / part - 1)
+
+    def _time_left(self) -> float:
+        allowed_s = _OPEN_ENDED_S if self._steps is None else SHARE * self._steps * self.plain_s
+        return (self._seconds or allowed_s) - self.spent_s
 
     def _try(self, candidate: Candidate) -> bool | None:
         """Keep the candidate if it pays. Return whether it does, or None if it was not timed."""
-        choice = self.choice | {candidate.name: candidate.arguments}
         code = as_code(candidate.name, candidate.arguments)
         try:
+            if candidate.name == "keep-memory":
+                return self._try_by_page_faults(candidate)
             self._admit(candidate)
-            if candidate.changes_results:
-                self._checks.check(choice)
-            verdict, pairs = self._race(candidate, choice)
+            choice = candidate.added_to(self.choice)
+            first_s = self._checks.check(choice) if candidate.changes_results else None
+            verdict, pairs = self._race(candidate, choice, first_s)
         except Dropped as reason:
             self.verdicts.setdefault(code, f"dropped: {reason}")
             return None
-        self._times |= {p: statistics.median(a[p] for a, _ in pairs) for p in candidate.parts}
-        gain = min(saving(self._in_steps(pairs)) / self.tuned_s, 0.99)
-        if not verdict:
-            slower = f"dropped: {-gain:.0%} slower"
-            self.verdicts[code] = slower if gain < -0.1 else "dropped: no clear gain"
-            return False
-        if candidate.name in self.choice:
-            replaced = as_code(candidate.name, self.choice[candidate.name])
-            self.verdicts[replaced] += ", and then replaced"
-        self._times |= {p: statistics.median(b[p] for _, b in pairs) for p in candidate.parts}
-        self.choice, self._speed_up = choice, self._speed_up / (1 - gain)
-        self.verdicts[code] = f"kept: saves {gain:.0%}"
+        without, with_it = (_median(each) for each in zip(*pairs, strict=True))
+        gain = min(saving(self._in_steps(pairs)) / self._step_s(without), 0.99)
+        self._timing = with_it if verdict else without
+        if verdict:
+            self._keep(candidate, f"saves {gain:.0%}")
+            self._speed_up /= 1 - gain
+        else:
+            finding = f"{-gain:.0%} slower" if gain < -0.1 else "no clear gain"
+            self.verdicts[code] = f"dropped: {finding}"
+        return verdict
+
+    def _keep(self, candidate: Candidate, why: str) -> None:
+        before, self.choice = self.choice, candidate.added_to(self.choice)
+        for name, arguments in before.items():
+            if self.choice.get(name) != arguments:
+                self.verdicts[as_code(name, arguments)] += ", and then replaced"
+        self.verdicts[as_code(candidate.name, candidate.arguments)] = f"kept: {why}"
+
+    def _try_by_page_faults(self, candidate: Candidate) -> bool:
+        """The allocator cannot be switched back exactly, so it cannot be timed in turns."""
+        faults, trial_s = self._timing.page_faults, self._timing.seconds
+        if faults * _PAGE_FAULT_S < candidate.least_gain * trial_s:
+            raise Dropped("a step causes few page faults")
+        self._keep(candidate, f"a trial caused {faults:,.0f} page faults")
         return True
 
     def _admit(self, candidate: Candidate) -> None:
         """Raise `Dropped` if the candidate is not worth trying."""
-        if candidate.name == "matmul-precision" and self._checks.uses_autocast(self.choice):
+        if candidate.name == "matmul-precision" and self._checks.uses_autocast({}):
             raise Dropped("AMP already covers it")
-        once_s = sum(self._times[part] for part in candidate.parts)
-        runs = 1 + candidate.changes_results + candidate.warms_up
+        # One that needs warming up, or must beat a like one, can only be judged by many trials.
+        trials = _HURRIED_TRIALS if candidate.warms_up or candidate.instead_of in self.choice else 1
+        needed_s = candidate.start_s + trials * self._timing.seconds
         run_s = math.inf if self._steps is None else self._steps * self.tuned_s
-        if candidate.start_s + runs * once_s > self._time_left() or candidate.start_s > run_s / 10:
+        if needed_s > self._time_left() or candidate.start_s > run_s / 10:
             raise Dropped("there is no time to try it")
 
-    def _race(self, candidate: Candidate, choice: Choice) -> tuple[bool, list[tuple[Times, Times]]]:
-        """Time the present choice and this one in turns, until there is a verdict."""
-        parts, warms_up = candidate.parts, candidate.warms_up
-        taken_before: list[Times] = []
-        if candidate.name == "keep-memory":
-            taken_before = self._samples_with_plain_allocator(candidate)
-        elif self._time_left() < _WANTED_PASSES * sum(self._times.values()):
-            taken_before = [{part: self._times[part] for part in parts}]
+    def _race(
+        self, candidate: Candidate, choice: Choice, first_s: float | None
+    ) -> tuple[bool, list[tuple[Timing, Timing]]]:
+        """Time the present choice and this one in turns, until there is a verdict.
+
+        Args:
+            first_s: The time of the candidate's first pass, if it has been checked.
+        """
+        least_s, warms_up = candidate.least_gain * self.tuned_s, candidate.warms_up
+        is_hurried = self._time_left() < _HURRIED_TRIALS * self._timing.seconds
+        if is_hurried and first_s is not None and not warms_up:
+            first = [(self._timing, self._timing._replace(pass_s=first_s))]
+            if pays(self._in_steps(first), least_s, is_last=True):
+                self._is_warm = False
+                return True, first
+        known = [self._timing] if is_hurried and self._is_warm else []
+        if self._time_left() < (2 - len(known)) * self._timing.seconds:
+            raise Dropped("there is no time to try it")
         reserve_s = self._time_left() / 2  # For the candidates that follow.
-        pairs: list[tuple[Times, Times]] = []
+        pairs: list[tuple[Timing, Timing]] = []
         while True:
-            if taken_before:
-                without = taken_before.pop()
-            else:
-                without = self._sample(self.choice, parts, warm_up=warms_up)
+            without = known.pop() if known else self._sample(self.choice, warm_up=warms_up)
             began_s = self.spent_s
-            pairs.append((without, self._sample(choice, parts, warm_up=warms_up)))
-            next_s = (self.spent_s - began_s) * (1 if taken_before else 2)
+            with_it = self._sample(choice, warm_up=warms_up)
+            if candidate.only_updates:  # The noise in the passes' times would hide its gain.
+                with_it = with_it._replace(pass_s=without.pass_s)
+            pairs.append((without, with_it))
+            next_s, self._is_warm = 2 * (self.spent_s - began_s), True
             is_last = self._time_left() - next_s < (reserve_s if len(pairs) >= 10 else 0)
-            is_last |= candidate.name == "keep-memory" and not taken_before
-            least_s = candidate.least_gain * self.tuned_s
             # When time is short, none goes to a candidate that does not look like paying.
             is_last |= self._time_left() < 10 * next_s and saving(self._in_steps(pairs)) < least_s
             verdict = pays(self._in_steps(pairs), least_s, is_last=is_last)
             if verdict is not None:
                 return verdict, pairs
 
-    def _samples_with_plain_allocator(self, candidate: Candidate) -> list[Times]:
-        """glibc's own thresholds cannot be read, and so cannot be switched back and forth.
-
-        So these times are all taken first, and the allocator is touched only if page faults take
-        enough of a step.
-        """
-        began_s = self.spent_s
-        samples = [self._sample(self.choice, candidate.parts, warm_up=True)]
-        faults = self._team.largest(lambda: [self._in_a_step(self._rehearsal.page_faults)])[0]
-        if faults * _PAGE_FAULT_S < candidate.least_gain * self.tuned_s:
-            raise Dropped("a step causes few page faults")
-        affordable = int(self._time_left() / max(self.spent_s - began_s, 1e-6) / 3)
-        more = range(min(affordable, 10) - 1)
-        return samples + [self._sample(self.choice, candidate.parts, warm_up=True) for _ in more]
-
-    def _sample(self, choice: Choice, parts: Sequence[str], *, warm_up: bool = False) -> Times:
-        """The seconds of each part. Each is the median of several, if the time allows that."""
-        once_s = max(sum(self._times[part] for part in parts), 1e-5)
+    def _sample(self, choice: Choice, *, warm_up: bool = False) -> Timing:
+        """The time of a trial. It is the median of several, if the time allows that."""
+        once_s = max(self._timing.seconds, 1e-5)
         wanted = max(3, min(int(_SAMPLE_S / once_s), 15))
         repeats = max(1, min(wanted, int(self._time_left() / once_s / _SAMPLES_TO_COME)))
 
-        def measure() -> list[float]:
-            return [self._rehearsal.seconds(choice, x, repeats, warm_up=warm_up) for x in parts]
+        def measure() -> Timing:
+            return _median(self._rehearsal.time(choice, repeats + warm_up)[warm_up:])
 
-        return dict(zip(parts, self._team.largest(measure), strict=True))
+        return Timing(*self._team.largest(measure))
 
-    def _in_a_step(self, times: Times) -> float:
-        return sum(seconds * self._counts[part] for part, seconds in times.items())
+    def _step_s(self, timing: Timing) -> float:
+        return self._passes_in_a_step * timing.pass_s + timing.update_s
 
-    def _in_steps(self, pairs: list[tuple[Times, Times]]) -> Pairs:
-        return [(self._in_a_step(a), self._in_a_step(b)) for a, b in pairs]
+    def _in_steps(self, pairs: list[tuple[Timing, Timing]]) -> Pairs:
+        return [(self._step_s(a), self._step_s(b)) for a, b in pairs]
+
+
+def _median(timings: Sequence[Timing]) -> Timing:
+    return Timing(*map(statistics.median_low, zip(*timings, strict=True)))

@@ -4,8 +4,10 @@ import math
 import statistics
 from collections.abc import Sequence
 
-_MOST_PAIRS = 24
-_CHANCE = 0.02  # How often luck alone may win as many pairs as a candidate needs.
+_MOST_PAIRS = 40
+# How often luck alone may win as many pairs as a candidate needs. The first figure is for the test
+# after every pair, which luck gets many tries at. The second is for when the time has run out.
+_CHANCE, _LAST_CHANCE = 0.002, 0.016
 _CLEAR = 0.85  # A candidate whose every time is under this share of the other's needs few pairs.
 _LONG_S = 0.02  # A time this long is seldom changed much by a single interruption.
 
@@ -29,14 +31,15 @@ def pays(pairs: Pairs, least_s: float, *, is_last: bool) -> bool | None:
             return True
         if max(without) < _CLEAR * min(with_it):
             return False
-    if is_enough and _is_beyond_luck([second < first for first, second in pairs]):
+    wins = [second < first for first, second in pairs]
+    if is_enough and _chance_of(wins) <= (_LAST_CHANCE if is_last else _CHANCE):
         return True
-    is_too_small = _is_beyond_luck([first - second < least_s for first, second in pairs])
+    is_too_small = _chance_of([first - second < least_s for first, second in pairs]) <= _LAST_CHANCE
     return False if is_too_small or is_last or count >= _MOST_PAIRS else None
 
 
-def _is_beyond_luck(outcomes: list[bool]) -> bool:
-    """The sign test: whether tossing a coin would seldom give this many that are true."""
+def _chance_of(outcomes: list[bool]) -> float:
+    """The sign test: how often tossing a coin would give at least this many that are true."""
     count = len(outcomes)
     ways = sum(math.comb(count, heads) for heads in range(sum(outcomes), count + 1))
-    return bool(ways / 2**count <= _CHANCE)
+    return float(ways / 2**count)

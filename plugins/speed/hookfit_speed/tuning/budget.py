@@ -1,0 +1,41 @@
+"""How much a search can afford, judged by the run's length before anything is timed."""
+
+from typing import NamedTuple
+
+from hookfit import State
+
+SHARE = 0.04  # Of the run. The promise is 5%, and a trial can take longer than expected.
+_AMPLE_PASSES = 40  # With time for fewer, the update is not timed.
+_WANTED_PASSES = 8  # With time for fewer, a large model's trials use a part of the batch.
+_FEWEST_PASSES = 3  # One to warm up, one for the plain step's time, and one for a candidate.
+_FEWEST_SAMPLES = 2  # BatchNorm refuses a single one.
+_LARGE_MODEL = 10**6  # In parameters.
+
+
+class Budget(NamedTuple):
+    """What a trial step consists of.
+
+    Attributes:
+        samples: How many samples of the batch it uses. It is 0 if there is no time for a search.
+        updates: Whether it steps the optimizers. A first update may take as long as several
+            passes, because it allocates the optimizer's state.
+    """
+
+    samples: int
+    updates: bool
+
+
+def plan_trials(state: State, steps: int | None, samples: int) -> Budget:
+    """For a run of `steps` further steps, or None if the search has a time of its own."""
+    if steps is None:
+        return Budget(samples, updates=True)
+    passes = SHARE * steps * state.settings["accumulate"]
+    updates = passes >= _AMPLE_PASSES
+    if sum(each.numel() for each in state.model.parameters()) < _LARGE_MODEL:
+        # A small model may take nearly as long for a part of the batch as for all of it.
+        return Budget(samples if passes >= _WANTED_PASSES else 0, updates)
+    part = max(round(samples * passes / _WANTED_PASSES), _FEWEST_SAMPLES)
+    if 2 * part > samples:
+        part = samples
+    has_time = passes * samples >= _FEWEST_PASSES * part
+    return Budget(part if has_time else 0, updates)
