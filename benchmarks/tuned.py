@@ -19,16 +19,17 @@ import expert
 import torch
 import torch.nn.functional as F
 import workloads
+from distributed_step import small_mlp_ratio
 from torch import nn
 from turns import Turns, take_turns
 from workloads import Workload
 
 import hookfit
 
-ROWS = ("mlp", "exact", "cnn", "transformer", "pretrained", "nothing")
-TARGETS = dict(zip(ROWS, (0.50, 0.70, 0.50, 0.90, 0.90, 1.05), strict=True))
-_TURNS = 40
-_SCORED_TURNS = 6  # Accuracy swings from step to step, so it is a mean over the last turns.
+ROWS = ("mlp", "exact", "cnn", "transformer", "pretrained", "nothing", "ddp")
+TARGETS = dict(zip(ROWS, (0.50, 0.70, 0.50, 0.90, 0.90, 1.05, 1.10), strict=True))
+_TURNS = 200
+_SCORED_TURNS = slice(None, -30, -5)  # Accuracy swings, so it is a mean over some late turns.
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def run(job: Job, trainer: str, turns: Turns) -> Result:
 
     def end_turn(step: int) -> None:
         turns.stop_clock()
-        if work.test is not None and step in ends[-_SCORED_TURNS:]:
+        if work.test is not None and step in ends[_SCORED_TURNS]:
             scores.append(accuracy(model, *work.test))
         turns.wait()
 
@@ -144,7 +145,7 @@ def accuracy(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> float:
 def compare_tuned(rows: list[str], folder: Path | None, seconds: float, quick: bool) -> None:
     lines = []
     # The row "exact" shares its hand loop with "mlp".
-    for name in dict.fromkeys("mlp" if row == "exact" else row for row in rows):
+    for name in dict.fromkeys("mlp" if row == "exact" else row for row in rows if row != "ddp"):
         pairs = {name: ("autotune", "expert")} if name in rows else {}
         if name == "mlp" and "exact" in rows:
             pairs["exact"] = ("autotune, exact", "expert, exact")
@@ -158,9 +159,16 @@ def compare_tuned(rows: list[str], folder: Path | None, seconds: float, quick: b
         lines += [
             line(row, results["hand"], *map(results.get, pair)) for row, pair in pairs.items()
         ]
-    print("\nTime over the hand loop's, with the search on the clock")
-    print("row          by hand  Autotune  target  expert  over expert  weights  accuracy")
-    print(*lines, sep="\n")
+    if lines:
+        print("\nTime over the hand loop's, with the search on the clock")
+        print("row          by hand  Autotune  target  expert  over expert  weights  accuracy")
+        print(*lines, sep="\n", flush=True)
+    if "ddp" in rows:
+        step_s, ratio = small_mlp_ratio(quick)
+        print(
+            f"\nTwo processes, MLP 784-128-10: {step_s * 1000:.1f} ms a step with DDP by hand. "
+            f"hookfit's DDP takes {ratio} times that; the target is {TARGETS['ddp']:.2f}."
+        )
 
 
 def line(row: str, hand: Result, tuned: Result, best: Result) -> str:

@@ -27,8 +27,9 @@ def test_compare(tmp_path):
 
 @pytest.mark.slow
 def test_compare_with_autotune():
-    table = run("compare.py", "--autotune").partition("over expert")[2].splitlines()[1:]
-    rows = {line.split()[0]: line for line in table}
+    table, ddp = run("compare.py", "--autotune").partition("over expert")[2].split("\n\n")
+    rows = {line.split()[0]: line for line in table.splitlines()[1:]}
+    assert "with DDP by hand" in ddp
     assert list(rows) == ["mlp", "exact", "cnn", "transformer", "pretrained", "nothing"]
     assert "same" in rows["exact"] and "by hand" in rows["mlp"]
 
