@@ -380,10 +380,11 @@ def test_the_search_takes_at_most_a_twentieth_of_the_run(steps):
     assert (Clock.passes > 1) == (steps >= 200) and "fast-batches" in autotune.choice
 
 
-def first_step_of_a_large_model(steps):
+def first_step_of_a_large_model(steps, **options):
     model = make_cnn()
     model.register_parameter("large", nn.Parameter(torch.zeros(10**6), requires_grad=False))
-    train(autotune := Autotune(), StopAt(1), model=model, data=[make_images(64)] * steps, epochs=1)
+    options = {"model": model, "data": [make_images(64)] * steps, "epochs": 1} | options
+    train(autotune := Autotune(), StopAt(1), **options)
     return autotune.choice.keys()
 
 
@@ -402,6 +403,15 @@ def test_a_short_search_keeps_to_its_time_and_finds_no_gain_where_there_is_none(
         assert first_step_of_a_large_model(steps) == {"fused-optimizer"}
     step_s = 1.02 if per_sample else 1.2
     assert Clock.now - step_s <= 0.05 * steps * step_s
+
+
+def test_a_batch_that_cannot_be_cut_is_timed_whole():
+    def forward(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1]) * batch[2].mean()
+
+    data = [(*make_images(64), torch.ones(5))] * 100
+    with clock({"channels-last"}, per_sample=True):
+        assert "channels-last" in first_step_of_a_large_model(100, data=data, forward=forward)
 
 
 def test_a_large_model_is_fused_even_without_time_for_a_trial():

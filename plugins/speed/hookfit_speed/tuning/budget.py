@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from hookfit import State
+from hookfit import Batch, State, UsageError
+from hookfit.toolkit import count_samples
+from hookfit_speed.cutting import Cutter
 
 SHARE = 0.04  # Of the run. The promise is 5%, and a trial can take longer than expected.
 _AMPLE_PASSES = 40  # With time for fewer, the update is not timed.
@@ -13,29 +15,44 @@ _LARGE_MODEL = 10**6  # In parameters.
 
 
 class Budget(NamedTuple):
-    """What a trial step consists of.
+    """What a trial step consists of. It is the same in every process.
 
     Attributes:
-        samples: How many samples of the batch it uses. It is 0 if there is no time for a search.
-        updates: Whether it steps the optimizers. A first update may take as long as several
+        samples: How many samples the batch has.
+        part: How many of them a trial uses. It is 0 if there is no time for a search.
+        updates: Whether a trial steps the optimizers. A first update may take as long as several
             passes, because it allocates the optimizer's state.
     """
 
     samples: int
+    part: int
     updates: bool
 
 
-def plan_trials(state: State, steps: int | None, samples: int) -> Budget:
+def plan_trials(state: State, steps: int | None, batch: Batch) -> Budget:
     """For a run of `steps` further steps, or None if the search has a time of its own."""
+    samples = max(min(state.world.gather(count_samples(batch))), 1)
     if steps is None:
-        return Budget(samples, updates=True)
+        return Budget(samples, samples, updates=True)
     passes = SHARE * steps * state.settings["accumulate"]
     updates = passes >= _AMPLE_PASSES
     if sum(each.numel() for each in state.model.parameters()) < _LARGE_MODEL:
         # A small model may take nearly as long for a part of the batch as for all of it.
-        return Budget(samples if passes >= _WANTED_PASSES else 0, updates)
+        return Budget(samples, samples if passes >= _WANTED_PASSES else 0, updates)
     part = max(round(samples * passes / _WANTED_PASSES), _FEWEST_SAMPLES)
-    if 2 * part > samples:
+    if 2 * part > samples or not all(state.world.gather(_can_be_cut(batch))):
         part = samples
     has_time = passes * samples >= _FEWEST_PASSES * part
-    return Budget(part if has_time else 0, updates)
+    return Budget(samples, part if has_time else 0, updates)
+
+
+def first_samples(batch: Batch, count: int) -> Batch:
+    return Cutter()(batch, count_samples(batch), slice(count))
+
+
+def _can_be_cut(batch: Batch) -> bool:
+    try:
+        first_samples(batch, 1)
+    except UsageError:
+        return False
+    return True

@@ -8,9 +8,7 @@ from contextlib import ExitStack
 from torch import nn
 
 from hookfit import Batch, State
-from hookfit.toolkit import count_samples
-from hookfit_speed.cutting import Cutter
-from hookfit_speed.tuning.budget import SHARE, plan_trials
+from hookfit_speed.tuning.budget import SHARE, first_samples, plan_trials
 from hookfit_speed.tuning.candidates import Candidate
 from hookfit_speed.tuning.checks import Checks
 from hookfit_speed.tuning.choice import Choice, as_code
@@ -40,8 +38,7 @@ class Search:
 
     def __init__(self, state: State, model: nn.Module, batch: Batch, seconds: float | None) -> None:
         self._steps = None if state.total_steps is None else state.total_steps - state.step + 1
-        self._samples = min(state.world.gather(count_samples(batch)))
-        self.budget = plan_trials(state, self._steps if seconds is None else None, self._samples)
+        self.budget = plan_trials(state, self._steps if seconds is None else None, batch)
         self._seconds = seconds
         self._rehearsal = Rehearsal(state, model, batch, self.budget.updates)
         self._team = Team(state.world, self._rehearsal.now)
@@ -73,7 +70,7 @@ class Search:
                 if candidate.only_updates:
                     self._keep(candidate, "not timed, since the run is short")
             candidates = [each for each in candidates if each.name not in self.choice]
-        if not self.budget.samples:
+        if not self.budget.part:
             return "the run is too short to repay a search"
         with ExitStack() as stack:
             try:
@@ -91,26 +88,26 @@ class Search:
         return None
 
     def _time_plain_step(self) -> None:
-        whole, part = self._rehearsal.batch, self.budget.samples
+        whole, samples, part = self._rehearsal.batch, self.budget.samples, self.budget.part
 
         def cut(count: int) -> None:
-            self._rehearsal.batch = Cutter()(whole, count_samples(whole), slice(count))
+            self._rehearsal.batch = first_samples(whole, count)
 
-        if part < self._samples:
+        if part < samples:
             self._team.do(lambda: cut(part))
         # The first pass and the first update are slower than the rest, so they are timed again.
         [first_s] = self._team.largest(lambda: [self._checks.plain().seconds])
         self._timing = Timing(first_s, 0.0, 0.0)
         timing = self._sample({}, warm_up=self.budget.updates)
         self._timing = timing._replace(pass_s=min(timing.pass_s, first_s))
-        if part < self._samples:
+        if part < samples:
             # Some of a pass's time does not grow with the batch. A second size shows how much.
             other = part // 2 if part >= 4 else 2 * part
             self._team.do(lambda: cut(other))
             change = self._sample({}).pass_s / self._timing.pass_s - 1
             self._team.do(lambda: cut(part))
             growing = min(max(change / (other / part - 1), 0), 1)
-            self._passes_in_a_step *= 1 + growing * (self._samples / part - 1)
+            self._passes_in_a_step *= 1 + growing * (samples / part - 1)
 
     def _time_left(self) -> float:
         allowed_s = _OPEN_ENDED_S if self._steps is None else SHARE * self._steps * self.plain_s
