@@ -77,6 +77,11 @@ class Background:
             drop_links(self.uploader.run_dir)
             self.due = time.monotonic() + self._every_seconds
 
+    def wait_while_progressing(self) -> None:
+        """Let the upload that is under way end, unless the store has gone silent."""
+        while self.is_busy and time.monotonic() - self.uploader.last_progress < _LONG_WAIT_S:
+            time.sleep(_POLL_S)
+
     def upload_and_wait(self, step: int, on_long_wait: Callable[[], None]) -> Exception | None:
         """Upload the folder as it is now. Returns the cause if that has not been possible."""
         uploader = self.uploader

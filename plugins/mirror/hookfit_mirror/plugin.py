@@ -106,5 +106,11 @@ class Mirror:
 
     @hookimpl
     def on_fit_end(self, state: State) -> None:
-        if self._session is not None:
-            self._session.step = state.step
+        if self._session is None:
+            return
+        self._session.step = state.step
+        # A job that is cut short may have only seconds left, and a later hook may wait for a
+        # tracker. Checkpoint's hook has run by now, so its files start on their way.
+        if state.stop_reason not in ("epochs", "steps"):
+            self._session.background.wait_while_progressing()
+            self._session.background.start_upload(state.step)

@@ -149,6 +149,14 @@ def test_what_is_pruned_here_is_pruned_there_and_nothing_else(place):
     assert place.objects() - {"manifests/mirror-heartbeat"} == own | foreign
 
 
+def test_a_stopped_run_is_uploaded_while_a_tracker_still_waits(disk):
+    @hookimpl(trylast=True)
+    def on_fit_end():
+        wait_for(lambda: "checkpoints/step-00000007/manifest.json" in disk.manifest()["files"], 20)
+
+    train(on_fit_end, disk.mirror(every_seconds=1000), StopAt(7))
+
+
 def test_deleting_run_dir_in_mid_run_does_not_empty_the_mirror(disk):
     write("weights", b"precious")
 
