@@ -1,5 +1,6 @@
 """The RunInfo plugin."""
 
+import signal
 import sys
 import warnings
 from collections.abc import Mapping
@@ -202,6 +203,8 @@ def _changes(earlier: Info, settings: Info) -> dict[str, dict[str, Any]]:
 
 def _ending(state: State, error: BaseException | None) -> tuple[str, str | None]:
     """The run's final status, and the reason for it."""
+    if error is None and state.stop_reason in signal.Signals.__members__:
+        return "interrupted", state.stop_reason
     if error is None:
         is_complete = state.stop_reason in (None, "epochs", "steps")
         return "finished" if is_complete else "stopped", hide_secrets(state.stop_reason)

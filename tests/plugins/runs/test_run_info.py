@@ -84,6 +84,16 @@ def test_an_error_is_recorded(error, ending):
     assert info["last"]["step"] == 6 and info["min"]["val/loss"]["step"] == 4
 
 
+def test_a_signal_that_checkpoint_holds_is_an_interruption():
+    @hookimpl
+    def on_step_end():
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        train("run", "checkpoint", on_step_end)
+    assert [stored()["status"], stored()["reason"]] == ["interrupted", "SIGINT"]
+
+
 def test_each_resume_is_kept_with_what_changed():
     first = train("run", StopAt(6), config={"note": "a", "gone": None})
     with pytest.warns(ResumeWarning, match="config.note"):
