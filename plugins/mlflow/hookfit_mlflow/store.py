@@ -1,5 +1,6 @@
 """Finding out quickly whether a tracking store answers. The client would retry for minutes."""
 
+import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,6 +15,8 @@ _TIMEOUT_S = 10
 
 def check_server(uri: str) -> None:
     """Raise a `ConnectionError` if `uri` is the URL of a server that is down."""
+    if re.fullmatch(r"[\w.-]+:\d+(/.*)?", uri):  # MLflow would take it for a folder's name.
+        raise ValueError("it lacks http:// or https://")
     if urlsplit(uri).scheme not in ("http", "https"):
         return
     try:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 import urllib.request
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -135,14 +136,14 @@ def assert_refused(uri, message):
     with pytest.raises(UsageError, match=message) as caught:
         train(MLflow(tracking_uri=uri), records, checkpoint=False)
     assert not records
-    return str(caught.value)
+    return "".join(traceback.format_exception(caught.value))
 
 
 @pytest.mark.timeout(60)  # The client alone would retry each of these for longer.
 def test_a_wrong_address_is_an_error_before_the_first_step():
     closed = f"http://me:hunter2@127.0.0.1:{free_port()}"
     assert "hunter2" not in assert_refused(closed, "refused.*MLFLOW_TRACKING_URI")
-    assert_refused("127.0.0.1:5000", "such as http://")
+    assert_refused("127.0.0.1:5000", "lacks http://.*such as http://")
     assert_refused("htp://127.0.0.1:5000", "such as http://")
     Path("folder.db").mkdir()
     assert_refused("sqlite:///folder.db", "unable to open")

@@ -154,7 +154,7 @@ class _Link:
                 raise UsageError(
                     f"{name} cannot write to {connection.place}: {_brief(error)}. "
                     f"{connection.advice(error)}"
-                ) from error
+                ) from None  # A traceback would print the client's message, with any password.
             jobs.insert(0, self._open)
         self._sender = Sender(self._send, every_seconds)
         self._sender.put(*jobs)
