@@ -141,6 +141,8 @@ def _to_records(columns: list[str], rows: list[_Row], delimiter: str) -> list[di
             values = list(map(int, cells))
         elif all(are_numbers):
             values = list(map(float, cells))
+        elif set(cells) <= {"True", "False"}:
+            values = [each == "True" for each in cells]
         elif name in _ALWAYS_NUMBERS or (name.startswith(("train/", "val/")) and any(are_numbers)):
             line, wrong = rows[list(filled)[are_numbers.index(None)]]
             raise ValueError(

@@ -19,10 +19,11 @@ def read(content, **options):
 
 def test_records_come_back_as_they_were_made():
     texts = ["007", "NA", "1e3", "true", "=1+1", " 猫,\n"]
+    others = {"-odd": math.inf, "flag": False}
 
     @hookimpl
     def transform_record(record):
-        return {**record, "-odd": math.inf, **{f"text {n}": each for n, each in enumerate(texts)}}
+        return {**record, **others, **{f"text {n}": each for n, each in enumerate(texts)}}
 
     data, records = make_batches(4, 4, 4), Records()
     options = {"epochs": 2, "val_every_steps": 2, "log_every_steps": 1, "progress": False}
