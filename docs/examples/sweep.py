@@ -9,6 +9,7 @@ Each run gets a folder under `runs/sweep`. Afterwards the folders are all that i
 
 import argparse
 import itertools
+import re
 from pathlib import Path
 
 import torch
@@ -20,6 +21,13 @@ from hookfit import accuracy, fit, plugin
 from hookfit.toolkit import run_command
 from hookfit_plot import plot_history
 from hookfit_runs import load_runs
+
+
+class Loader(yaml.SafeLoader):
+    """Reads 1e-3 as a number. PyYAML alone takes it for text."""
+
+
+Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[\d.]+[eE][-+]?\d+$"), None)
 
 
 def combinations(grid):
@@ -54,7 +62,7 @@ def main():
     parser.add_argument("file", nargs="?", type=Path, default=Path(__file__).with_suffix(".yaml"))
     parser.add_argument("--folder", type=Path, default=Path("runs/sweep"))
     arguments = parser.parse_args()
-    sweep, folder = yaml.safe_load(arguments.file.read_bytes()), arguments.folder
+    sweep, folder = yaml.load(arguments.file.read_bytes(), Loader), arguments.folder
 
     images, labels = load_digits(return_X_y=True)
     for choice in combinations(sweep["grid"]):

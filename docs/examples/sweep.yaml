@@ -1,4 +1,4 @@
-# The settings of every run. Write 0.001 or 1.0e-3, because YAML reads 1e-3 as text.
+# The settings of every run.
 base:
   seed: 0
   epochs: 20

@@ -14,7 +14,7 @@ from reference import ROOT
 def test_the_sweep_example(monkeypatch, capsys):
     sweep = yaml.safe_load((ROOT / "docs/examples/sweep.yaml").read_bytes())
     sweep["base"]["epochs"] = 2
-    Path("short.yaml").write_text(yaml.safe_dump(sweep, sort_keys=False))
+    Path("short.yaml").write_text(yaml.safe_dump(sweep, sort_keys=False).replace("0.001", "1e-3"))
     monkeypatch.setattr(sys, "argv", ["sweep.py", "short.yaml"])
     runpy.run_path(str(ROOT / "docs/examples/sweep.py"), run_name="__main__")
 
