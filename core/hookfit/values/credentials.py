@@ -12,7 +12,7 @@ HIDDEN = "<hidden>"
 # These are matched against a name in lower case, with "_" between its words.
 _SECRET_NAME = re.compile(
     r"pass(word|wd|phrase)|(^|_)(secrets?|credentials?|authorization|cookie|webhook)(_|$)"
-    r"|(^|_)(token|auth|pwd|sig|signature|connection_string)(_\d+)?$"
+    r"|(^|_)(token|auth|pwd|sig|signature|connection_string|storage_options)(_\d+)?$"
     r"|(^|_)(api|access|secret|private|account|auth|license|wandb|comet|openai|hf)"
     r"_?(key|token)s?(_id|_value|_\d+)?$|(^|_)(db|sql|mysql|pg|smtp|mail|ftp|proxy|user)_pass$"
 )
@@ -31,7 +31,7 @@ _SHORTEST_KEY = 16
 
 _KNOWN_FORM = re.compile(
     r"\b(hf_|gh[pousr]_)[A-Za-z0-9]{30,}|\b(github_pat_|sk-)[\w-]{40,}"
-    r"|(?<=\bBearer )[\w.~+/=-]{16,}|(?<=//hooks\.slack\.com/)[\w/]+"
+    r"|(?<=\bBearer )[\w.~+/=-]{16,}|((?<=//hooks\.slack\.com/)|(?<=/api/webhooks/))[\w/-]+"
 )
 # A password may hold "/", "?" or "#". A port and a path, as in host:80/a@b, are no password.
 _USER_IN_URL = re.compile(r"(?<=://)([^/\s?#:@\[]*:(?!\d+/)[^\s@]*[/?#][^\s@]*|[^/\s?#]+)@")

@@ -276,6 +276,8 @@ def test_credentials_reach_neither_the_description_nor_the_snapshot():
     [
         *({name: "s3cr3t"} for name in ("HFToken", "AWSSecretKey", "accesskey", "db_pass")),
         {"api_keys": ["s3cr3t"], "hf_token_2": "s3cr3t"},
+        {"mirror": {"storage_options": {"key": "s3cr3t"}}},
+        {"notify": "https://discord.com/api/webhooks/12/s3cr3t-a"},
         {"kaggle_key": "s3cr3t0a1b2c3d4e5f6a7b"},
         {"data": "s3://AKIA:s3cr3t/s3cr3t+a@bucket/a", "db": "mysql://me:a#s3cr3t@host/db"},
         {"argv": ["train.py", "--token", "s3cr3t"], "line": "train.py --api-key s3cr3t --lr 1"},
