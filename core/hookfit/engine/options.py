@@ -67,6 +67,8 @@ def with_defaults(options: Options, caller: str) -> Options:
     known = Options.__annotations__
     for name in options.keys() - known.keys():
         advice = did_you_mean(name, known)
+        if name in ("lr", "learning_rate", "weight_decay"):
+            advice = " Set it in the optimizer, and pass that as optimizer=."
         raise TypeError(f"{caller}() got an unexpected keyword argument {name!r}.{advice}")
     return {name: options.get(name, _DEFAULTS.get(name)) for name in known}  # type: ignore[return-value]
 

@@ -147,7 +147,8 @@ def _check_optimizers(state: State, saved: Snapshot) -> None:
     if then != now:
         raise ResumeError(
             f"The snapshot has {', '.join(then)}, but this run has {', '.join(now)}. Build the "
-            "model, its plugins and the optimizer as they were, or load only the weights."
+            "model, its plugins and the optimizer as they were, or load only the weights. To start "
+            "a new run in place of resuming one from its folder, pass another run_dir=."
         )
 
 

@@ -51,7 +51,7 @@ def plugin(name: str, /, **options: object) -> Any:
     except Exception as error:
         raise PluginError(
             f"{origin} failed on import: {type(error).__name__}: {error}. "
-            "Reinstall it with its dependencies, or leave it out."
+            f"Check that {sources[0].target} exists, and reinstall it with its dependencies."
         ) from error
     builds = inspect.isclass(target) or inspect.isfunction(target)
     if not builds or hasattr(target, "hookfit_impl"):

@@ -21,6 +21,7 @@ _HURRIED_TRIALS = 20  # With time for fewer, a clear gain need not be timed a se
 _SAMPLE_S = 0.004  # A shorter step is repeated for about this long.
 _SAMPLES_TO_COME = 40  # Repeats must leave time for so many further samples.
 _PAGE_FAULT_S = 1e-6
+_NO_TIME = "trying it would take too much of the run's time"
 
 
 class Search:
@@ -161,7 +162,7 @@ class Search:
         needed_s = candidate.start_s + trials * self._timing.seconds
         run_s = math.inf if self._steps is None else self._steps * self.tuned_s
         if needed_s > self._time_left() or candidate.start_s > run_s / 10:
-            raise Dropped("there is no time to try it")
+            raise Dropped(_NO_TIME)
 
     def _race(
         self, candidate: Candidate, choice: Choice, first_s: float | None
@@ -180,7 +181,7 @@ class Search:
                 return True, first
         known = [self._timing] if is_hurried and self._is_warm else []
         if self._time_left() < (2 - len(known)) * self._timing.seconds:
-            raise Dropped("there is no time to try it")
+            raise Dropped(_NO_TIME)
         reserve_s = self._time_left() / 2  # For the candidates that follow.
         pairs: list[tuple[Timing, Timing]] = []
         while True:
