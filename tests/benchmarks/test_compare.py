@@ -34,6 +34,11 @@ def test_compare_with_autotune():
     assert "same" in rows["exact"] and "by hand" in rows["mlp"]
 
 
+def test_tracker_cost():
+    report = run("tracker_cost.py")
+    assert "| mlflow |" in report and "| wandb |" in report
+
+
 def test_scaling():
     assert "import hookfit adds" in run("scaling.py")
 

@@ -3,7 +3,7 @@
 import copy
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -23,10 +23,12 @@ from hookfit.values.types import Batches, NamedSets, StateDict
 # These have a part of their own in the description, or say nothing about what is trained.
 _NOT_LISTED = ("optimizer", "plugins", "config", "run_dir", "progress", "resume")
 # A plugin with one of these hooks takes part in computing the update.
-_COMPUTING_HOOKS = (
-    *("transform_model", "get_modules", "transform_data", "transform_batch"),
-    *("run_forward", "run_backward", "run_gradients", "on_gradients", "run_optimizer"),
+_STEP_HOOKS = (
+    *("get_modules", "transform_batch", "run_forward", "run_backward"),
+    *("run_gradients", "on_gradients", "run_optimizer"),
 )
+# One with these may do so. It may also only look at the model or the data as the run is set up.
+_SET_UP_HOOKS = ("transform_model", "transform_data")
 _NOT_SET = object()
 
 
@@ -63,7 +65,7 @@ class Description:
             "optimizers": self.optimizers,
             "plugins": self.plugins,
             "plugins_at_save": _plugins(dispatch.plugins),
-            "computing": _computing(dispatch),
+            "computing": _plugins_with(dispatch, *_STEP_HOOKS, *_SET_UP_HOOKS),
         }
 
     def load(
@@ -75,19 +77,22 @@ class Description:
             afresh: The plugins that the caller has chosen to start anew, which need no warning.
         """
         self.optimizers = saved["optimizers"] or self.optimizers
-        if changes := [*_changes("config", saved["config"], self.config)]:
+        if changes := _changes("config", saved["config"], self.config).values():
             message = f"The config differs from that of the saved run: {'; '.join(changes)}."
             warnings.warn(message, ResumeWarning, stacklevel=2)
-        computing = _computing(dispatch)
+        computing = _plugins_with(dispatch, *_STEP_HOOKS)
+        involved = _plugins_with(dispatch, *_STEP_HOOKS, *_SET_UP_HOOKS)
         decisive: list[str] = []
-        others = [f"{name} was added" for name in computing if name not in saved["plugins"]]
+        others = [f"{name} was added" for name in involved if name not in saved["plugins"]]
         for name, arguments in self.plugins.items():
             if name not in saved["plugins"]:
                 continue
             # An instance that served the saved run may have changed its own attributes since.
             first, last = saved["plugins"][name], saved["plugins_at_save"].get(name, {})
-            changes = [*_changes(name, first, arguments, last)]
-            (decisive if name in computing and name not in afresh else others).extend(changes)
+            harmless = getattr(dispatch.plugins[name], "harmless_arguments", ())
+            for path, change in _changes(name, first, arguments, last).items():
+                matters = name in computing and name not in afresh and path not in harmless
+                (decisive if matters else others).append(change)
         if decisive and not state.inexact:
             warn_inexact(f"{'; '.join(decisive)}.")
         else:  # One warning that the resume is not exact is enough.
@@ -97,21 +102,23 @@ class Description:
             state.print(f"Changed since the saved run: {'; '.join(others)}.", file=sys.stderr)
 
 
-def _computing(dispatch: Dispatch) -> list[str]:
+def _plugins_with(dispatch: Dispatch, *hooks: str) -> list[str]:
     return [
         name
         for name, plugin in dispatch.plugins.items()
-        if name in dispatch.plugins_with(*_COMPUTING_HOOKS)
-        and not getattr(plugin, "reports_only", False)
+        if name in dispatch.plugins_with(*hooks) and not getattr(plugin, "reports_only", False)
     ]
 
 
-def _changes(owner: str, then: StateDict, now: StateDict, *also: StateDict) -> Iterator[str]:
+def _changes(owner: str, then: StateDict, now: StateDict, *also: StateDict) -> dict[str, str]:
+    """A few words on each value that is neither as it was `then` nor in `also`, by its path."""
     old, new, *accepted = (flatten(each) for each in (then, now, *also))
+    changes = {}
     for path in dict.fromkeys([*old, *new]):
-        value = new.get(path, _NOT_SET)
+        before, value = old.get(path, _NOT_SET), new.get(path, _NOT_SET)
         if all(value != each.get(path, _NOT_SET) for each in (old, *accepted)):
-            yield f"{owner}.{path} was {_show(old.get(path, _NOT_SET))} and is now {_show(value)}"
+            changes[path] = f"{owner}.{path} was {_show(before)} and is now {_show(value)}"
+    return changes
 
 
 def _show(value: object) -> str:

@@ -1,5 +1,6 @@
 """The public functions that train: `fit`, and the four that it is made of."""
 
+import sys
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch import nn
@@ -206,11 +207,13 @@ def describe(state: State) -> dict[str, Any]:
 def _leave_state_on(interrupt: KeyboardInterrupt, state: State) -> None:
     """Ctrl-C keeps `fit` from returning. Other errors get no State: they must stay picklable."""
     attributes = vars(interrupt)
-    if "state" not in attributes:
-        attributes["state"] = state
+    if "state" in attributes:
+        return
+    attributes["state"] = state
+    if hasattr(sys, "ps1"):  # In a notebook or at a prompt. A script's user can do nothing with it.
         attributes.setdefault("__notes__", []).append(
             f"hookfit stopped at step {state.step}. This exception's `state` has the run so far. "
-            "In a notebook: import sys; sys.last_value.state.history"
+            "Run: import sys; sys.last_value.state.history"
         )
 
 

@@ -72,7 +72,7 @@ class SavedDescription(TypedDict):
     optimizers: list[StateDict]
     plugins: dict[str, StateDict]
     plugins_at_save: dict[str, StateDict]  # The same attributes, as the run has changed them.
-    computing: list[str]  # The plugins that take part in computing the update.
+    computing: list[str]  # The plugins that may take part in computing the update.
 
 
 class SavedProcess(TypedDict):

@@ -64,6 +64,7 @@ class Parallel:
     """The hooks that both plugins have. In a single process they do nothing."""
 
     bucket_mb: float | None = None
+    harmless_arguments = ("timeout_s",)
 
     def __init__(self, shard: Shard, timeout_s: float) -> None:
         by_split = shard if isinstance(shard, Mapping) else dict.fromkeys(_SPLITS, shard)

@@ -41,6 +41,8 @@ class Doctor:
         print([finding.check for finding in doctor.findings])
     """
 
+    reports_only = True
+
     def __init__(
         self,
         *,

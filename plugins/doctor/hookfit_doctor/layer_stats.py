@@ -31,6 +31,8 @@ class LayerStats:
         fit(model, loader, log_every_steps=20, plugins=[LayerStats("head*"), "tensorboard"])
     """
 
+    reports_only = True
+
     def __init__(self, layers: str | Iterable[str] = "*") -> None:
         is_many = isinstance(layers, Iterable) and not isinstance(layers, str)
         self.layers: list[Any] = list(layers) if is_many else [layers]

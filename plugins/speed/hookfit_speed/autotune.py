@@ -49,6 +49,8 @@ class Autotune:
         fit(model, data, optimizer=optimizer, epochs=10, plugins=["autotune"])
     """
 
+    harmless_arguments = ("seconds",)  # A resume does not search.
+
     def __init__(
         self,
         *,

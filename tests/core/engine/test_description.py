@@ -354,6 +354,27 @@ def test_a_changed_argument_of_a_plugin_that_computes_makes_the_resume_inexact()
     assert train(steps=4, resume=snapshot(state), plugins=[Scale(3)]).inexact == ()
 
 
+def test_a_harmless_argument_or_a_plugin_that_only_looks_leaves_the_resume_exact(capsys):
+    class Patient(Scale):
+        harmless_arguments = ("timeout",)
+
+        def __init__(self, timeout):
+            super().__init__(2)
+            self.timeout = timeout
+
+    class Looks:
+        def __init__(self, keep):
+            self.keep = keep
+
+        @hookimpl
+        def transform_model(self):
+            pass
+
+    saved = snapshot(train(plugins=[Patient(1), Looks(1)]))
+    assert train(steps=4, resume=saved, plugins=[Patient(9), Looks(2)]).inexact == ()
+    assert "Patient.timeout was 1 and is now 9; Looks.keep was 1" in capsys.readouterr().err
+
+
 def test_other_changes_are_printed(capsys):
     saved = snapshot(train(plugins=[StopAt(1), Scale(2)]))
     train(steps=4, resume=saved, plugins=[StopAt(3)])

@@ -175,8 +175,7 @@ def resume_elsewhere(layouts):
             parallel = FSDP(shard_placement_fn=by_columns) if layout == "columns" else layout
         checkpoint = Checkpoint(resume="run", sharded=True)
         plugins = parallel, checkpoint, EMA(0.7), on_fit_start
-        is_inexact = layout == "ddp" or os.environ["WORLD_SIZE"] != "2"
-        with pytest.warns(ResumeWarning) if is_inexact else contextlib.nullcontext():
+        with pytest.warns(ResumeWarning):  # Each differs in its size or in FSDP's arguments.
             state = train(*plugins, seed=1, run_dir=layout)
         load_weights(model := build(2), layout)
         assert_equal(model.state_dict(), get_weights(state.model))

@@ -40,7 +40,8 @@ def teacher():
 CASES = [
     case("amp"),
     case("amp", dtype="fp16", growth_interval=2),
-    case("autotune", observer=True),
+    case("autotune"),
+    case("autotune", observer=True, exact=True),
     case("channels-last", problem=images()),
     case("checkpoint", observer=True, every_steps=2, monitor="val/loss"),
     case("checkpoint", observer=True, background=True),

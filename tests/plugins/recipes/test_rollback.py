@@ -13,6 +13,7 @@ from torch import nn
 
 from hookfit import (
     NonFiniteLossError,
+    ResumeWarning,
     UsageError,
     evaluate,
     fit,
@@ -247,7 +248,8 @@ def test_a_run_that_gave_up_goes_on_from_its_files(tmp_path):
     data = batches(30, scaled=range(13, 20))
     with pytest.raises(RollbackError):
         run(data, Rollback(every_steps=5, tries=1), Checkpoint(every_steps=1), run_dir=tmp_path)
-    state = run(data, Rollback(every_steps=5, skip_steps=4), Checkpoint(), run_dir=tmp_path)
+    with pytest.warns(ResumeWarning, match="Rollback.skip_steps was 0 and is now 4"):
+        state = run(data, Rollback(every_steps=5, skip_steps=4), Checkpoint(), run_dir=tmp_path)
     assert_same_weights(state.model, by_hand(without(data, range(6, 20))))
 
 
