@@ -10,6 +10,8 @@ import torch
 
 from reference import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run(script, *arguments):
     command = [sys.executable, ROOT / "benchmarks" / script, "--quick", *arguments]
@@ -25,7 +27,6 @@ def test_compare(tmp_path):
     assert (tmp_path / "chart.png").is_file()
 
 
-@pytest.mark.slow
 def test_compare_with_autotune():
     table, ddp = run("compare.py", "--autotune").partition("over expert")[2].split("\n\n")
     rows = {line.split()[0]: line for line in table.splitlines()[1:]}
@@ -59,7 +60,6 @@ def test_compare_on_an_accelerator(device, monkeypatch, capsys):
     assert len(lines) == 3 and all("same weights" in line for line in lines)
 
 
-@pytest.mark.slow
 def test_overheads():
     assert run("overheads.py").count("same weights") == 9
 

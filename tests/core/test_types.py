@@ -37,6 +37,7 @@ fit(model, data, loss=nn.MSELoss(), optimizer=[torch.optim.SGD(model.parameters(
 """
 
 
+@pytest.mark.slow
 def test_wrong_arguments_are_type_errors_and_the_model_keeps_its_class(tmp_path):
     pytest.importorskip("mypy")
     (program := tmp_path / "program.py").write_text(PROGRAM)

@@ -14,6 +14,8 @@ from hookfit_distributed import FSDP
 from reference import StopAt, adam, hand_loop, make_batches, make_model, sgd
 from stand_in import distributed
 
+pytestmark = pytest.mark.slow
+
 
 def on_two_ranks(test):
     @functools.wraps(test)

@@ -61,6 +61,7 @@ def test_a_second_live_run_is_refused_and_the_first_loses_nothing(name, shares_t
     train(name)
 
 
+@pytest.mark.slow
 @LOGS
 def test_a_run_in_another_process_is_refused(name):
     first = start(name)
@@ -84,6 +85,7 @@ def test_live_runs_with_logs_of_their_own_may_share_a_folder():
     assert sorted(os.listdir("run")) == ["a", "a.csv", "b", "b.csv"]
 
 
+@pytest.mark.slow
 @LOGS
 def test_a_dropped_or_failed_run_does_not_keep_the_log(name, no_collector):
     @hookimpl
@@ -111,6 +113,7 @@ def test_an_unfinished_run_can_be_resumed_but_not_also_continued(name):
     assert logged_steps(name) == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="needs fork")
 def test_a_forked_worker_that_outlives_a_killed_run_does_not_keep_the_logs():
     code = """

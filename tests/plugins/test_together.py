@@ -144,6 +144,7 @@ def test_a_run_stopped_at_every_step_ends_bit_identical(unbroken):
     assert_same(run("run"), unbroken, but=["log", "printed"])
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_a_new_process_ends_bit_identical(unbroken):
     run("run", StopAt(5))
     code = """

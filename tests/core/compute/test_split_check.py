@@ -156,6 +156,7 @@ def gap_and_warnings(loss, layout, sizes, seed, **options):
 splits = st.lists(st.integers(1, 6), min_size=2, max_size=4)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     name=st.sampled_from([*BY_SAMPLE, *OTHERS]),
@@ -168,6 +169,7 @@ def test_a_split_step_is_the_joined_one_or_a_warning_asks_for_weight(name, layou
     assert gap < 1e-7 or (len(messages) == 1 and "weight=" in messages[0])
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(
     name=st.sampled_from(list(BY_SAMPLE)), layout=st.sampled_from(["pair", "mapping"]), sizes=splits

@@ -44,6 +44,7 @@ HELD_OUT = """
 """
 
 
+@pytest.mark.slow
 def test_a_held_out_fraction_is_disjoint_and_the_same_in_every_process():
     first, second = (eval(run_python(HELD_OUT, seed).stdout) for seed in (1, 2))
     train, val = first

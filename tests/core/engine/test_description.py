@@ -433,6 +433,7 @@ def test_the_held_out_indices_are_those_that_were_validated():
     assert train().val_indices is None
 
 
+@pytest.mark.slow
 def test_the_history_opens_with_torch_load_and_json_where_hookfit_is_not_imported():
     history = train(steps=None, epochs=2, val=make_batches(4)).history
     torch.save(history, "history.pt")

@@ -332,6 +332,7 @@ def test_a_steps_graph_is_freed_before_the_next():
     assert len(alive) == len(kept) == 6
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_100_000_steps():
     blocks = {}
 

@@ -84,6 +84,7 @@ def test_an_unknown_name_lists_what_is_installed(install):
         reason("stoper")
 
 
+@pytest.mark.slow
 def test_a_default_fit_imports_no_plugin():
     code = """
         import sys, torch, hookfit

@@ -36,12 +36,14 @@ def epochs_of(lines):
     return [re.fullmatch(LINE, line)[1] for line in lines]
 
 
+@pytest.mark.slow
 def test_piped_output_is_a_plain_line_an_epoch():
     done = run_python(SCRIPT)
     assert done.stdout == "a note\n"
     assert epochs_of(done.stderr.split("\n")[:-1]) == ["1", "2"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_a_terminal_shows_a_bar_and_keeps_only_the_lines():
     import fcntl
@@ -69,6 +71,7 @@ def test_a_terminal_shows_a_bar_and_keeps_only_the_lines():
     assert (note, epochs_of(lines)) == ("a note", ["1", "2"])
 
 
+@pytest.mark.slow
 def test_a_notebook_gets_one_widget_and_the_lines():
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(SCRIPT)])
     outputs = NotebookClient(notebook, timeout=200).execute().cells[0].outputs

@@ -5,6 +5,8 @@ import pytest
 
 from reference import ROOT, run_python
 
+pytestmark = pytest.mark.slow
+
 
 def test_quick_runs():
     code = """

@@ -143,6 +143,7 @@ def start(code, **options):
     return subprocess.Popen(command, env=environment, start_new_session=True, **options)
 
 
+@pytest.mark.slow
 def test_a_signal_while_spawned_workers_start(saved_steps):
     code = """
         import os, signal

@@ -8,9 +8,12 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 from plugins.distributed.ranks import launch, rank
 
 from reference import ROOT
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = str(ROOT / "docs/examples/pretrain.py")
 

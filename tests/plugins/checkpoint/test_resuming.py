@@ -59,6 +59,7 @@ class Crash(Exception):
     pass
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     stops=st.dictionaries(st.integers(1, 5), st.sampled_from(["stop", "crash"]), min_size=1),
@@ -114,6 +115,7 @@ for name, make_data in (EXACT | WITH_WORKERS).items():
 """
 
 
+@pytest.mark.slow
 def test_every_loader_resumes_in_a_new_process(train):
     for name, make_data in (EXACT | WITH_WORKERS).items():
         train(StopAt(9), model=make_model(dropout=0.3), data=make_data(), val=None, run_dir=name)

@@ -35,6 +35,8 @@ from hookfit_distributed import FSDP
 from hookfit_recipes import EMA, Rollback
 from reference import StopAt, adam, make_loader, timeless
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path("run/checkpoints")
 TENSORS = ("model", "optimizers", "plugins")
 

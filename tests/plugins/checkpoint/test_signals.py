@@ -56,6 +56,7 @@ state = train_epoch(init(make_model(), data, plugins=["checkpoint", StopAt(1)]))
 """
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_group_saves_and_then_ends_the_process(train, saved_steps, tmp_path):
     cases = {
         "term": (signal.SIGTERM, "on_batch_end", "train", 3, 0),

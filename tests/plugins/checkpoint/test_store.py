@@ -101,6 +101,7 @@ def test_only_its_own_files_are_pruned(train, saved_steps):
     assert left == {NEWEST.name, "step-00000006-copy", "step-00000012"}
 
 
+@pytest.mark.slow
 def test_a_kill_between_any_two_operations_of_a_save(train):
     def dying(function):
         def call(*arguments, **options):

@@ -30,6 +30,7 @@ CODE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_the_run_goes_on_and_the_process_ends_well(rank):
     run_python(CODE, rank, env={"PYTHONUNBUFFERED": ""})

@@ -30,6 +30,7 @@ fit(make_model(), data, val=data, val_every_steps=2, log_every_steps=1, plugins=
 """
 
 
+@pytest.mark.slow
 def test_nothing_is_garbled_or_wrapped():
     screen = pyte.Screen(80, 30)
     stream = pyte.ByteStream(screen)

@@ -98,6 +98,7 @@ def test_without_a_command_it_shows_help(capsys):
     assert re.search("plugins.*hooks.*new", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_the_script_is_installed():
     script = Path(sysconfig.get_path("scripts"), "hookfit")
     done = subprocess.run([script, "--version"], capture_output=True, text=True, check=True)

@@ -16,6 +16,7 @@ def python(*arguments, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_a_new_project_installs_and_passes_its_own_tests(tmp_path, capsys):
     assert main(["new", "my-demo"]) == 0
     assert 'plugins=["my-demo"]' in capsys.readouterr().out

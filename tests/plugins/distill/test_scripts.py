@@ -61,6 +61,7 @@ def test_cache_benchmark(script):
     assert "times as fast" in script("benchmarks/distill_cache.py", "--quick")
 
 
+@pytest.mark.slow
 def test_memory_benchmark():
     code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
     out = run_python(code, ROOT / "benchmarks/distill_memory.py", "--quick").stdout

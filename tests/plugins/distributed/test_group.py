@@ -148,6 +148,7 @@ def script(body):
     return "train.py"
 
 
+@pytest.mark.slow
 def test_torchrun_shows_the_error_of_one_rank_and_only_rank_zero_prints():
     path = script("""
         @hookimpl
@@ -163,6 +164,7 @@ def test_torchrun_shows_the_error_of_one_rank_and_only_rank_zero_prints():
     assert output.count("Epoch 1/3") == 1
 
 
+@pytest.mark.slow
 def test_two_nodes():
     path = script("""
         data = make_batches(4, 4, 4, 4, 3)
@@ -186,6 +188,7 @@ def train_with_checkpoints(kind, run_dir, *plugins):
     return quiet_fit(model, data, *plugins, epochs=3, run_dir=run_dir)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_restarted_and_the_weights_are_the_unbroken_runs():
     from safetensors.torch import load_file
 

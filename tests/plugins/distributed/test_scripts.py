@@ -25,6 +25,7 @@ def printed(size, path, *arguments):
     return Path("0.txt").read_text()
 
 
+@pytest.mark.slow
 def test_the_example_scores_alike_however_it_is_started():
     def scores(size, plugin):
         text = printed(size, "docs/examples/distributed.py", "--epochs=2", f"--plugin={plugin}")

@@ -23,6 +23,7 @@ DATA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name"), [*(("ddp", name) for name in DATA), ("fsdp", "stream, workers")]
 )

@@ -115,6 +115,7 @@ def ordinary_data():
     yield list(torch.arange(23).split(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 @on_ranks()
 def test_the_order_is_that_of_one_process_seeded_as_rank_zero(size):

@@ -61,6 +61,7 @@ def test_recipes_and_schedules(kind):
     train(parallel(kind), Mixup(), EqualReplicas())
 
 
+@pytest.mark.slow
 @both
 @on_ranks(2)
 def test_speed(kind):
@@ -150,6 +151,7 @@ def checkpointed(kind, run_dir, signal_at=None):
         torch.save((weights, timeless(state.history)), f"{run_dir}.pt")
 
 
+@pytest.mark.slow
 @both
 def test_a_signal_to_one_rank_saves_and_the_resume_is_bit_identical(kind):
     from safetensors.torch import load_file

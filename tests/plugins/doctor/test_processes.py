@@ -12,6 +12,8 @@ from hookfit import fit, get_weights, hookimpl
 from hookfit_doctor import Doctor, DoctorError
 from reference import Records
 
+pytestmark = pytest.mark.slow
+
 
 def in_one_group():
     torch.distributed.init_process_group("gloo")  # So that several fits can share it.

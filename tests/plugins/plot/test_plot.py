@@ -175,6 +175,7 @@ def test_bad_input():
         train("plot", run_dir="taken")
 
 
+@pytest.mark.slow
 def test_matplotlibs_state_is_untouched_and_no_display_is_needed():
     code = """
         import sys
@@ -192,6 +193,7 @@ def test_matplotlibs_state_is_untouched_and_no_display_is_needed():
     assert Image.open(PATH).getpixel((0, 0)) == (255, 255, 255, 255)
 
 
+@pytest.mark.slow
 def test_a_notebook_has_one_picture_that_is_redrawn(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     cells = [

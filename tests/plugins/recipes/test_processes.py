@@ -15,6 +15,8 @@ from hookfit_recipes import EMA, Clip, EarlyStop, Freeze, Mixup, TimeLimit
 from hookfit_schedulers import Plateau, WarmupCosine, find_lr
 from reference import ROOT, StopAt, joined, make_batches, make_model, timeless
 
+pytestmark = pytest.mark.slow
+
 HALVES = make_batches(4, 3, 5, 2, 4, 4)
 WHOLE = [joined(HALVES[start : start + 2]) for start in (0, 2, 4)]
 VAL = make_batches(6, 5, seed=2)

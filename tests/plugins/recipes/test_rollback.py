@@ -331,6 +331,7 @@ def work(rank):
     torch.save(found, f"{rank}.pt")
 
 
+@pytest.mark.slow
 def test_two_processes_do_what_one_does_and_resume_exactly(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

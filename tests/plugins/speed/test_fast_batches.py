@@ -203,6 +203,7 @@ def test_weights_are_those_of_the_hand_loop(generator):
     assert_same_weights(model, expected)
 
 
+@pytest.mark.slow
 def test_arrays_and_a_held_out_fraction_never_go_sample_by_sample():
     x, y = (column.numpy() for column in make_tensors(30))
 

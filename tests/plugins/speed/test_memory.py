@@ -29,6 +29,7 @@ PLUGINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [7, None])
 @pytest.mark.parametrize("name", PLUGINS)
 def test_a_dropped_fit_is_freed_although_its_plugin_is_kept(name, steps):

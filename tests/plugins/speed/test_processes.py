@@ -15,6 +15,8 @@ from hookfit import UsageError, fit, get_weights, hookimpl, snapshot
 from hookfit_speed import AMP, Autotune, ChannelsLast, Compile, FastBatches, Profile
 from reference import ROOT, StopAt, make_batches, make_loader, make_model, sgd
 
+pytestmark = pytest.mark.slow
+
 
 def train(*plugins, model=None, data=None, **options):
     model = make_model(dropout=0.2) if model is None else model

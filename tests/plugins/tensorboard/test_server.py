@@ -38,6 +38,7 @@ def address(request):
             server.terminate()
 
 
+@pytest.mark.slow
 def test_curves_never_double_back(address):
     def shown(run="tensorboard"):
         urls = [

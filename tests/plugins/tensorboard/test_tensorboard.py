@@ -232,6 +232,7 @@ def test_what_was_logged_is_readable_after_an_error():
     assert steps_of("step/train/loss") == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
 def test_what_was_logged_is_readable_after_a_kill():
     code = """

@@ -219,5 +219,6 @@ class Careful:
         self.steps = saved["steps"]
 
 
+@pytest.mark.slow
 def test_a_careful_observer_passes():
     check_plugin(Careful, observer=True)
