@@ -21,7 +21,7 @@ from hookfit.toolkit import (
     hide_secrets,
     safe_key,
 )
-from hookfit_mlflow.store import check_database, check_server
+from hookfit_mlflow.store import check_server, open_client
 
 # A key must also be a normal relative path: no slash at either end, no "//", and no part like "..".
 _FORBIDDEN = r"[^\w.\- /]|^[/.]|/\Z|(?<=/)[/.]"
@@ -61,8 +61,7 @@ class Connection(TrackerConnection):
 
     @cached_property
     def _client(self) -> mlflow.MlflowClient:
-        check_database(self._uri)
-        return mlflow.MlflowClient(self._uri)
+        return open_client(self._uri)
 
     def check(self) -> None:
         check_server(self._uri)

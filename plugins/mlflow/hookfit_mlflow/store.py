@@ -1,16 +1,22 @@
 """Finding out quickly whether a tracking store answers. The client would retry for minutes."""
 
 import re
+import time
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import IO
 from urllib.parse import urlsplit
 
 import sqlalchemy
+from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 from mlflow.store.db.db_types import DATABASE_ENGINES
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request
 
-_TIMEOUT_S = 10
+from hookfit.toolkit import try_lock
+
+_TIMEOUT_S, _LOCK_TIMEOUT_S = 10, 120
 
 
 def check_server(uri: str) -> None:
@@ -32,17 +38,32 @@ def check_server(uri: str) -> None:
         raise ConnectionError(_first_cause(error)) from error
 
 
-def check_database(uri: str) -> None:
+def open_client(uri: str) -> MlflowClient:
     """Raise a `ConnectionError` if `uri` names a database that cannot be opened."""
     if urlsplit(uri).scheme.partition("+")[0] not in DATABASE_ENGINES:
-        return
+        return MlflowClient(uri)
     engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)
-    if engine.name == "sqlite" and engine.url.database:
-        Path(engine.url.database).parent.mkdir(parents=True, exist_ok=True)
+    file = Path(engine.url.database) if engine.name == "sqlite" and engine.url.database else None
+    if file:
+        file.parent.mkdir(parents=True, exist_ok=True)
     try:
         engine.connect().close()
     except sqlalchemy.exc.OperationalError as error:
         raise ConnectionError(_first_cause(error)) from error
+    # The first client makes the tables. Jobs of a sweep that did so at once would fail.
+    with _wait_for_lock(file) or nullcontext():
+        return MlflowClient(uri)
+
+
+def _wait_for_lock(database: Path | None) -> IO[bytes] | None:
+    """None if there is no file, if its disk has no locks, or if the holder seems to be stuck."""
+    deadline = time.monotonic() + _LOCK_TIMEOUT_S
+    with suppress(OSError):
+        while database and database.is_file() and time.monotonic() < deadline:
+            if lock := try_lock(database.with_name(f".{database.name}.lock")):
+                return lock
+            time.sleep(0.1)
+    return None
 
 
 def _first_cause(error: BaseException) -> str:

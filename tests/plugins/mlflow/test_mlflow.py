@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -19,7 +20,7 @@ import pytest
 from hookfit import HookfitWarning, ResumeWarning, UsageError, hookimpl
 from hookfit_checkpoint import Checkpoint
 from hookfit_mlflow import MLflow
-from reference import Records, StopAt
+from reference import Records, StopAt, run_python
 from trackers import ALL_STEPS, Crash, MLflowRuns, free_port, fresh_mlflow, train, wait_until
 
 
@@ -150,6 +151,22 @@ def test_a_wrong_address_is_an_error_before_the_first_step():
     for status in (404, 503):
         with answering(status) as url:
             assert_refused(url, f"{status}.*MLFLOW_TRACKING_URI")
+
+
+@pytest.mark.slow
+def test_jobs_that_start_at_once_on_a_new_database():
+    job = """
+        import sys, pathlib, mlflow.store.tracking.sqlalchemy_store
+        from trackers import MLflow, train, wait_until
+        train(checkpoint=False, epochs=1)
+        pathlib.Path(f"ready-{sys.argv[1]}").touch()
+        wait_until(lambda: len([*pathlib.Path().glob("ready-*")]) == 2)
+        train(MLflow("sweep", tracking_uri="sqlite:///new.db"), checkpoint=False)
+    """
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda name: run_python(job, name), "ab"))
+    runs = MLflowRuns("sweep", f"sqlite:///{Path('new.db').absolute()}").runs()
+    assert [run.steps() for run in runs] == [ALL_STEPS] * 2
 
 
 def test_missing_credentials_are_an_error_before_the_first_step():
