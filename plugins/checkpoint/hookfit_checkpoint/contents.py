@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from hookfit import ResumeError
+from hookfit.toolkit import local
 from hookfit_checkpoint import manifest as manifests
 from hookfit_checkpoint import shards, tensorfile
 from hookfit_checkpoint.encoding import decode, encode
@@ -95,7 +96,7 @@ def of_weights(
     plain = {
         name: value.detach()
         for name, value in kept.items()
-        if tensorfile.is_storable(shards.local(value) if sharded else value)
+        if tensorfile.is_storable(local(value) if sharded else value)
     }
     others = {name: value for name, value in kept.items() if name not in plain}
     extra, inner = encode(others, "model.state_dict()", f"{_EXTRA}.", sharded)
