@@ -56,7 +56,9 @@ def _candidates(state: State, one_shape: bool) -> Iterator[Candidate]:
     """The cheap and the promising come first, since the time may not suffice for all."""
     device, parameters = state.device, list(state.model.parameters())
     if Fusion(state.optimizers).has_work():
-        yield Candidate("fused-optimizer", only_updates=True, changes_results=False)
+        yield Candidate(
+            "fused-optimizer", least_gain=0.01, only_updates=True, changes_results=False
+        )
     has_float32 = any(each.dtype is torch.float32 for each in parameters)
     # LBFGS needs contiguous gradients, and its line search needs a precise loss.
     searches_lines = any(isinstance(each, torch.optim.LBFGS) for each in state.optimizers)

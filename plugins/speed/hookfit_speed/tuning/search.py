@@ -18,7 +18,7 @@ from hookfit_speed.tuning.verdict import Pairs, pays, saving
 
 _OPEN_ENDED_S = 5.0  # For a run whose length is not known.
 _HURRIED_TRIALS = 20  # With time for fewer, a clear gain need not be timed a second time.
-_SAMPLE_S = 0.004  # A shorter step is repeated for about this long.
+_SAMPLE_S = 0.005  # A shorter step is repeated for about this long.
 _SAMPLES_TO_COME = 40  # Repeats must leave time for so many further samples.
 _PAGE_FAULT_S = 1e-6
 _NO_TIME = "trying it would take too much of the run's time"
@@ -128,7 +128,7 @@ class Search:
             self.verdicts.setdefault(code, f"dropped: {reason}")
             return None
         without, with_it = (_median(each) for each in zip(*pairs, strict=True))
-        gain = min(saving(self._in_steps(pairs)) / self._step_s(without), 0.99)
+        gain = min(saving(self._seconds_of(pairs, candidate)) / self._step_s(without), 0.99)
         self._timing = with_it if verdict else without
         if verdict:
             self._keep(candidate, f"saves {gain:.0%}")
@@ -176,7 +176,7 @@ class Search:
         is_hurried = self._time_left() < _HURRIED_TRIALS * self._timing.seconds
         if is_hurried and first_s is not None and not warms_up:
             first = [(self._timing, self._timing._replace(pass_s=first_s))]
-            if pays(self._in_steps(first), least_s, is_last=True):
+            if pays(self._seconds_of(first, candidate), least_s, is_last=True):
                 self._is_warm = False
                 return True, first
         known = [self._timing] if is_hurried and self._is_warm else []
@@ -187,23 +187,21 @@ class Search:
         while True:
             without = known.pop() if known else self._sample(self.choice, warm_up=warms_up)
             began_s = self.spent_s
-            with_it = self._sample(choice, warm_up=warms_up)
-            if candidate.only_updates:  # The noise in the passes' times would hide its gain.
-                with_it = with_it._replace(pass_s=without.pass_s)
-            pairs.append((without, with_it))
+            pairs.append((without, self._sample(choice, warm_up=warms_up)))
+            seconds = self._seconds_of(pairs, candidate)
             next_s, self._is_warm = 2 * (self.spent_s - began_s), True
             is_last = self._time_left() - next_s < (reserve_s if len(pairs) >= 10 else 0)
             # When time is short, none goes to a candidate that does not look like paying.
-            is_last |= self._time_left() < 10 * next_s and saving(self._in_steps(pairs)) < least_s
-            verdict = pays(self._in_steps(pairs), least_s, is_last=is_last)
+            is_last |= self._time_left() < 10 * next_s and saving(seconds) < least_s
+            verdict = pays(seconds, least_s, is_last=is_last)
             if verdict is not None:
                 return verdict, pairs
 
     def _sample(self, choice: Choice, *, warm_up: bool = False) -> Timing:
         """The time of a trial. It is the median of several, if the time allows that."""
         once_s = max(self._timing.seconds, 1e-5)
-        wanted = max(3, min(int(_SAMPLE_S / once_s), 15))
-        repeats = max(1, min(wanted, int(self._time_left() / once_s / _SAMPLES_TO_COME)))
+        sample_s = min(_SAMPLE_S, self._time_left() / _SAMPLES_TO_COME)
+        repeats = max(1, min(round(sample_s / once_s), 15))
 
         def measure() -> Timing:
             return _median(self._rehearsal.time(choice, repeats + warm_up)[warm_up:])
@@ -213,7 +211,9 @@ class Search:
     def _step_s(self, timing: Timing) -> float:
         return self._passes_in_a_step * timing.pass_s + timing.update_s
 
-    def _in_steps(self, pairs: list[tuple[Timing, Timing]]) -> Pairs:
+    def _seconds_of(self, pairs: list[tuple[Timing, Timing]], candidate: Candidate) -> Pairs:
+        if candidate.only_updates:  # The noise in the passes' times would hide its gain.
+            return [(a.update_s, b.update_s) for a, b in pairs]
         return [(self._step_s(a), self._step_s(b)) for a, b in pairs]
 
 

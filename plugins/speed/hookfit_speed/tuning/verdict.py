@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 _MOST_PAIRS = 40
+_CLOSE_CALL_PAIRS = 15  # The most for a candidate that is faster, but perhaps by too little.
 # How often luck alone may win as many pairs as a candidate needs. The first figure is for the test
 # after every pair, which luck gets many tries at. The second is for when the time has run out.
 _CHANCE, _LAST_CHANCE = 0.002, 0.016
@@ -32,8 +33,9 @@ def pays(pairs: Pairs, least_s: float, *, is_last: bool) -> bool | None:
         if max(without) < _CLEAR * min(with_it):
             return False
     wins = [second < first for first, second in pairs]
-    if is_enough and _chance_of(wins) <= (_LAST_CHANCE if is_last else _CHANCE):
-        return True
+    is_faster = _chance_of(wins) <= (_LAST_CHANCE if is_last else _CHANCE)
+    if is_faster and (is_enough or count >= _CLOSE_CALL_PAIRS):
+        return is_enough
     is_too_small = _chance_of([first - second < least_s for first, second in pairs]) <= _LAST_CHANCE
     return False if is_too_small or is_last or count >= _MOST_PAIRS else None
 
