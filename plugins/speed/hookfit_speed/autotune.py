@@ -19,10 +19,12 @@ from hookfit.toolkit import (
 from hookfit_speed.amp import as_float32
 from hookfit_speed.fast_batches import FastBatches, FastLoader
 from hookfit_speed.pinning import can_pin
+from hookfit_speed.process_settings import can_keep_memory
 from hookfit_speed.tuning import report
 from hookfit_speed.tuning.candidates import find_candidates
 from hookfit_speed.tuning.choice import EXACT, PLUGINS, Choice, Switchboard, as_code
 from hookfit_speed.tuning.loading import batching_seconds, prefetched_once_chosen
+from hookfit_speed.tuning.page_faults import FaultWatch
 from hookfit_speed.tuning.search import Search
 from hookfit_speed.wrapper import DataWrapper, change_wrapped_data
 
@@ -82,6 +84,7 @@ class Autotune:
         self._fast_loaders: dict[str, FastLoader] = {}  # By split.
         self._lazy_at: int | None = None  # The step that first met a lazy module.
         self._plain_predictions = False
+        self._faults: FaultWatch | None = None
 
     def plugins(self) -> list[Any]:
         """New plain plugins that do what was chosen, for a run that needs no search."""
@@ -147,8 +150,24 @@ class Autotune:
     # Last, so that it sees the batch as the model will.
     @hookimpl(trylast=True)
     def transform_batch(self, state: State, batch: Batch) -> None:
-        if self.choice is None and state.hooks is self._run and state.training:
+        if state.hooks is not self._run or not state.training:
+            return
+        if self.choice is None:
             self._choose(state, batch)
+        elif self._faults is not None:
+            self._watch_faults(state, self._faults)
+
+    def _watch_faults(self, state: State, watch: FaultWatch) -> None:
+        assert self.choice is not None and self._board is not None
+        if faults := watch.costly_faults(state):
+            self.choice = self.choice | {"keep-memory": {}}
+            self._board.switch(self.choice)
+            state.print(
+                f"Autotune: KeepMemory() is added, as a step causes {faults:,} page faults."
+            )
+        if faults or watch.is_done:
+            self._faults = None
+            state.hooks.retire(self, "transform_batch")
 
     def _choose(self, state: State, batch: Batch) -> None:
         assert self._model is not None
@@ -188,7 +207,11 @@ class Autotune:
         self.choice, self._device = choice, state.device.type
         if choice.keys() & {"amp", "channels-last"}:
             self._plain_predictions = _reads_predictions(state)
-        idle = ["transform_batch"]  # Hooks that do nothing would still slow a small model down.
+        is_open = "keep-memory" not in choice.keys() | self._ruled_out(state)
+        if is_open and state.device.type == "cpu" and all(state.world.gather(can_keep_memory())):
+            self._faults = FaultWatch(state)
+        # Hooks that do nothing would still slow a small model down.
+        idle = [] if self._faults else ["transform_batch"]
         if not choice.keys() & {"amp", "channels-last", "compile"}:
             idle += ["run_forward"]
         if "fused-optimizer" not in choice:

@@ -40,7 +40,8 @@ from hookfit import (
     train_step,
 )
 from hookfit_speed import AMP, Autotune, Compile, FastBatches, MicroBatch, Threads
-from hookfit_speed.tuning import candidates, verdict
+from hookfit_speed.process_settings import can_keep_memory
+from hookfit_speed.tuning import verdict
 from reference import HOOKS, Records, StopAt, adam, assert_same_weights, hand_loop, sgd, timeless
 
 
@@ -69,11 +70,22 @@ def settings():
 
 @pytest.mark.parametrize("pays", [set(), *({each} for each in sorted(EVERYTHING | THE_REST))])
 def test_it_keeps_what_pays_and_nothing_else(pays):
-    if "keep-memory" in pays and not candidates.can_keep_memory():
+    if "keep-memory" in pays and not can_keep_memory():
         pytest.skip("needs glibc's allocator")
     with clock(pays):
-        train(autotune := tuner(), steps=1)
+        train(autotune := tuner())
     assert autotune.choice.keys() == {"fast-batches", *pays}
+
+
+@pytest.mark.skipif(not can_keep_memory(), reason="needs glibc's allocator")
+def test_real_page_faults_turn_on_keep_memory_and_change_no_bit(capsys):
+    def allocate(_, x):
+        return x + 0 * torch.ones(2**24)[0]  # glibc always maps a block of 64 MiB afresh.
+
+    tuned = train(autotune := Autotune(exact=True), model=make_cnn(Apply(allocate))).model
+    assert "keep-memory" in autotune.choice and "KeepMemory() is added" in capsys.readouterr().out
+    expected = hand_loop(make_cnn(nn.Identity()), make_image_loader(), adam, epochs=2)
+    assert_same_weights(tuned, expected)
 
 
 @pytest.mark.slow

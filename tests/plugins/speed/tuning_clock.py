@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, TensorDataset
 
 from hookfit_speed import process_settings
-from hookfit_speed.tuning import candidates, rehearsal
+from hookfit_speed.tuning import candidates, page_faults, rehearsal
 
 EVERYTHING = {"fused-optimizer", "channels-last", "amp", "threads"}  # That goes together.
 THE_REST = {"matmul-precision", "keep-memory"}
@@ -55,7 +55,8 @@ def clock(pays=EVERYTHING, *, noise_seed=None, per_sample=False):
     threads = torch.get_num_threads()
     with (
         mock.patch.object(rehearsal, "perf_counter", lambda: Clock.now),
-        mock.patch.object(rehearsal, "_page_faults", lambda: Clock.faults),
+        mock.patch.object(page_faults, "perf_counter", lambda: Clock.now),
+        mock.patch.object(page_faults, "page_faults", lambda: Clock.faults),
         mock.patch.object(candidates, "has_bf16", lambda device: True),  # Any CPU can emulate it.
         mock.patch.dict(os.environ),
         register_optimizer_step_post_hook(_time_update),

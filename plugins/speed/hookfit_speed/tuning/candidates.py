@@ -12,7 +12,7 @@ from hookfit import State
 from hookfit_speed.amp import emulates_bf16
 from hookfit_speed.fused import Fusion
 from hookfit_speed.pinning import can_pin
-from hookfit_speed.process_settings import can_keep_memory, has_default_precision
+from hookfit_speed.process_settings import has_default_precision
 from hookfit_speed.tuning.choice import Choice
 
 
@@ -76,8 +76,6 @@ def _candidates(state: State, one_shape: bool) -> Iterator[Candidate]:
         count = 1 if "OMP_NUM_THREADS" in os.environ else torch.get_num_threads()
         for fewer in sorted({count // 2, count // 4, 1} - {0, count}, reverse=True):
             yield Candidate("threads", {"count": fewer}, least_gain=0.05, warms_up=True)
-        if can_keep_memory():
-            yield Candidate("keep-memory", changes_results=False)
     if can_pin(device):
         yield Candidate("prefetch", changes_results=False, warms_up=True)
     # With `dynamic` left open, the kernels would depend on the shapes seen before a resume.

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -36,7 +35,6 @@ class Timing(NamedTuple):
 
     pass_s: float
     update_s: float
-    page_faults: float
 
     @property
     def seconds(self) -> float:
@@ -122,12 +120,11 @@ class Rehearsal:
                     batch, began = next(upcoming), self.now()
                 else:  # The copy to the device is part of the time.
                     began, batch = self.now(), to_device(next(upcoming), device)
-                faults = _page_faults()
                 self._passes(batch)
                 passed = self.now()
                 if self._updates:
                     self._update()
-                timings.append(Timing(passed - began, self.now() - passed, _page_faults() - faults))
+                timings.append(Timing(passed - began, self.now() - passed))
         return timings
 
     def now(self) -> float:
@@ -190,14 +187,6 @@ def _share(error: float, size: float) -> float:
 def _norm(tensor: Tensor) -> float:
     values = tensor.coalesce().values() if tensor.is_sparse else tensor
     return float(torch.linalg.vector_norm(values))
-
-
-def _page_faults() -> int:
-    if sys.platform != "linux":
-        return 0
-    import resource  # Windows has no such module.
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _generator_states(device: torch.device) -> list[Tensor]:

@@ -20,7 +20,6 @@ _OPEN_ENDED_S = 5.0  # For a run whose length is not known.
 _HURRIED_TRIALS = 20  # With time for fewer, a clear gain need not be timed a second time.
 _SAMPLE_S = 0.005  # A shorter step is repeated for about this long.
 _SAMPLES_TO_COME = 40  # Repeats must leave time for so many further samples.
-_PAGE_FAULT_S = 1e-6
 _NO_TIME = "trying it would take too much of the run's time"
 
 
@@ -46,7 +45,7 @@ class Search:
         self._checks = Checks(state, self._rehearsal, self._team)
         self.choice: Choice = {}
         self.verdicts: dict[str, str] = {}
-        self._timing = Timing(0.0, 0.0, 0.0)  # Of a trial under the present choice.
+        self._timing = Timing(0.0, 0.0)  # Of a trial under the present choice.
         self._is_warm = True  # False if that timing is of the choice's very first pass.
         self._passes_in_a_step: float = state.settings["accumulate"]
         self._speed_up = 1.0
@@ -71,6 +70,8 @@ class Search:
                 if candidate.only_updates:
                     self._keep(candidate, "not timed, since the run is short")
             candidates = [each for each in candidates if each.name not in self.choice]
+        if not candidates:
+            return "no other plugin applies"
         if not self.budget.part:
             return "the run is too short to repay a search"
         with ExitStack() as stack:
@@ -98,7 +99,7 @@ class Search:
             self._team.do(lambda: cut(part))
         # The first pass and the first update are slower than the rest, so they are timed again.
         [first_s] = self._team.largest(lambda: [self._checks.plain().seconds])
-        self._timing = Timing(first_s, 0.0, 0.0)
+        self._timing = Timing(first_s, 0.0)
         timing = self._sample({}, warm_up=self.budget.updates)
         self._timing = timing._replace(pass_s=min(timing.pass_s, first_s))
         if part < samples:
@@ -118,8 +119,6 @@ class Search:
         """Keep the candidate if it pays. Return whether it does, or None if it was not timed."""
         code = as_code(candidate.name, candidate.arguments)
         try:
-            if candidate.name == "keep-memory":
-                return self._try_by_page_faults(candidate)
             self._admit(candidate)
             choice = candidate.added_to(self.choice)
             first_s = self._checks.check(choice) if candidate.changes_results else None
@@ -144,14 +143,6 @@ class Search:
             if self.choice.get(name) != arguments:
                 self.verdicts[as_code(name, arguments)] += ", and then replaced"
         self.verdicts[as_code(candidate.name, candidate.arguments)] = f"kept: {why}"
-
-    def _try_by_page_faults(self, candidate: Candidate) -> bool:
-        """The allocator cannot be switched back exactly, so it cannot be timed in turns."""
-        faults, trial_s = self._timing.page_faults, self._timing.seconds
-        if faults * _PAGE_FAULT_S < candidate.least_gain * trial_s:
-            raise Dropped("a step causes few page faults")
-        self._keep(candidate, f"a trial caused {faults:,.0f} page faults")
-        return True
 
     def _admit(self, candidate: Candidate) -> None:
         """Raise `Dropped` if the candidate is not worth trying."""

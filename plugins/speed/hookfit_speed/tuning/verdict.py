@@ -9,7 +9,8 @@ _CLOSE_CALL_PAIRS = 15  # The most for a candidate that is faster, but perhaps b
 # How often luck alone may win as many pairs as a candidate needs. The first figure is for the test
 # after every pair, which luck gets many tries at. The second is for when the time has run out.
 _CHANCE, _LAST_CHANCE = 0.002, 0.016
-_CLEAR = 0.85  # A candidate whose every time is under this share of the other's needs few pairs.
+# A candidate whose every time is under this share of the other's needs only so many pairs.
+_CLEAR, _CLEAR_PAIRS = 0.85, 4
 _LONG_S = 0.02  # A time this long is seldom changed much by a single interruption.
 
 Pairs = Sequence[tuple[float, float]]  # The seconds without a candidate, and with it.
@@ -27,7 +28,7 @@ def pays(pairs: Pairs, least_s: float, *, is_last: bool) -> bool | None:
     """
     without, with_it = zip(*pairs, strict=True)
     count, is_enough = len(pairs), saving(pairs) >= least_s
-    if count >= ((1 if is_last else 2) if min(without) >= _LONG_S else 3):
+    if count >= _CLEAR_PAIRS or (is_last and min(without) >= _LONG_S):
         if is_enough and max(with_it) < _CLEAR * min(without):
             return True
         if max(without) < _CLEAR * min(with_it):
