@@ -21,7 +21,7 @@ from hookfit_speed.fast_batches import FastBatches, FastLoader
 from hookfit_speed.pinning import can_pin
 from hookfit_speed.process_settings import can_keep_memory
 from hookfit_speed.tuning import report
-from hookfit_speed.tuning.candidates import find_candidates
+from hookfit_speed.tuning.candidates import Candidate, find_candidates
 from hookfit_speed.tuning.choice import EXACT, PLUGINS, Choice, Switchboard, as_code
 from hookfit_speed.tuning.loading import batching_seconds, prefetched_once_chosen
 from hookfit_speed.tuning.page_faults import FaultWatch
@@ -158,10 +158,10 @@ class Autotune:
             self._watch_faults(state, self._faults)
 
     def _watch_faults(self, state: State, watch: FaultWatch) -> None:
-        assert self.choice is not None and self._board is not None
+        assert self.choice is not None
         if faults := watch.costly_faults(state):
             self.choice = self.choice | {"keep-memory": {}}
-            self._board.switch(self.choice)
+            self._switch(state, self.choice)
             state.print(
                 f"Autotune: KeepMemory() is added, as a step causes {faults:,} page faults."
             )
@@ -183,6 +183,10 @@ class Autotune:
             ruled_out.add("channels-last")  # ChannelsLast itself refuses lazy convolutions.
         loader = self._fast_loaders.get("train")
         search = Search(state, self._model, batch, self.seconds)
+        if search.budget.is_tight and self._may_keep_memory(state):
+            # Page faults would take much of each trial, and of each step of a model this large.
+            search.keep_untimed(Candidate("keep-memory"))
+            self._switch(state, search.choice)
         obstacle = search.run(find_candidates(state, ruled_out, one_shape=loader is not None))
         if obstacle:
             headline = f"nothing was timed: {obstacle}."
@@ -196,19 +200,26 @@ class Autotune:
         if state.resumed and state.step > 1 and search.choice.keys() - EXACT:
             warn_inexact("the saved run had no choice of Autotune for this device.")
 
+    def _may_keep_memory(self, state: State) -> bool:
+        is_open = state.device.type == "cpu" and "keep-memory" not in self._ruled_out(state)
+        return is_open and all(state.world.gather(can_keep_memory()))
+
+    def _switch(self, state: State, choice: Choice) -> None:
+        if self._board is None:
+            self._board = Switchboard(state)
+            state.add_cleanup(self._board.close)
+        self._board.switch(choice)
+
     def _adopt(self, state: State, choice: Choice, headline: str, verdicts: dict[str, str]) -> None:
         is_served = any(state.world.gather(bool(self._fast_loaders)))
         if is_served and "fast-batches" not in self._ruled_out(state):
             choice = {"fast-batches": {}} | choice
             verdicts = {as_code("fast-batches", {}): "kept: needs no timing"} | verdicts
-        self._board = Switchboard(state)
-        state.add_cleanup(self._board.close)
-        self._board.switch(choice)
+        self._switch(state, choice)
         self.choice, self._device = choice, state.device.type
         if choice.keys() & {"amp", "channels-last"}:
             self._plain_predictions = _reads_predictions(state)
-        is_open = "keep-memory" not in choice.keys() | self._ruled_out(state)
-        if is_open and state.device.type == "cpu" and all(state.world.gather(can_keep_memory())):
+        if "keep-memory" not in choice and self._may_keep_memory(state):
             self._faults = FaultWatch(state)
         # Hooks that do nothing would still slow a small model down.
         idle = [] if self._faults else ["transform_batch"]

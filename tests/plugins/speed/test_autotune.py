@@ -397,7 +397,9 @@ def first_step_of_a_large_model(steps, **options):
     model.register_parameter("large", nn.Parameter(torch.zeros(10**6), requires_grad=False))
     options = {"model": model, "data": [make_images(64)] * steps, "epochs": 1} | options
     train(autotune := Autotune(), StopAt(1), **options)
-    return autotune.choice.keys()
+    is_tight = steps < 1000 and can_keep_memory()
+    assert ("keep-memory" in autotune.choice) == is_tight
+    return autotune.choice.keys() - {"keep-memory"}
 
 
 @pytest.mark.parametrize("steps", [20, 50, 100, 300, 2000])

@@ -22,11 +22,13 @@ class Budget(NamedTuple):
         part: How many of them a trial uses. It is 0 if there is no time for a search.
         updates: Whether a trial steps the optimizers. A first update may take as long as several
             passes, because it allocates the optimizer's state.
+        is_tight: Whether this is a short run of a large model, which can afford few trials.
     """
 
     samples: int
     part: int
     updates: bool
+    is_tight: bool = False
 
 
 def plan_trials(state: State, steps: int | None, batch: Batch) -> Budget:
@@ -43,7 +45,7 @@ def plan_trials(state: State, steps: int | None, batch: Batch) -> Budget:
     if 2 * part > samples or not all(state.world.gather(_can_be_cut(batch))):
         part = samples
     has_time = passes * samples >= _FEWEST_PASSES * part
-    return Budget(samples, part if has_time else 0, updates)
+    return Budget(samples, part if has_time else 0, updates, is_tight=not updates)
 
 
 def first_samples(batch: Batch, count: int) -> Batch:

@@ -49,6 +49,9 @@ class Search:
         self._is_warm = True  # False if that timing is of the choice's very first pass.
         self._passes_in_a_step: float = state.settings["accumulate"]
         self._speed_up = 1.0
+        self._warm_up_s = (
+            0.0  # What the run's first step would have spent, had there been no trial.
+        )
 
     @property
     def tuned_s(self) -> float:
@@ -68,8 +71,10 @@ class Search:
         if not self.budget.updates:
             for candidate in candidates:
                 if candidate.only_updates:
-                    self._keep(candidate, "not timed, since the run is short")
+                    self.keep_untimed(candidate)
             candidates = [each for each in candidates if each.name not in self.choice]
+        if self.budget.is_tight:  # A large model usually gains most from AMP.
+            candidates = sorted(candidates, key=lambda each: each.name != "amp")
         if not candidates:
             return "no other plugin applies"
         if not self.budget.part:
@@ -89,6 +94,9 @@ class Search:
         self._team.do(lambda: None)
         return None
 
+    def keep_untimed(self, candidate: Candidate) -> None:
+        self._keep(candidate, "not timed, since the run is short")
+
     def _time_plain_step(self) -> None:
         whole, samples, part = self._rehearsal.batch, self.budget.samples, self.budget.part
 
@@ -102,6 +110,7 @@ class Search:
         self._timing = Timing(first_s, 0.0)
         timing = self._sample({}, warm_up=self.budget.updates)
         self._timing = timing._replace(pass_s=min(timing.pass_s, first_s))
+        self._warm_up_s = first_s - self._timing.pass_s
         if part < samples:
             # Some of a pass's time does not grow with the batch. A second size shows how much.
             other = part // 2 if part >= 4 else 2 * part
@@ -113,7 +122,7 @@ class Search:
 
     def _time_left(self) -> float:
         allowed_s = _OPEN_ENDED_S if self._steps is None else SHARE * self._steps * self.plain_s
-        return (self._seconds or allowed_s) - self.spent_s
+        return (self._seconds or allowed_s + self._warm_up_s) - self.spent_s
 
     def _try(self, candidate: Candidate) -> bool | None:
         """Keep the candidate if it pays. Return whether it does, or None if it was not timed."""
