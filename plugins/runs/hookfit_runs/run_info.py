@@ -36,7 +36,7 @@ class RunInfo:
     Args:
         monitor: A record key such as "val/acc", whose best value the readers should show. A loss
             needs none, and neither does a key that another plugin of the run monitors.
-        mode: "min" or "max". It may be left out for a key that ends in "loss".
+        mode: "min" or "max", as for `Monitor`.
 
     Attributes:
         path: The file of the current or latest run.

@@ -424,8 +424,8 @@ def test_a_batch_that_cannot_be_cut_is_timed_whole():
         return F.cross_entropy(model(batch[0]), batch[1]) * batch[2].mean()
 
     data = [(*make_images(64), torch.ones(5))] * 100
-    with clock({"channels-last"}, per_sample=True):
-        assert "channels-last" in first_step_of_a_large_model(100, data=data, forward=forward)
+    with clock({"amp"}, per_sample=True):
+        assert "amp" in first_step_of_a_large_model(100, data=data, forward=forward)
 
 
 def test_a_large_model_is_fused_even_without_time_for_a_trial():

@@ -33,6 +33,8 @@ def pays(pairs: Pairs, least_s: float, *, is_last: bool) -> bool | None:
             return True
         if max(without) < _CLEAR * min(with_it):
             return False
+    if count >= _CLEAR_PAIRS and saving(pairs) < -least_s:  # Further pairs would cost, to no end.
+        return False
     wins = [second < first for first, second in pairs]
     is_faster = _chance_of(wins) <= (_LAST_CHANCE if is_last else _CHANCE)
     if is_faster and (is_enough or count >= _CLOSE_CALL_PAIRS):
