@@ -4,6 +4,9 @@
 
 MLflow writes to SQLite, which does a server's work inside the training process, and W&B runs
 offline. A run's time includes its end, so everything has been sent. Its start is shown apart.
+
+A machine's noise can be larger than the cost, so the plugin's own work is also timed directly: the
+processor time in its hooks and in other threads. W&B's separate process is not part of that.
 """
 
 import argparse
@@ -37,17 +40,34 @@ def keep_local(folder):
     }
 
 
+def time_hooks(state):
+    """Returns a list that gets the processor time of each later call to a plugin."""
+    seconds = []
+
+    def intercept(plugin, hook, function):
+        def timed(*arguments):
+            began = time.thread_time()
+            function(*arguments)
+            seconds.append(time.thread_time() - began)
+
+        return timed
+
+    state.hooks.intercept(intercept)
+    return seconds
+
+
 def train(workload, epochs, plugins, notes):
-    """The seconds of an epoch. `notes` gets those of the start, and the other threads' share."""
+    """The seconds of an epoch. `notes` gets those of the start, and the share of its own work."""
     torch.manual_seed(0)
     model, began = workload.model(), time.perf_counter()
     options = {"optimizer": workload.optimizer, "epochs": epochs, "progress": False}
     state = hookfit.init(model, workload.data, plugins=plugins, **options)
+    in_hooks = time_hooks(state)
     started, process, thread = time.perf_counter(), time.process_time(), time.thread_time()
     while state.stop_reason is None:
         state = hookfit.train_epoch(state)
     hookfit.finish(state)
-    share = (time.process_time() - process) / (time.thread_time() - thread) - 1
+    share = (time.process_time() - process) / (time.thread_time() - thread - sum(in_hooks)) - 1
     notes.append((started - began, share))
     return (time.perf_counter() - started) / epochs
 
@@ -55,7 +75,7 @@ def train(workload, epochs, plugins, notes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--epochs", type=int, default=2, help="in each run")
+    parser.add_argument("--epochs", type=int, default=4, help="in each run")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--quick", action="store_true", help="only check that it runs")
     arguments = parser.parse_args()
@@ -69,7 +89,7 @@ def main():
         rounds = 1 if arguments.quick else arguments.rounds
         seconds, ratios = compare(partial(run, [], []), others, rounds)
     print(f"{workload.title}: {seconds:.2f} s an epoch, with a record every 50 steps")
-    print("| Plugin | Added time (quartiles) | CPU in other threads | First start | Later starts |")
+    print("| Plugin | Added time (quartiles) | Own work | First start | Later starts |")
     print("|---|---|---|---|---|")
     for name, (median, low, high) in ratios.items():
         starts, shares = zip(*notes[name], strict=True)
