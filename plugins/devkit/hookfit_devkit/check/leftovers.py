@@ -32,6 +32,13 @@ def _contents(table: dict[Any, Any]) -> Setting:
     return partial(dict, table), put_back
 
 
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # torch refuses to tell once a backend's own precision has been set.
+        return "highest"
+
+
 def _settings() -> dict[str, Setting]:
     backends: Any = torch.backends  # mypy does not know its attributes: torch sets them at import.
     settings: dict[str, Setting] = {
@@ -43,7 +50,9 @@ def _settings() -> dict[str, Setting]:
             torch.are_deterministic_algorithms_enabled,
             torch.use_deterministic_algorithms,
         ),
-        "torch's matmul precision": _attribute(backends.cuda.matmul, "fp32_precision"),
+        # Setting this one also sets the next two, so it is put back before them.
+        "torch's matmul precision": (_matmul_precision, torch.set_float32_matmul_precision),
+        "torch's CUDA matmul precision": _attribute(backends.cuda.matmul, "fp32_precision"),
         "torch's CPU matmul precision": _attribute(backends.mkldnn.matmul, "fp32_precision"),
         "cudnn.benchmark": _attribute(backends.cudnn, "benchmark"),
         "the working directory": (os.getcwd, os.chdir),

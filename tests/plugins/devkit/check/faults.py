@@ -27,7 +27,7 @@ class Faults:
 
 def assert_fails_without_a_trace(factory, observer, message):
     def surroundings():
-        precision = torch.backends.cuda.matmul.fp32_precision
+        precision = torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.fp32_precision
         generator, handler = torch.get_rng_state().tolist(), signal.getsignal(signal.SIGTERM)
         return Path.cwd(), [*Path().iterdir()], handler, precision, generator
 
