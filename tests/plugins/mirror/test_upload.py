@@ -41,6 +41,7 @@ def upload(disk, monkeypatch):
         return disk.files()
 
     yield upload
+    may_start.release()  # A run that is cut short starts one more upload before its last.
     finish(states[-1])
     assert disk.files() == files_in("run")
 
