@@ -4,6 +4,8 @@ Every process is a fork of this one, so that torch is imported once. It needs Li
 
 Memory is the resident set of the process that needs more. A save adds its peak, less what the
 process held before it. A resume adds its peak, less what the process holds at its first batch.
+Large blocks go back to the system when they are freed. Left to itself, glibc sometimes keeps a few,
+and they would be counted as in use.
 
 Each kill hits one process at a random moment, and the other soon after, as a launcher would.
 The run must end as the unbroken one does, and then go on with 1 process and with 3.
@@ -38,6 +40,7 @@ from hookfit_checkpoint import Checkpoint, load_weights
 from hookfit_distributed import FSDP
 
 MIB = 2**20
+M_MMAP_THRESHOLD = -3  # The parameter of mallopt for the size from which a block is mapped alone.
 WIDTH = 2048  # Reading files costs about 12 MiB at any size, which would swamp a small state.
 
 
@@ -93,6 +96,7 @@ def held():
 def measure(run_dir, sharded, steps):
     """Train up to `steps`, and write down what the resume and the last save added."""
     found = {}
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MIB // 8)
 
     def reset_peak():
         found["before"] = held()
