@@ -57,7 +57,7 @@ def time_hooks(state):
 
 
 def train(workload, epochs, plugins, notes):
-    """The seconds of an epoch. `notes` gets those of the start, and the share of its own work."""
+    """Returns an epoch's seconds. Appends init's seconds and the plugin's CPU share to `notes`."""
     torch.manual_seed(0)
     model, began = workload.model(), time.perf_counter()
     options = {"optimizer": workload.optimizer, "epochs": epochs, "progress": False}

@@ -35,7 +35,7 @@ def _contents(table: dict[Any, Any]) -> Setting:
 def _matmul_precision() -> str:
     try:
         return torch.get_float32_matmul_precision()
-    except RuntimeError:  # torch refuses to tell once a backend's own precision has been set.
+    except RuntimeError:  # torch raises if a backend's fp32_precision disagrees with it.
         return "highest"
 
 
@@ -50,7 +50,7 @@ def _settings() -> dict[str, Setting]:
             torch.are_deterministic_algorithms_enabled,
             torch.use_deterministic_algorithms,
         ),
-        # Setting this one also sets the next two, so it is put back before them.
+        # set_float32_matmul_precision also sets each backend's fp32_precision, so it comes first.
         "torch's matmul precision": (_matmul_precision, torch.set_float32_matmul_precision),
         "torch's CUDA matmul precision": _attribute(backends.cuda.matmul, "fp32_precision"),
         "torch's CPU matmul precision": _attribute(backends.mkldnn.matmul, "fp32_precision"),
