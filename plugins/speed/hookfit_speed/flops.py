@@ -80,10 +80,9 @@ def _by_formula(library: str, name: str, event: Any) -> int | None:
     operator = getattr(getattr(torch.ops, library), _COUNTED_AS.get(name, name), None)
     if operator is None or (formula := flop_counter.flop_registry.get(operator)) is None:
         return None
-    shapes, strides = event.input_shapes, event.structured_input_strides
-    if any(shape and not stride for shape, stride in zip(shapes, strides, strict=True)):
-        return None  # A sparse tensor.
-    values = zip(shapes, event.concrete_inputs, strict=True)
+    if _has_sparse_input(event):
+        return None
+    values = zip(event.input_shapes, event.concrete_inputs, strict=True)
     arguments = [torch.Size(shape) if shape else value for shape, value in values]
     try:
         if name == "convolution":
@@ -94,6 +93,12 @@ def _by_formula(library: str, name: str, event: Any) -> int | None:
         return int(formula(*arguments[:positional], out_val=None))
     except Exception:  # The formula needs more than the profiler keeps, as for nested tensors.
         return None
+
+
+def _has_sparse_input(event: Any) -> bool:
+    """The profiler does not keep layouts, but a sparse kernel asks its input for its values."""
+    asks_for_values = event.name in ("aten::values", "aten::_values")
+    return asks_for_values or any(map(_has_sparse_input, event.cpu_children))
 
 
 def _convolution(inputs: Any, weight: Any, _bias: object, *options: Any) -> int:
