@@ -8,15 +8,15 @@ the first forward pass, so no trainer pays for its set-up. Peers that are absent
 
     python benchmarks/compare.py --data /usr/share/datasets/fashion-mnist --autotune
 
-This times whole runs with Autotune instead, on the CPU. It takes about ten minutes, and downloads
-a pretrained model. Rows can be named, and --seconds shortens the runs.
+This times whole runs with Autotune instead. On the CPU it takes about ten minutes, and downloads a
+pretrained model. With --device it has larger models and downloads nothing. Rows can be named, and
+--seconds shortens the runs.
 """
 
 import argparse
 import functools
 import gc
 import platform
-import time
 import warnings
 from importlib import metadata
 from pathlib import Path
@@ -25,7 +25,7 @@ import torch
 import trainers
 import tuned
 import workloads
-from paired import Ratio, compare
+from paired import Ratio, compare, now
 from torch import nn
 from trainers import Trainer, with_hookfit
 from workloads import Workload
@@ -33,6 +33,7 @@ from workloads import Workload
 import hookfit
 
 WORKLOADS = ("step", "everyday", "mlp", "cnn", "transformer")
+LARGE_WORKLOADS = ("bert", "resnet")  # Too slow for a CPU, so they run there only if named.
 
 
 def timed(
@@ -51,12 +52,6 @@ def timed(
     gc.collect()
     trainer(model, work.data, optimizer, device)
     return now(device) - began[0]
-
-
-def now(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
 
 
 def hardware_name(device: torch.device) -> str:
@@ -95,6 +90,9 @@ def plan(
         return workloads.small_step(20 if quick else 2000), trainers.by_hand_scheduled, others
     if name == "transformer":
         return workloads.transformer(2 if quick else 30), trainers.by_hand, plain | peers
+    if name in ("bert", "resnet"):
+        build = workloads.bert if name == "bert" else workloads.resnet
+        return build(2 if quick else 10, tiny=quick), trainers.by_hand, plain | peers
     if name == "mlp":
         work = workloads.fashion_mlp(data, 128 if quick else 60_000)
         plain["hookfit, FastBatches"] = with_hookfit("fast-batches")
@@ -135,31 +133,31 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, help="Fashion-MNIST's folder; else noise is used")
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS + LARGE_WORKLOADS)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--quick", action="store_true", help="check that it runs; ignore the times")
     parser.add_argument("--chart", type=Path, help="where to draw the results")
-    parser.add_argument("--autotune", nargs="*", choices=tuned.ROWS, help="the default is all rows")
+    parser.add_argument("--autotune", nargs="*", choices=tuned.ROWS, help="the rows to time")
     parser.add_argument("--seconds", type=float, default=50, help="of an --autotune run by hand")
     arguments = parser.parse_args()
-    if arguments.autotune is not None and (arguments.device.type != "cpu" or arguments.chart):
-        parser.error(
-            "--autotune runs on the CPU and draws no chart. Leave --device and --chart out."
-        )
+    if arguments.autotune is not None and arguments.chart:
+        parser.error("--autotune draws no chart. Leave --chart out.")
     warnings.simplefilter("ignore")
 
     device = arguments.device
     hardware = hardware_name(device)
     print(f"torch {torch.__version__} on {device} ({hardware}), {torch.get_num_threads()} threads")
     if arguments.autotune is not None:
-        rows, seconds = arguments.autotune or tuned.ROWS, arguments.seconds
-        quick = arguments.quick
-        return tuned.compare_tuned(list(rows), arguments.data, 0.05 if quick else seconds, quick)
+        rows = arguments.autotune or tuned.default_rows(device)
+        seconds = 0.05 if arguments.quick else arguments.seconds
+        return tuned.compare_tuned(rows, arguments.data, device, seconds, arguments.quick)
     peers = {} if arguments.no_peers else installed_peers()
     results = {}
-    for name in arguments.only:
+    usual = WORKLOADS if device.type == "cpu" else ("step", "transformer", *LARGE_WORKLOADS)
+    for name in arguments.only or usual:
         work, hand, others = plan(name, arguments.data, arguments.quick, device, peers)
-        ratios = measure(work, hand, others, device, 1 if arguments.quick else work.rounds)
+        rounds = work.rounds if device.type == "cpu" else min(work.rounds, 7)  # It has less noise.
+        ratios = measure(work, hand, others, device, 1 if arguments.quick else rounds)
         results.setdefault(work.title, {}).update(ratios)
     if arguments.chart:
         from chart import draw

@@ -1,17 +1,21 @@
-"""Run the device tests and the benchmark on this machine's GPU, and write a short report.
+"""Run the device tests and the benchmarks on this machine's GPU, and write a short report.
 
     pip install -e ".[test]" $(printf -- '-e %s ' plugins/*)
     python benchmarks/device_report.py
 
-The exit code is 1 if a test or the benchmark failed. The report is written either way.
+It needs no network. The exit code is 1 if a test or a benchmark failed. The report is written
+either way.
 """
 
 import argparse
 import platform
+import re
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from xml.etree import ElementTree
@@ -19,6 +23,7 @@ from xml.etree import ElementTree
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
+_PARTS = ("tests", "steps", "autotune", "doctor")
 _MOST_FAILURES_SHOWN = 20
 
 
@@ -48,11 +53,17 @@ def describe_machine() -> str:
     return f"{software}, {cuda}.\n\nGPUs: {', '.join(gpus)}."
 
 
-def run_tests(quick: bool) -> tuple[bool, str]:
-    which = "tests/devices/test_stand_in.py" if quick else "tests"
+def files_with_device_tests() -> list[Path]:
+    """Other test files import libraries that a machine with a GPU may lack."""
+    takes_device = re.compile(r"mark\.cuda|def test_\w+\([^)]*\bdevice\b")
+    files = sorted(ROOT.glob("tests/**/test_*.py"))
+    return [path for path in files if takes_device.search(path.read_text(encoding="utf-8"))]
+
+
+def run_tests(*arguments: object) -> tuple[bool, str]:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.xml")
-        ok, output = run("-m", "pytest", "-q", "-m", "cuda", f"--junitxml={results}", which)
+        ok, output = run("-m", "pytest", "-q", "-m", "cuda", f"--junitxml={results}", *arguments)
         cases = list(ElementTree.parse(results).iter("testcase")) if results.exists() else []
     # Without results, as after a crash, pytest's last words are all there is to show.
     return ok, summarise_tests(cases) if cases else code_block(output[-2000:])
@@ -76,18 +87,32 @@ def summarise_tests(cases: list[ElementTree.Element]) -> str:
     return "\n".join(lines).strip()
 
 
-def run_benchmark(quick: bool, data: Path | None) -> tuple[bool, str]:
+def run_benchmark(meaning: str, *arguments: object) -> tuple[bool, str]:
+    ok, output = run(*arguments)
+    return ok, f"{meaning if ok else 'The benchmark failed.'}\n\n{code_block(output[-8000:])}"
+
+
+def parts(quick: bool, data: Path | None) -> dict[str, Callable[[], tuple[bool, str]]]:
+    """For each part of the report, a function that says whether it passed and gives its text."""
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    arguments = ["--device", device, "--no-peers"]
+    compare = ["benchmarks/compare.py", "--device", device]
     if data is not None:
-        arguments += ["--data", data.resolve()]
-    if quick:
-        arguments += ["--quick", "--only", "step"]
-    ok, output = run("benchmarks/compare.py", *arguments)
-    meaning = "Time as a multiple of the hand loop's: the median of paired runs, and its quartiles."
+        compare += ["--data", data.resolve()]
+    steps, autotune = [*compare, "--no-peers"], [*compare, "--seconds", 20, "--autotune"]
+    doctor = ["benchmarks/doctor_cost.py", "--device", device, "--steps", 400]
     if quick:
         meaning = "This was a run with --quick, whose times mean nothing."
-    return ok, f"{meaning if ok else 'The benchmark failed.'}\n\n{code_block(output[-6000:])}"
+        return {
+            "tests": partial(run_tests, "tests/devices/test_stand_in.py"),
+            "steps": partial(run_benchmark, meaning, *steps, "--quick", "--only", "step"),
+        }
+    paired = "Time as a multiple of the hand loop's: the median of paired runs, and its quartiles."
+    return {
+        "tests": partial(run_tests, *files_with_device_tests(), "-n", "auto", "--maxprocesses=12"),
+        "steps": partial(run_benchmark, paired, *steps),
+        "autotune": partial(run_benchmark, "Whole runs, with the search on the clock.", *autotune),
+        "doctor": partial(run_benchmark, "What the doctor costs.", *doctor),
+    }
 
 
 def main() -> None:
@@ -95,6 +120,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("device-report.md"))
     parser.add_argument("--data", type=Path, help="Fashion-MNIST's folder; else noise is used")
     parser.add_argument("--quick", action="store_true", help="check that it runs; ignore the times")
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
     arguments = parser.parse_args()
 
     try:  # Opened first, so that a bad path is found before the work is done.
@@ -103,12 +129,14 @@ def main() -> None:
         parser.error(f"--output cannot be written: {error}")
     with report:
         print(f"# Device report\n\n{describe_machine()}", file=report, flush=True)
-        tests_ok, tests = run_tests(arguments.quick)
-        print(f"\n## Tests\n\n{tests}", file=report, flush=True)
-        benchmark_ok, benchmark = run_benchmark(arguments.quick, arguments.data)
-        print(f"\n## Benchmark\n\n{benchmark}", file=report)
+        passed = True
+        for name, make in parts(arguments.quick, arguments.data).items():
+            if name in arguments.only:
+                ok, text = make()
+                passed &= ok
+                print(f"\n## {name.capitalize()}\n\n{text}", file=report, flush=True)
     print(f"\nThe report is in {arguments.output}.")
-    sys.exit(0 if tests_ok and benchmark_ok else 1)
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
     python benchmarks/doctor_cost.py
 
-Times are the process's CPU time on one thread, so other programs disturb them little. Two runs,
-with the doctor and without, take turns step by step.
+On the CPU, times are the process's CPU time on one thread, so other programs disturb them little.
+With --device they are wall-clock times. Two runs, with the doctor and without, take turns step by
+step.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import time
 
 import torch
 import torch.nn.functional as F
+from paired import now
 from torch import nn
 
 import hookfit
@@ -28,7 +30,7 @@ class Transformer(nn.Module):
         self.embed, self.head = nn.Embedding(256, width), nn.Linear(width, 256)
         layer = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True)
         self.body = nn.TransformerEncoder(layer, 2)
-        self.mask = nn.Transformer.generate_square_subsequent_mask(length)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(length))
 
     def forward(self, tokens):
         return self.head(self.body(self.embed(tokens), self.mask)).mT
@@ -62,19 +64,25 @@ WORKLOADS = {
 }
 
 
-def measure(build, make_batch, steps):
+def clock(device):
+    return time.process_time() if device.type == "cpu" else now(device)
+
+
+def measure(build, make_batch, steps, device):
     """The examination's extra passes and its time in steps, and the share added to later steps."""
     states, times, calls = [], ([], []), []
     for plugins in ([], [Doctor(strict=True)]):
         torch.manual_seed(0)
-        states.append(hookfit.init(build(), plugins=plugins, progress=False, steps=steps))
+        states.append(
+            hookfit.init(build().to(device), plugins=plugins, progress=False, steps=steps)
+        )
     states[1].model.register_forward_pre_hook(lambda *_: calls.append(len(times[1])))
     for step in range(steps):
         batch = make_batch()
         for side in (0, 1) if step % 2 else (1, 0):
-            began = time.process_time()
+            began = clock(device)
             states[side] = hookfit.train_step(states[side], batch)
-            times[side].append(time.process_time() - began)
+            times[side].append(clock(device) - began)
     for state in states:
         hookfit.finish(state)
     plain, watched = times
@@ -118,13 +126,16 @@ def memory(samples, rows=4096):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=1000)
-    steps = parser.parse_args().steps
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    arguments = parser.parse_args()
+    steps, device = arguments.steps, arguments.device
     torch.set_num_threads(1)
-    measure(lambda: mlp(8), images, EXAMINED + 1)  # torch imports some modules on first use.
+    for workload in WORKLOADS.values():  # torch loads modules and kernels on their first use.
+        measure(*workload, EXAMINED + 1, device)
     print("| Model | Step | Extra forward passes | Examination, in steps | Added to later steps |")
     print("|---|---|---|---|---|")
     for name, workload in WORKLOADS.items():
-        passes, step, examination, later = measure(*workload, steps)
+        passes, step, examination, later = measure(*workload, steps, device)
         print(f"| {name} | {step * 1e3:.1f} ms | {passes} | {examination:.0f} | {later:.1%} |")
     for samples in (2**17, 2**20, 2**23):
         print(f"After {samples:,} samples the doctor holds {memory(samples) / 2**20:.1f} MiB.")

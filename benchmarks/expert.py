@@ -7,12 +7,12 @@ import copy
 import ctypes
 import itertools
 import platform
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from paired import now
 from torch import nn
 from torch.utils.data import DataLoader
 from workloads import Workload
@@ -50,10 +50,13 @@ def steps_by_expert(model: nn.Module, work: Workload, tricks: Tricks) -> Iterato
         torch.set_float32_matmul_precision("highest" if bf16 else tricks.precision)
         model.to(memory_format=torch.channels_last)
         optimizer = type(optimizer)(model.parameters(), lr=optimizer.defaults["lr"], fused=True)
+    device = next(model.parameters()).device
     for x, y in indexed_batches(work.data):
+        if device.type != "cpu":
+            x, y = (each.pin_memory().to(device, non_blocking=True) for each in (x, y))
         optimizer.zero_grad()
         if bf16:
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast(device.type, torch.bfloat16):
                 loss = F.cross_entropy(model(x), y)
         else:
             loss = F.cross_entropy(model(x), y)
@@ -64,17 +67,20 @@ def steps_by_expert(model: nn.Module, work: Workload, tricks: Tricks) -> Iterato
 
 def best_tricks(model: nn.Module, work: Workload, steps: int) -> Tricks:
     """Time every combination twice, for `steps` steps each."""
-    threads = torch.get_num_threads()
-    has_bf16 = any(found for name, found in torch.cpu.get_capabilities().items() if "bf16" in name)
-    precisions = ["highest", "medium", "bf16"] if has_bf16 else ["highest"]
-    counts = sorted({threads, max(threads // 2, 1), 1})
+    threads, device = torch.get_num_threads(), next(model.parameters()).device
+    if device.type == "cpu":
+        has_bf16 = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+        precisions = ["highest", "medium", "bf16"] if has_bf16 else ["highest"]
+        counts = sorted({threads, max(threads // 2, 1), 1})
+    else:
+        precisions, counts = ["highest", "high", "bf16"], [threads]
     options = [Tricks(False, count, precision) for count in counts for precision in precisions]
     seconds = dict.fromkeys(options, float("inf"))
     for tricks in options * 2:
         loop = steps_by_expert(copy.deepcopy(model), work, tricks)
         next(loop)
-        began = time.perf_counter()
+        began = now(device)
         for _ in range(steps):
             next(loop)
-        seconds[tricks] = min(seconds[tricks], time.perf_counter() - began)
+        seconds[tricks] = min(seconds[tricks], now(device) - began)
     return min(options, key=seconds.__getitem__)

@@ -1,8 +1,11 @@
 """Ratios of times taken side by side, which cancel most of a machine's drift."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
+
+import torch
 
 
 class Ratio(NamedTuple):
@@ -12,6 +15,13 @@ class Ratio(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
+def now(device: torch.device) -> float:
+    """The time, once the device has done all the work in its queue."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
 
 
 def summarise(ratios: list[float]) -> Ratio:

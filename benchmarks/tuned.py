@@ -8,7 +8,6 @@ import hashlib
 import io
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,22 +19,29 @@ import torch
 import torch.nn.functional as F
 import workloads
 from distributed_step import small_mlp_ratio
+from paired import now
 from torch import nn
 from turns import Turns, take_turns
 from workloads import Workload
 
 import hookfit
 
-ROWS = ("mlp", "exact", "cnn", "transformer", "pretrained", "nothing", "ddp")
-TARGETS = dict(zip(ROWS, (0.50, 0.70, 0.50, 0.90, 0.90, 1.05, 1.10), strict=True))
+_CPU_ROWS = ("mlp", "exact", "cnn", "transformer", "pretrained", "nothing", "ddp")
+_CPU_TARGETS = dict(zip(_CPU_ROWS, (0.50, 0.70, 0.50, 0.90, 0.90, 1.05, 1.10), strict=True))
+ROWS = (*_CPU_ROWS, "bert", "resnet")
 _TURNS = 200
 _SCORED_TURNS = slice(None, -30, -5)  # Accuracy swings, so it is a mean over some late turns.
+
+
+def default_rows(device: torch.device) -> list[str]:
+    return list(_CPU_ROWS) if device.type == "cpu" else ["cnn", "bert", "resnet"]
 
 
 @dataclass(frozen=True)
 class Job:
     row: str
     folder: Path | None
+    device: torch.device
     quick: bool
     steps: int = 0
 
@@ -50,8 +56,10 @@ class Job:
             "transformer": lambda: workloads.transformer(30),
             "pretrained": lambda: workloads.pretrained(download=not self.quick),
             "nothing": lambda: workloads.small_step(500),
+            "bert": lambda: workloads.bert(50, tiny=self.quick),
+            "resnet": lambda: workloads.resnet(10, tiny=self.quick),
         }[self.row]()
-        return work, work.model()
+        return work, work.model().to(self.device)
 
 
 class Result(NamedTuple):
@@ -62,9 +70,11 @@ class Result(NamedTuple):
 
 
 def steps_by_hand(model: nn.Module, work: Workload) -> Iterator[None]:
-    optimizer = work.optimizer(model)
+    optimizer, device = work.optimizer(model), next(model.parameters()).device
     while True:
         for x, y in work.data:
+            if device.type != "cpu":
+                x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)
             optimizer.zero_grad()
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
@@ -76,11 +86,11 @@ def calibrate(job: Job, seconds: float, _: Turns) -> tuple[str, int]:
     work, model = job.build()
     loop = steps_by_hand(model, work)
     next(loop)
-    began, steps = time.perf_counter(), 0
-    while time.perf_counter() - began < seconds / 25:
+    began, steps = now(job.device), 0
+    while now(job.device) - began < seconds / 25:
         next(loop)
         steps += 1
-    return work.title, max(round(steps * seconds / (time.perf_counter() - began)), 2)
+    return work.title, max(round(steps * seconds / (now(job.device) - began)), 2)
 
 
 def run(job: Job, trainer: str, turns: Turns) -> Result:
@@ -89,6 +99,7 @@ def run(job: Job, trainer: str, turns: Turns) -> Result:
     ends = sorted({max(round(job.steps * turn / _TURNS), 1) for turn in range(1, _TURNS + 1)})
 
     def end_turn(step: int) -> None:
+        now(job.device)  # The work that is still in the device's queue belongs to this turn.
         turns.stop_clock()
         if work.test is not None and step in ends[_SCORED_TURNS]:
             scores.append(accuracy(model, *work.test))
@@ -114,7 +125,8 @@ def run(job: Job, trainer: str, turns: Turns) -> Result:
                 pass
             end_turn(end)
     turns.stop_clock()
-    values = b"".join(each.contiguous().numpy().tobytes() for each in model.state_dict().values())
+    weights = model.cpu().state_dict().values()
+    values = b"".join(each.contiguous().numpy().tobytes() for each in weights)
     mean = statistics.fmean(scores) if scores else None
     return Result(turns.seconds, hashlib.sha256(values).hexdigest(), mean, notes.getvalue())
 
@@ -137,19 +149,23 @@ def with_autotune(
 @torch.no_grad()
 def accuracy(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> float:
     model.eval()
-    predicted = torch.cat([model(each).argmax(1) for each in x.split(500)])
+    device = next(model.parameters()).device
+    predicted = torch.cat([model(each.to(device)).argmax(1).cpu() for each in x.split(500)])
     model.train()
     return (predicted == y).float().mean().item()
 
 
-def compare_tuned(rows: list[str], folder: Path | None, seconds: float, quick: bool) -> None:
+def compare_tuned(
+    rows: list[str], folder: Path | None, device: torch.device, seconds: float, quick: bool
+) -> None:
+    targets = _CPU_TARGETS if device.type == "cpu" else {}
     lines = []
     # The row "exact" shares its hand loop with "mlp".
     for name in dict.fromkeys("mlp" if row == "exact" else row for row in rows if row != "ddp"):
         pairs = {name: ("autotune", "expert")} if name in rows else {}
         if name == "mlp" and "exact" in rows:
             pairs["exact"] = ("autotune, exact", "expert, exact")
-        job = Job(name, folder, quick)
+        job = Job(name, folder, device, quick)
         title, steps = take_turns({"": partial(calibrate, job, seconds)})[""]
         trainers = ["hand", *itertools.chain(*pairs.values())]
         job = replace(job, steps=steps)
@@ -157,7 +173,8 @@ def compare_tuned(rows: list[str], folder: Path | None, seconds: float, quick: b
         print(f"\n{title}: {steps:,} steps")
         print("".join(each.notes for each in results.values()), end="", flush=True)
         lines += [
-            line(row, results["hand"], *map(results.get, pair)) for row, pair in pairs.items()
+            line(row, targets.get(row), results["hand"], *map(results.get, pair))
+            for row, pair in pairs.items()
         ]
     if lines:
         print("\nTime over the hand loop's, with the search on the clock")
@@ -167,13 +184,14 @@ def compare_tuned(rows: list[str], folder: Path | None, seconds: float, quick: b
         step_s, ratio = small_mlp_ratio(quick)
         print(
             f"\nTwo processes, MLP 784-128-10: {step_s * 1000:.1f} ms a step with DDP by hand. "
-            f"hookfit's DDP takes {ratio} times that; the target is {TARGETS['ddp']:.2f}."
+            f"hookfit's DDP takes {ratio} times that; the target is {_CPU_TARGETS['ddp']:.2f}."
         )
 
 
-def line(row: str, hand: Result, tuned: Result, best: Result) -> str:
+def line(row: str, target: float | None, hand: Result, tuned: Result, best: Result) -> str:
+    goal = "" if target is None else f"{target:.2f}"
     text = (
-        f"{row:12}{hand.seconds:6.1f} s{tuned.seconds / hand.seconds:10.2f}{TARGETS[row]:8.2f}"
+        f"{row:12}{hand.seconds:6.1f} s{tuned.seconds / hand.seconds:10.2f}{goal:>8}"
         f"{best.seconds / hand.seconds:8.2f}{tuned.seconds / best.seconds:13.2f}"
         f"  {'same' if tuned.weights == hand.weights else 'other':7}"
     )

@@ -1,9 +1,11 @@
 """The work that every trainer in the comparison is given."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ sys.path.append(str(Path(__file__).parents[1] / "docs" / "examples"))
 from fashion_mnist import load
 
 Split = tuple[Tensor, Tensor]
+TINY_BERT = {"vocab_size": 256, "hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
 
 
 @dataclass(frozen=True)
@@ -108,26 +111,73 @@ class TextClassifier(nn.Module):
         return self.head(self.encoder(tokens).last_hidden_state.mean(1))
 
 
+def passages(tokens: list[list[int]], length: int) -> Split:
+    """Each text cut into rows of `length` tokens, and for each row the index of its text."""
+    rows = [torch.tensor(each).unfold(0, length, length) for each in tokens]
+    labels = [torch.full((len(each),), topic) for topic, each in enumerate(rows)]
+    return torch.cat(rows), torch.cat(labels)
+
+
+def help_texts() -> list[str]:
+    return [topics[each] for each in ("compound", "debugger", "formatstrings", "string-methods")]
+
+
+def bert(steps: int, tiny: bool = False) -> Workload:
+    """The task of `pretrained`, on bytes and with random weights, so that nothing is downloaded."""
+    import transformers
+
+    config = transformers.BertConfig(**TINY_BERT if tiny else {})
+    model = TextClassifier(transformers.BertModel(config, add_pooling_layer=False), 4)
+    x, y = passages([list(each.encode()) for each in help_texts()], 128)
+    rows = torch.randint(len(x), (steps, 64), generator=torch.Generator().manual_seed(0))
+    return Workload(
+        f"{'A tiny BERT' if tiny else 'BERT-base'}, ready batches of 64 x 128 tokens, AdamW",
+        lambda: copy.deepcopy(model),
+        [(x[each], y[each]) for each in rows],
+        lambda model: torch.optim.AdamW(model.parameters(), lr=5e-5),
+        rounds=3,
+    )
+
+
+class ImageClassifier(nn.Module):
+    def __init__(self, encoder: Any, classes: int) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, nn.Linear(encoder.config.hidden_sizes[-1], classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.encoder(images).pooler_output.flatten(1))
+
+
+def resnet(steps: int, tiny: bool = False) -> Workload:
+    import transformers
+
+    config = transformers.ResNetConfig(**{"hidden_sizes": [8], "depths": [1]} if tiny else {})
+    model = ImageClassifier(transformers.ResNetModel(config), 1000)
+    side = 16 if tiny else 224
+    return Workload(
+        f"{'A tiny ResNet' if tiny else 'ResNet-50'}, ready batches of 64 images of noise, SGD",
+        lambda: copy.deepcopy(model),
+        [(torch.randn(64, 3, side, side), torch.randint(1000, (64,))) for _ in range(steps)],
+        lambda model: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9),
+        rounds=3,
+    )
+
+
 def pretrained(download: bool = True) -> Workload:
     """Which topic of Python's own help is a passage from? Without `download`, a tiny stand-in."""
-    from pydoc_data.topics import topics
-
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    texts = [topics[each] for each in ("compound", "debugger", "formatstrings", "string-methods")]
+    texts = help_texts()
     if download:
         encoder = transformers.AutoModel.from_pretrained(name)
         tokens = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
     else:
-        sizes = {"hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
-        encoder = transformers.BertModel(transformers.BertConfig(vocab_size=256, **sizes))
+        encoder = transformers.BertModel(transformers.BertConfig(**TINY_BERT))
         tokens = [list(each.encode()[:640]) for each in texts]
-    passages = [torch.tensor(each).unfold(0, 32, 32) for each in tokens]
-    x = torch.cat(passages)
-    y = torch.cat([torch.full((len(each),), topic) for topic, each in enumerate(passages)])
+    x, y = passages(tokens, 32)
     held_out = torch.arange(len(x)) % 5 == 0
     return Workload(
         f"{'MiniLM-L6, pretrained' if download else 'A tiny BERT'}, 16 x 32 tokens, AdamW",

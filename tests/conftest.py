@@ -87,5 +87,16 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(autouse=True)
+def with_working_cuda():
+    """After a device-side assert, every CUDA call fails. pytest-xdist replaces a dead worker."""
+    yield
+    if torch.cuda.is_initialized() and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
+
+
+@pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -95,11 +95,12 @@ class Records(list):
 
 def run_python(code, *arguments, cwd=None, env=None, check=True):
     """Run code in a new process, which can import this module."""
-    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), (env or {}).get("PYTHONPATH")]))
+    env = {**os.environ, **(env or {})}
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), env.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
         cwd=cwd,
-        env={**os.environ, **(env or {}), "PYTHONPATH": path},
+        env={**env, "PYTHONPATH": path},
         capture_output=True,
         text=True,
         timeout=240,

@@ -37,6 +37,8 @@ class Row(NamedTuple):
     waits: tuple[int, int]
 
     def make(self):
+        if self.name in ("mlflow", "wandb"):  # A machine with a GPU may lack these large clients.
+            pytest.importorskip(self.name)
         options = {
             key: teacher() if each is teacher else each for key, each in self.options.items()
         }
@@ -56,7 +58,8 @@ def row(name, *, same_weights=False, waits=(0, 1), **options):
 ROWS = [
     row("amp"),
     row("amp", dtype="fp16", init_scale=2.0**10, growth_interval=2, waits=(1, 1)),
-    row("autotune", same_weights=True),
+    row("autotune"),
+    row("autotune", same_weights=True, exact=True),
     row("channels-last"),
     row("checkpoint", same_weights=True, monitor="val/loss"),
     row("checkpoint", same_weights=True, background=True),

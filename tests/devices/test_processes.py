@@ -1,4 +1,4 @@
-"""DDP and FSDP on an accelerator, in two real processes. With CUDA that takes two GPUs."""
+"""DDP and FSDP on an accelerator, in two real processes. DDP's may share one GPU."""
 
 import contextlib
 import functools
@@ -20,7 +20,8 @@ pytestmark = pytest.mark.slow
 def on_two_ranks(test):
     @functools.wraps(test)
     def run(**arguments):
-        if arguments["device"] == "cuda" and torch.cuda.device_count() < 2:
+        # The processes then talk over gloo, where gathering a DTensor on CUDA crashes torch.
+        if torch.cuda.device_count() == 1 and arguments.get("kind", "fsdp") == "fsdp":
             pytest.skip("needs two CUDA devices")
         launch(2, in_a_rank, name=test.__name__, arguments=arguments)
 
@@ -28,6 +29,8 @@ def on_two_ranks(test):
 
 
 def in_a_rank(name, arguments):
+    if torch.cuda.device_count() == 1:  # NCCL refuses two processes on one GPU.
+        torch.distributed.init_process_group("gloo")
     with contextlib.nullcontext() if arguments["device"] == "cuda" else distributed.installed():
         globals()[name].__wrapped__(**arguments)
 

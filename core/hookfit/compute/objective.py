@@ -14,6 +14,7 @@ from hookfit.compute.labels import Labels
 from hookfit.compute.losses import LossTraits
 from hookfit.tensors import rng
 from hookfit.tensors.buffers import buffers_kept, with_buffers
+from hookfit.tensors.kernels import checked_indices
 from hookfit.tensors.traces import generators_in
 from hookfit.tensors.trees import leaves, map_tensors
 from hookfit.tensors.weights import uncompiled
@@ -172,7 +173,8 @@ def _try(model: nn.Module, batch: Mapping[str, Tree], labels: Tensor) -> tuple[T
     devices = rng.devices_of(labels.device, [model])
     with torch.no_grad(), rng.forked(devices, generators), buffers_kept(with_buffers([model])):
         try:
-            return _loss_and_logits(uncompiled(model)(**{**batch, "labels": labels}))
+            with checked_indices(labels.device):
+                return _loss_and_logits(uncompiled(model)(**{**batch, "labels": labels}))
         except torch.OutOfMemoryError:
             raise
         except (TypeError, ValueError, RuntimeError, IndexError):

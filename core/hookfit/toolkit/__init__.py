@@ -3,6 +3,7 @@
 from hookfit.compute.counting import count_samples
 from hookfit.hooks.arguments import records_arguments
 from hookfit.tensors.insides import data_parts, find_generators, find_inside
+from hookfit.tensors.kernels import checked_indices, without_cudnn
 from hookfit.tensors.modes import train_mode
 from hookfit.tensors.rng import remember_rng
 from hookfit.tensors.trees import map_children
@@ -34,6 +35,7 @@ __all__ = [
     "check_flag",
     "check_listed_once",
     "check_number",
+    "checked_indices",
     "claim_path",
     "count_samples",
     "data_parts",
@@ -60,4 +62,5 @@ __all__ = [
     "unused_name",
     "warn_inexact",
     "whole",
+    "without_cudnn",
 ]

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hookfit import Batch, State, to_device
-from hookfit.toolkit import Trial, is_sharded
+from hookfit.toolkit import Trial, checked_indices, is_sharded, without_cudnn
 from hookfit_doctor.batches import copied, map_tensors, tensors
 from hookfit_doctor.findings import CannotRun, Moment
 from hookfit_doctor.samples import Samples
@@ -131,6 +131,8 @@ class Exam:
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(without_cudnn())
+            stack.enter_context(checked_indices(state.device))
             kept = state.model, *state.modules.values(), state.forward
             trial = stack.enter_context(Trial(*kept, device=state.device, copy_on_write=True))
             if state.world.size > 1:

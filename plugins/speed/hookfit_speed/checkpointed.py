@@ -6,7 +6,7 @@ and NumPy's generators, the buffers and the arguments as they were, and leaves t
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
 from hookfit import UsageError, preserve_rng
-from hookfit.toolkit import find_generators, map_children, remember_rng
+from hookfit.toolkit import find_generators, map_children, remember_rng, without_cudnn
 
 # In bytes. A copy of a larger buffer is kept only if torch saw the forward pass change it.
 _SMALL_BUFFER = 2**20
@@ -32,6 +32,8 @@ class CheckpointedForward:
         self._name, self._module = name, module
         self._device = device
         self._generators = list(find_generators(module).values())
+        # cuDNN's dropout cannot be rewound, so the repeat would draw other masks.
+        self._avoids_cudnn = any(isinstance(m, nn.RNNBase) and m.dropout for m in module.modules())
         self._was_own_attribute = "forward" in vars(module)
         self.__wrapped__: Callable[..., Any] = module.forward  # For inspect.signature.
 
@@ -69,7 +71,8 @@ class CheckpointedForward:
 
         def call(tensors: tuple[Tensor | None, ...], others: list[Any], named: Any) -> Any:
             joined = (other if t is None else t for t, other in zip(tensors, others, strict=True))
-            return self.__wrapped__(*joined, **named)
+            with without_cudnn() if self._avoids_cudnn else nullcontext():
+                return self.__wrapped__(*joined, **named)
 
         def run(*tensors: Tensor | None) -> Any:
             if first:

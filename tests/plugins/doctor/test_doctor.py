@@ -218,7 +218,8 @@ def test_the_manual_has_a_row_for_each_check():
     assert [each.name for each in CHECKS if f"| `{each.name}` |" not in page] == []
 
 
-def test_its_memory_does_not_grow_with_the_data():
+def test_its_memory_does_not_grow_with_the_data(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     memory = runpy.run_path(str(ROOT / "benchmarks/doctor_cost.py"))["memory"]
     # Four times the samples add only the few batches that it keeps, of 96 KiB each.
     assert memory(2**20) - memory(2**18) < 2**19

@@ -94,7 +94,7 @@ def bert_with_an_unused_pooler():
 def masked_language_model():
     def forward(model, batch):
         tokens = batch["input_ids"]
-        hidden = (torch.rand(tokens.shape) < 0.3) & (tokens != 0)
+        hidden = (torch.rand(tokens.shape, device=tokens.device) < 0.3) & (tokens != 0)
         inputs, labels = tokens.masked_fill(hidden, 1), tokens.masked_fill(~hidden, -100)
         return model(inputs, batch["attention_mask"], labels=labels).loss
 
@@ -166,7 +166,7 @@ def contrastive_loss_with_a_learned_temperature():
 
     def forward(model, batch):
         one, other = (F.normalize(model(batch[0] + torch.randn_like(batch[0]))) for _ in range(2))
-        return F.cross_entropy(one @ other.T * scale, torch.arange(len(one)))
+        return F.cross_entropy(one @ other.T * scale, torch.arange(len(one), device=one.device))
 
     optimizer = torch.optim.Adam([*model.parameters(), scale])
     return digits(model, forward=forward, optimizer=optimizer, epochs=1)
@@ -178,7 +178,7 @@ def model_that_scores_pairs():
         return self.top(x[:, :32]) @ self.bottom(x[:, 32:]).T
 
     model = Apply(body, top=mlp(inputs=32), bottom=mlp(inputs=32))
-    return digits(model, loss=lambda scores, y: F.cross_entropy(scores, torch.arange(len(y))))
+    return digits(model, loss=lambda x, y: F.cross_entropy(x, torch.arange(len(y)).to(y)))
 
 
 @healthy
@@ -254,7 +254,7 @@ def target_network():
 @healthy
 def unused_experts_of_limited_capacity():
     def body(self, x):
-        gates = (self.router(x) + torch.tensor([0, 0, 0, -99])).softmax(1)
+        gates = (self.router(x) + x.new_tensor([0, 0, 0, -99])).softmax(1)
         chosen, result = gates.argmax(1), x.clone()
         for number, expert in enumerate(self.experts):
             rows = (chosen == number).nonzero()[: len(x) // 3, 0]
@@ -314,7 +314,7 @@ def activation_checkpointing():
     mask = nn.Transformer.generate_square_subsequent_mask(16)
 
     def body(self, x):
-        return checkpoint(self.layer, x, mask, use_reentrant=False)
+        return checkpoint(self.layer, x, mask.to(x), use_reentrant=False)
 
     return next_token(language_model(body, layer=attention()))
 

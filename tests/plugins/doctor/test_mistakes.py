@@ -255,8 +255,12 @@ def not_batch_first(kind, faulty):
 @mistake("sees-future", of("attention", "convolution", "lstm"))
 def not_causal(kind, faulty):
     if kind == "attention":
-        mask = None if faulty else nn.Transformer.generate_square_subsequent_mask(16)
-        return next_token(language_model(lambda m, x: m.layer(x, mask), layer=attention()))
+        mask = nn.Transformer.generate_square_subsequent_mask(16)
+
+        def body(self, x):
+            return self.layer(x, None if faulty else mask.to(x))
+
+        return next_token(language_model(body, layer=attention()))
     if kind == "lstm":
         layer = nn.LSTM(16, 8 if faulty else 16, batch_first=True, bidirectional=faulty)
         return next_token(language_model(lambda m, x: m.layer(x)[0], layer=layer))

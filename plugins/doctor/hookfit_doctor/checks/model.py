@@ -1,6 +1,6 @@
 """Checks of what the model's output depends on."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,7 +38,11 @@ def tolerance(seen: Pass, exam: Exam) -> float:
     """The share by which rounding may change an output."""
     floats = (each.dtype for each in exam.names() if each.is_floating_point())
     is_half = any(each.itemsize < 4 for each in (prediction_of(seen).dtype, *floats))
-    return 0.1 if is_half else 1e-4 if exam.state.device.type == "cpu" else 1e-2
+    library: Any = (
+        torch.backends.cuda if exam.state.device.type == "cuda" else torch.backends.mkldnn
+    )
+    products = library.matmul.fp32_precision
+    return 0.1 if is_half or products == "bf16" else 1e-2 if products == "tf32" else 1e-4
 
 
 def projection(values: Tensor) -> Tensor:

@@ -42,7 +42,9 @@ def plan_trials(state: State, steps: int | None, batch: Batch) -> Budget:
         # A small model may take nearly as long for a part of the batch as for all of it.
         return Budget(samples, samples if passes >= _WANTED_PASSES else 0, updates)
     part = max(round(samples * passes / _WANTED_PASSES), _FEWEST_SAMPLES)
-    if 2 * part > samples or not all(state.world.gather(_can_be_cut(batch))):
+    # An accelerator would stand half idle on a part of the batch, and no candidate would gain.
+    may_cut = state.device.type == "cpu" and 2 * part <= samples
+    if not (may_cut and all(state.world.gather(_can_be_cut(batch)))):
         part = samples
     has_time = passes * samples >= _FEWEST_PASSES * part
     return Budget(samples, part if has_time else 0, updates, is_tight=not updates)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import Batch, State, UsageError, to_device
-from hookfit.toolkit import Trial, map_children
+from hookfit.toolkit import Trial, map_children, without_cudnn
 from hookfit_speed.amp import AMP
 from hookfit_speed.prefetch import prefetched
 from hookfit_speed.tuning.choice import Choice, Switchboard
@@ -94,6 +94,8 @@ class Rehearsal:
         with self._under(choice) as trial:
             if not training:
                 trial.eval(self._model)
+                if any(isinstance(module, nn.RNNBase) for module in self._model.modules()):
+                    trial.enter_context(without_cudnn())  # It has no backward pass in eval mode.
             if nudge:
                 _nudge(self._parameters, nudge)
             drawn = _generator_states(self._state.device)

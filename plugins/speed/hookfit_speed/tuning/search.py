@@ -49,9 +49,9 @@ class Search:
         self._is_warm = True  # False if that timing is of the choice's very first pass.
         self._passes_in_a_step: float = state.settings["accumulate"]
         self._speed_up = 1.0
-        self._warm_up_s = (
-            0.0  # What the run's first step would have spent, had there been no trial.
-        )
+        # What the run's first step would have spent, had there been no trial.
+        self._warm_up_s = 0.0
+        self._loads_kernels = state.device.type != "cpu"
 
     @property
     def tuned_s(self) -> float:
@@ -105,12 +105,13 @@ class Search:
 
         if part < samples:
             self._team.do(lambda: cut(part))
+        self._load_kernels({})
         # The first pass and the first update are slower than the rest, so they are timed again.
         [first_s] = self._team.largest(lambda: [self._checks.plain().seconds])
         self._timing = Timing(first_s, 0.0)
         timing = self._sample({}, warm_up=self.budget.updates)
         self._timing = timing._replace(pass_s=min(timing.pass_s, first_s))
-        self._warm_up_s = first_s - self._timing.pass_s
+        self._warm_up_s += first_s - self._timing.pass_s
         if part < samples:
             # Some of a pass's time does not grow with the batch. A second size shows how much.
             other = part // 2 if part >= 4 else 2 * part
@@ -119,6 +120,16 @@ class Search:
             self._team.do(lambda: cut(part))
             growing = min(max(change / (other / part - 1), 0), 1)
             self._passes_in_a_step *= 1 + growing * (samples / part - 1)
+
+    def _load_kernels(self, choice: Choice) -> None:
+        """Make a first step that is not timed, since an accelerator loads each kernel on first use.
+
+        That takes up to a second, which would hide the choice's gain and use up the search's time.
+        """
+        if self._loads_kernels:
+            began_s = self.spent_s
+            self._team.do(lambda: self._rehearsal.time(choice, 1))
+            self._warm_up_s += max(self.spent_s - began_s - self._timing.seconds, 0)
 
     def _time_left(self) -> float:
         allowed_s = _OPEN_ENDED_S if self._steps is None else SHARE * self._steps * self.plain_s
@@ -130,6 +141,7 @@ class Search:
         try:
             self._admit(candidate)
             choice = candidate.added_to(self.choice)
+            self._load_kernels(choice)
             first_s = self._checks.check(choice) if candidate.changes_results else None
             verdict, pairs = self._race(candidate, choice, first_s)
         except Dropped as reason:
