@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +25,32 @@ class Operators:
 
     def __init__(self) -> None:
         self._profiler: Any = autograd_profiler.profile(record_shapes=True)
+        self._recording = ExitStack()
+        _show_custom_operators(self._recording)
         with _without_log_lines():
-            self._profiler.__enter__()
+            self._recording.enter_context(self._profiler)
 
     def stop(self) -> None:
         with _without_log_lines():
-            self._profiler.__exit__(None, None, None)
+            self._recording.close()
 
     def events(self) -> Any:
         return self._profiler.function_events
+
+
+def _show_custom_operators(recording: ExitStack) -> None:
+    """Send custom operators through torch's C++ dispatcher until `recording` is closed.
+
+    From torch 2.14 on they take a shortcut that the profiler does not see. The switch is private.
+    Without it, only the operators that they call are counted.
+    """
+    custom_ops = sys.modules.get("torch._library.custom_ops")
+    for definition in list(getattr(custom_ops, "OPDEFS", {}).values()):
+        operator: Any = getattr(definition, "_opoverload", None)
+        use_shortcut = getattr(operator, "_enable_pyobj_dispatch", None)
+        if use_shortcut and getattr(operator, "_pyobj_dispatcher", None):
+            use_shortcut(False)
+            recording.callback(use_shortcut, True)
 
 
 class Trace:
