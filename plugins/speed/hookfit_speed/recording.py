@@ -88,5 +88,6 @@ def _without_log_lines() -> Iterator[None]:
         finally:
             os.dup2(stderr.fileno(), 2)
             caught.seek(0)
-            routine = b"USDT:", b"Toggling CPU activity"
+            # The last comes from a CUDA build of torch on a machine without a GPU.
+            routine = b"USDT:", b"Toggling CPU activity", b"gpuGetDeviceCount failed"
             stderr.writelines(line for line in caught if not any(x in line for x in routine))
