@@ -1,6 +1,6 @@
-"""The run that is stored in `0.1.0/`, where hookfit 0.1.0 stopped it in its third epoch.
+"""The run that is stored in `0.1.0/` and `0.2.0/`, where each release stopped it in mid-epoch.
 
-Never make that folder again with newer code. For a later release, add a folder beside it:
+Never make those folders again with newer code. For a later release, add a folder beside them:
 
     python tests/stored/stopped_run.py tests/stored/<version>
 

@@ -10,12 +10,18 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from hookfit import ResumeWarning
 from hookfit_checkpoint import load_weights
 from reference import StopAt, assert_same_weights, timeless
 
-STORED = Path(__file__).with_name("0.1.0")
-SCRIPT = runpy.run_path(str(Path(__file__).with_name("stopped_run.py")))
+HERE = Path(__file__).parent
+SCRIPT = runpy.run_path(str(HERE / "stopped_run.py"))
 train, STOP_STEP = SCRIPT["train"], SCRIPT["STOP_STEP"]
+
+
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def stored(request):
+    return HERE / request.param
 
 
 def rows(run_dir):
@@ -38,8 +44,8 @@ def assert_same_tensors(found, expected):
 
 
 @pytest.mark.parametrize("stops_again", [False, True])
-def test_it_ends_as_an_unbroken_run_does(stops_again, capsys):
-    shutil.copytree(STORED, "run")
+def test_it_ends_as_an_unbroken_run_does(stored, stops_again, capsys):
+    shutil.copytree(stored, "run")
     if stops_again:
         train("run", StopAt(STOP_STEP + 1), seed=1)
     (resumed, ema), (unbroken, unbroken_ema) = train("run", seed=2), train("unbroken")
@@ -57,24 +63,24 @@ def test_it_ends_as_an_unbroken_run_does(stops_again, capsys):
     assert curves("run") == curves("unbroken")
 
 
-def test_its_logs_are_continued_and_nothing_is_set_aside():
-    shutil.copytree(STORED, "run")
+def test_its_logs_are_continued_and_nothing_is_set_aside(stored):
+    shutil.copytree(stored, "run")
     train("run", seed=1)
     train("unbroken")
-    before, after = rows(STORED), rows("run")
+    before, after = rows(stored), rows("run")
     assert len(after) > len(before) and after[: len(before)] == before
     continued = points("run")
-    for tag, earlier in points(STORED).items():
+    for tag, earlier in points(stored).items():
         assert continued[tag][: len(earlier)] == earlier  # With their clock times.
     for pattern in ("*", "checkpoints/*"):
         found, expected = ({p.name for p in Path(run).glob(pattern)} for run in ("run", "unbroken"))
         assert found == expected
 
 
-def test_its_best_weights_load():
-    load_weights(model := SCRIPT["NoisyLinear"](), STORED)
+def test_its_best_weights_load(stored):
+    load_weights(model := SCRIPT["NoisyLinear"](), stored)
     x, y = SCRIPT["make_loader"](8).dataset.tensors
-    scores = [float(row["val/loss"]) for row in rows(STORED) if row["val/loss"]]
+    scores = [float(row["val/loss"]) for row in rows(stored) if row["val/loss"]]
     assert (model.eval()(x) - y).abs().mean().item() == min(scores)
 
 
@@ -86,3 +92,15 @@ def test_the_run_needs_its_plugins_state_and_rounds_nothing():
     last = load_file(f"run/checkpoints/step-{state.step:08}/model.safetensors")
     for tensor in (*last.values(), *ema.weights.values()):
         assert not (tensor * 2**40).frac().any()
+
+
+def test_state_that_no_state_dict_holds_comes_back():
+    train = runpy.run_path(str(HERE / "hidden_state_run.py"))["train"]
+    for run_dir in ("run", "changed"):
+        shutil.copytree(HERE / "0.2.0-hidden-state", run_dir)
+    resumed, unbroken = train("run"), train("unbroken")
+    assert resumed.resumed and not resumed.inexact
+    assert timeless(resumed.history) == timeless(unbroken.history)
+    assert_same_weights(resumed.model, unbroken.model)
+    with pytest.warns(ResumeWarning, match="config.width was 3 and is now 4"):
+        train("changed", config={"width": 4})
