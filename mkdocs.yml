@@ -38,6 +38,7 @@ nav:
           - Several processes: distributed.md
       - Extend:
           - Writing plugins: writing-plugins.md
+          - Built-in plugins: built-in.md
   - Reference:
       - Hooks: hooks.md
       - Checkpoint format: checkpoint-format.md

@@ -1,6 +1,6 @@
-"""The public API, pinned in api.txt. A released line may gain optional arguments, and no more.
+"""The public API, pinned in api.txt. A line that changes or goes needs a step in the changelog.
 
-After an addition, write the file anew with `python tests/test_api.py`, and read the diff.
+After a change, write the file anew with `python tests/test_api.py`, and read the diff.
 """
 
 import dataclasses
@@ -53,7 +53,8 @@ def describe():
         module = importlib.import_module(package)
         for name in sorted(module.__all__):
             value, name = getattr(module, name), f"{package}.{name}"
-            if inspect.isclass(value) and value is not typing.Any:
+            is_alias = value is typing.Any or typing.get_origin(value) is not None
+            if inspect.isclass(value) and not is_alias:
                 yield from describe_class(name, value)
             else:
                 yield name + (signature(value) if inspect.isfunction(value) else "")

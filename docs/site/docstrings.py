@@ -35,13 +35,13 @@ class OptionsAsArguments(griffe.Extension):
         if not any(each.callable_path.endswith(".takes_options") for each in func.decorators):
             return
         live = inspect.signature(griffe.dynamic_import(func.path)).parameters
-        options = loader.modules_collection["hookfit.engine.options.Options"].attributes
+        options = loader.modules_collection["hookfit.api.options.Options"].attributes
         del func.parameters["options"]
         for name, option in options.items():
             func.parameters.add(
                 griffe.Parameter(
                     name,
-                    annotation=option.annotation,
+                    annotation=option.annotation.slice.elements[0],  # Without its `Option`.
                     kind=griffe.ParameterKind.keyword_only,
                     default=repr(live[name].default),
                 )

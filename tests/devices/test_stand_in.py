@@ -10,7 +10,7 @@ from stand_in.parent import child
 from stand_in.waits import count_waits
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="CI has torch 2.13")
+@pytest.mark.skipif(torch.__version__ >= "2.15", reason="the stand-in is known to work up to 2.14")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the device tests run on CUDA")
 def test_ci_does_not_skip_the_device_tests():
     assert child.problem is None

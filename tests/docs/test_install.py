@@ -114,21 +114,11 @@ def test_from_a_git_url(shell, source):
 
 
 @pytest.mark.slow
-def test_the_command_needs_no_devkit_and_survives_its_upgrade(shell, source, tmp_path):
-    # In 0.1.0 the devkit owned the script, and pip removes it after installing the new core.
-    (old := tmp_path / "old").mkdir()
-    (old / "hookfit_devkit").mkdir()
-    (old / "hookfit_devkit/__init__.py").touch()
-    (old / "pyproject.toml").write_text(
-        '[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"\n'
-        '[project]\nname = "hookfit-devkit"\nversion = "0.1.0"\n'
-        'scripts = {hookfit = "hookfit_devkit.command:main"}\n'
-    )
+def test_the_command_needs_no_devkit(shell, source):
     shell("pip install . ./plugins/runs", cwd=source)
     assert "0.40049" in shell('hookfit runs "$OLD"', OLD=str(ROOT / "tests/stored"))
     assert "plugins/devkit" in shell("hookfit hooks 2>&1 || true")
-    shell("python -m pip uninstall -y hookfit; pip install ./old")
-    shell("pip install . ./plugins/devkit", cwd=source)
+    shell("pip install ./plugins/devkit", cwd=source)
     assert "on_record(state, record)" in shell("hookfit hooks")
 
 

@@ -13,7 +13,7 @@ from sklearn.model_selection import StratifiedKFold
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from hookfit import PluginError, SkipStep, fit, hookimpl
+from hookfit import HookfitWarning, PluginError, SkipStep, fit, hookimpl
 from hookfit_devkit import check_plugin
 from reference import (
     ROOT,
@@ -135,7 +135,8 @@ class TestSAM:
             if len(calls) == 2:
                 raise SkipStep
 
-        state = fit(make_model(), make_batches(4), plugins=[recipe("sam").SAM(), on_gradients])
+        with pytest.warns(HookfitWarning, match="Nothing was trained"):
+            state = fit(make_model(), make_batches(4), plugins=[recipe("sam").SAM(), on_gradients])
         assert_same_weights(state.model, make_model())
 
     def test_keeps_the_rules(self):

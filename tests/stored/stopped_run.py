@@ -1,5 +1,6 @@
-"""The run that is stored in `0.1.0/` and `0.2.0/`, where each release stopped it in mid-epoch.
+"""The run that earlier code stopped in mid-epoch, and that is stored beside this file.
 
+`0.1.0/` and `0.2.0/` are those releases'. `snapshot-2/` is from commit 14201fc, between the two.
 Never make those folders again with newer code. For a later release, add a folder beside them:
 
     python tests/stored/stopped_run.py tests/stored/<version>

@@ -19,7 +19,7 @@ SCRIPT = runpy.run_path(str(HERE / "stopped_run.py"))
 train, STOP_STEP = SCRIPT["train"], SCRIPT["STOP_STEP"]
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0"])
+@pytest.fixture(params=["0.1.0", "snapshot-2", "0.2.0"])
 def stored(request):
     return HERE / request.param
 
@@ -82,6 +82,12 @@ def test_its_best_weights_load(stored):
     x, y = SCRIPT["make_loader"](8).dataset.tensors
     scores = [float(row["val/loss"]) for row in rows(stored) if row["val/loss"]]
     assert (model.eval()(x) - y).abs().mean().item() == min(scores)
+
+
+def test_a_run_that_was_stored_without_an_id_gets_the_same_one_each_time():
+    for run_dir in ("first", "second"):
+        shutil.copytree(HERE / "0.1.0", run_dir)
+    assert train("first")[0].run_id == train("second")[0].run_id != ""
 
 
 def test_the_run_needs_its_plugins_state_and_rounds_nothing():

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from hookfit.data.batching import empty, length
-from hookfit.data.catch_up import CatchUp
-from hookfit.data.feed import Feed, unverified_position
-from hookfit.report.progress import Progress
-from hookfit.values.snapshot import Snapshot
+from hookfit.data.feed import Feed
+from hookfit.data.iterables import empty_error, length, one_shot_error
+from hookfit.values.snapshot_layout import Snapshot
+from hookfit.values.state import State
 from hookfit.values.types import Batch, StateDict
 from hookfit.values.world import World
 
@@ -54,21 +53,14 @@ class Cursor:
         """Whether the epoch is known to have no batch left."""
         return self.cut_short or self.position == self.batches_per_epoch
 
-    def catch_up(self, epoch: int, in_epoch: bool, progress: Progress) -> None:
+    def catch_up(self, state: State) -> None:
         """After a resume, bring the data to the saved position. Otherwise do nothing."""
-        saved = self._to_reach
-        if saved is not None and saved["passes"]:
-            catch_up = CatchUp(
-                self._feed,
-                saved,
-                epoch=epoch,
-                in_epoch=in_epoch and not self.cut_short,
-                world=self._world,
-                progress=progress,
-                may_replay=self._may_replay,
+        if self._to_reach is not None:
+            in_epoch = state.in_epoch and not self.cut_short
+            self._feed.catch_up(
+                state, self._to_reach, in_epoch=in_epoch, may_replay=self._may_replay
             )
-            self._feed.load(saved, catch_up.run)
-        self._to_reach = None
+            self._to_reach = None
 
     def rewind(self, epoch: int) -> None:
         """Go back to the start, and call `set_epoch` on the data."""
@@ -102,7 +94,7 @@ class Cursor:
     def end_epoch(self) -> None:
         self._feed.close()
         if not self.position:
-            raise empty("data", again=self._feed.passes > 1)
+            raise one_shot_error("data") if self._feed.passes > 1 else empty_error("data")
 
     def close(self) -> None:
         for feed in (self.feed, self.default):
@@ -115,19 +107,19 @@ class Cursor:
 
     def load(self, saved: Snapshot) -> None:
         """Take over a saved position. The data is not read until `catch_up`."""
-        self.position, self.cut_short = saved["progress"]["position"], saved["progress"]["cut"]
-        self.to_skip = saved["progress"]["to_skip"]
-        self.was_dropped = saved["progress"]["data_was_dropped"]
-        lengths = saved["setup"]["batches_per_epoch"], saved["progress"]["batches_per_epoch"]
-        if self.batches_per_epoch in lengths and None not in lengths:  # The data is the same.
-            self.first_length, self.batches_per_epoch = lengths
-        positions = [process["data"] for process in saved["processes"]]
-        self._to_reach = positions[self._world.rank % len(positions)]
-        if len(positions) != self._world.size and positions[0] is not None:
+        progress = saved["progress"]
+        self.position, self.cut_short = progress["position"], progress["cut"]
+        self.to_skip, self.was_dropped = progress["to_skip"], progress["data_was_dropped"]
+        first, latest = saved["setup"]["batches_per_epoch"], progress["batches_per_epoch"]
+        if self.batches_per_epoch in (first, latest) and None not in (first, latest):
+            self.first_length, self.batches_per_epoch = first, latest  # The data is the same.
+        places = [process["data"] for process in saved["processes"]]
+        self._to_reach = places[self._world.rank % len(places)]
+        if len(places) != self._world.size and places[0] is not None:
             # The number of processes has changed. Go on from the same share of the epoch.
-            if self.batches_per_epoch and self.position == lengths[1]:
+            if self.batches_per_epoch and self.position == latest:
                 self.position = self.batches_per_epoch
             else:
-                taken = sum(each["taken"] for each in positions if each is not None)
+                taken = sum(place["taken"] for place in places if place is not None)
                 self.position = max(taken // self._world.size, int(self.position > 0))
-            self._to_reach = unverified_position(positions[0], self.position)
+            self._to_reach = places[0] | {"taken": self.position, "divided_anew": True}

@@ -1,163 +1,104 @@
-"""The training data, and this process's position in it."""
+"""The plainest way to hand out the training batches, and to come back to a place in them."""
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from weakref import WeakValueDictionary
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
-from hookfit.data.checks import Check, Checks
-from hookfit.data.reader import Reader, Route, open_pass
-from hookfit.data.source import Source
-from hookfit.tensors import rng
-from hookfit.tensors.insides import data_parts
+import torch
+
+from hookfit.data.iterables import data_parts, iterate
+from hookfit.tensors.rng import Generators
+from hookfit.values.state import State
 from hookfit.values.types import Batch, Batches, StateDict
-
-# The data objects that runs of this process have stopped reading, by the name of the position at
-# which they stopped. A resume that is given the very same object may not need to replay it.
-_stopped_at: WeakValueDictionary[str, object] = WeakValueDictionary()
 
 
 class Feed:
-    """Hands out batches, and notes what a resume needs to come back to the same position.
+    """Hands out this process's training batches, one pass over the data after another.
 
-    A pass is one iteration over the data. The feed notes the generators' states as each pass
-    starts, and keeps `Checks` of some of its windows.
+    A resume reads the pass again up to its place, and trusts that it gets the same batches. The
+    built-in plugin `exact-data` returns a subclass from `transform_feed`, which makes sure of that.
 
     Args:
         given: The data before `transform_data`.
         data: The data after it, which is what gets iterated.
-        borrowed: Whether the data was given to `train_epoch`, which may get other data next.
+        devices: `state.devices`.
+        is_borrowed: Whether the data was given to `train_epoch`, which may get other data next.
 
     Attributes:
+        passes: How many passes have been opened.
         taken: How many batches this pass has yielded.
-        latest: The latest window of this pass.
+        latest: The batches that `take` last returned in this pass.
+        batches: The rest of this pass.
+        global_generators: Those of torch, the devices, Python and NumPy.
+
+    Example:
+        class Echo(Feed):
+            def take(self, count):
+                print(f"From batch {self.taken}")
+                return super().take(count)
+
+        @hookimpl
+        def transform_feed(state, feed):
+            return Echo(feed.given, feed.data, state.devices, feed.is_borrowed)
     """
 
-    def __init__(self, given: Batches, data: Batches, devices: rng.Devices, borrowed: bool) -> None:
-        self.given, self.data, self.devices, self._borrowed = given, data, devices, borrowed
-        self.source = Source(given, data)
-        self.generators = rng.data_generators([given, data])
-        self.passes = self.taken = self._windows = 0
+    def __init__(
+        self, given: Batches, data: Batches, devices: Sequence[torch.device], is_borrowed: bool
+    ) -> None:
+        self.given, self.data, self.is_borrowed = given, data, is_borrowed
+        self.passes = self.taken = 0
         self.latest: list[Batch] = []
-        self._checks = Checks(self.source, devices, self.generators)
-        self._batches: Iterator[Batch] = iter(())
-        self._starts: list[StateDict] = []
-        self._exhausted = self._failed = False
-        self._pass_name = ""
+        self.batches: Iterator[Batch] = iter(())
+        self.global_generators = Generators(devices=devices)
+        self._pass_starts: list[StateDict] = []
 
     def set_epoch(self, epoch: int) -> None:
+        """Call `set_epoch` on every part of the data that has it. `epoch` is `state.epoch`."""
         for part in data_parts(self.given, self.data):
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(epoch - 1)  # From 0, as `for epoch in range(epochs)` counts.
 
     def open(self) -> None:
         """Start a pass."""
-        persistent = self.source.persistent
-        start = {
-            "rng": rng.capture(self.devices, self.generators),
-            "warm": any(loader._iterator is not None for loader in persistent),
-            "keeper": self.source.state_between_passes(),
-        }
-        # Persistent workers keep their generators between passes, so a replay repeats every pass.
-        self._starts = [*self._passes(), start] if persistent else [start]
-        self.taken, self._windows, self.latest, self._exhausted = 0, 0, [], False
-        self._checks.start([])
-        self.passes += 1
-        self._forget_stop()
-        self._batches, self._checks.mailbox = open_pass(self.data, self.source)
-
-    def _passes(self) -> list[StateDict]:
-        progress = {"taken": self.taken, "exhausted": self._exhausted}
-        return self._starts[:-1] + [start | progress for start in self._starts[-1:]]
-
-    def _forget_stop(self) -> None:
-        self._pass_name = os.urandom(8).hex()
-        for place in [place for place, data in _stopped_at.items() if data is self.given]:
-            del _stopped_at[place]
+        self._pass_starts = [{"rng": self.global_generators.capture()}]  # They decide a shuffle.
+        self.passes, self.taken, self.latest = self.passes + 1, 0, []
+        self.batches = iterate(self.data)
 
     def take(self, count: int) -> list[Batch]:
         """The next `count` batches, or those that are left."""
-        self._windows += 1
-        if self._windows >= self._checks.next_due:
-            window = self._checks.read(self._batches, count, self._windows, self.taken, self.latest)
-        else:
-            window = []
-            for batch in self._batches:  # Cheaper than islice, for the usual count of one.
-                window.append(batch)
-                if len(window) == count:
-                    break
-        if window:
-            self.taken += len(window)
-            self.latest = window
-        if len(window) < count:
-            self._exhausted = True
+        batches = list(islice(self.batches, count))
+        self.taken += len(batches)
+        self.latest = batches or self.latest
+        if len(batches) < count:
             self.close()
-        return window
+        return batches
 
     def undo_failed_take(self) -> bool:
         """After an error in `take`, go back to before it. Return whether a resume can go on."""
-        self._failed = True
-        self._checks.undo_failed_read()
         return self.taken > 0
 
     def close(self) -> None:
-        self._batches = iter(())
-        with suppress(TypeError):  # A list cannot be weakly referenced, and has no position.
-            _stopped_at[f"{self._pass_name}/{self.taken}"] = self.given
+        """End the pass, and with it any workers that are not persistent."""
+        self.batches = iter(())
 
     def state_dict(self) -> StateDict:
-        source = self.source
-        return {
-            "taken": self.taken,
-            "passes": self._passes(),
-            "checks": self._checks.saved(self.data, self.taken, self.latest),
-            "seek": {
-                "stride": source.stride,
-                "workers": source.workers,
-                "draws": self._checks.draws,
-            },
-            # A fetch that failed has moved the data's generators. A resume brings them here.
-            "generators": {} if self._failed else rng.capture(self.devices, self.generators),
-            "keeper": source.state_between_passes() if self._starts else None,
-            "place": f"{self._pass_name}/{self.taken}",
-            "passing": self._borrowed and self.passes == 1,
-        }
+        """The place in the data. A subclass may add to these keys."""
+        return {"taken": self.taken, "passes": self._pass_starts}
 
-    def load(self, saved: StateDict, catch_up: Callable[[bool], Reader | None]) -> None:
-        """Come back to a saved position, leaving the global generators as they are.
+    def catch_up(self, state: State, saved: StateDict, *, in_epoch: bool, may_replay: bool) -> None:
+        """Come back to a saved place, and leave the global generators as they are.
 
         Args:
-            catch_up: Reads the data. It is told whether the saved run read this very object.
+            saved: What `state_dict` gave, perhaps that of another class of feed. If the number of
+                processes has changed, it has another `taken`, and `divided_anew` is set.
+            in_epoch: Whether the saved pass goes on. If not, the next call is `set_epoch`.
+            may_replay: False if the caller would rather start the pass again than wait for it.
         """
-        same_object = _stopped_at.get(saved["place"]) is self.given
-        self._forget_stop()
-        with rng.forked(self.devices):
-            if (reader := catch_up(same_object)) is None:
-                return
-        rng.restore_generators(saved["generators"], self.generators)
-        self._batches, self.latest = reader.batches, reader.latest
-        self._starts, self.passes = list(saved["passes"]), 1 if saved["passing"] else 2
-        self.taken, self._exhausted = saved["taken"], saved["passes"][-1]["exhausted"]
-        self._windows, self._checks.mailbox = 0, reader.mailbox
-        self._checks.start(saved["checks"] or [])
-
-    def reopen(
-        self, start: StateDict, route: Route | None = None, gaps: dict[int, int] | None = None
-    ) -> Reader:
-        """Start a saved pass again, with the generators as they were then."""
-        rng.restore(start["rng"], self.devices, self.generators)
-        return Reader(*open_pass(self.data, self.source, route), route.gaps if route else gaps)
-
-    def matches_with_generators(self, reader: Reader, check: Check) -> bool:
-        """`reader.matches`, with the global generators as they were before that window."""
-        reader.read_to(check["from"])
-        if "rng" in check:
-            rng.restore(check["rng"], self.devices)
-        return reader.matches(check)
-
-
-def unverified_position(saved: StateDict, taken: int) -> StateDict:
-    """A saved position moved to `taken` batches, for data that is now divided differently."""
-    passes = [{**each, "taken": taken, "exhausted": False} for each in saved["passes"][-1:]]
-    unknown = dict.fromkeys(("checks", "loader", "keeper"))
-    return {**saved, **unknown, "taken": taken, "passes": passes, "place": ""}
+        if not (in_epoch and saved["passes"]):
+            return
+        with self.global_generators.kept():
+            self.set_epoch(state.epoch)
+            self.global_generators.restore(saved["passes"][-1]["rng"])
+            self.open()
+            if may_replay:
+                for _ in range(saved["taken"]):
+                    self.take(1)

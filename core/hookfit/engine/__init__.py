@@ -1,1 +1,1 @@
-"""Entry points, set-up, the loop and snapshots. Read `loop.py` and `run.py` first."""
+"""The loop and the parts that it runs on. Read `loop.py` first, and then `run.py`."""

@@ -1,7 +1,6 @@
 """What the loop shows on the progress bar and in its summary lines."""
 
 import math
-from time import perf_counter
 
 from hookfit.engine.run import Run
 from hookfit.values.state import State
@@ -19,7 +18,7 @@ def begin_steps(run: Run, state: State) -> None:
 
 
 def show_step(run: Run) -> None:
-    if perf_counter() > run.progress.next_redraw and run.life.latest.stop_reason is None:
+    if run.progress.is_due() and run.life.latest.stop_reason is None:
         run.progress.show(_steps_done(run), run.meter.loss_to_show())
 
 

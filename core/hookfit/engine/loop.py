@@ -11,21 +11,21 @@ It is this loop, with hooks between the lines:
 `run.call.<hook>` calls a hook. Every plugin gets an `on_` or `get_` hook, `transform_` hooks are
 chained, and `run_` hooks wrap the engine's own work: the forward pass, `loss.backward()` or
 `optimizer.step()`. Hooks may change the model and the optimizers, but not the counters.
+
+`batch.py` has the way of one batch, and `run.py` lists the parts that `run.<part>` names.
 """
 
 from typing import Literal
 
-from hookfit.compute.objective import checked_output, detached
-from hookfit.compute.window import Window
-from hookfit.engine import display, pieces
-from hookfit.engine.backward import Closure, backward, check_finite
-from hookfit.engine.forward import forward
+from hookfit.engine import display
+from hookfit.engine.batch import prepare, train_on_batch
+from hookfit.engine.closure import Closure
+from hookfit.engine.pieces import StepInPieces
 from hookfit.engine.records import emit_record
 from hookfit.engine.run import Run
 from hookfit.engine.validation import validate
-from hookfit.report.means import measure, without_prediction
-from hookfit.tensors.trees import to_device
-from hookfit.values.errors import SkipEpoch, SkipStep
+from hookfit.engine.window import Window, counted
+from hookfit.values.errors import NonFiniteLossError, SkipEpoch, SkipStep
 from hookfit.values.state import State
 
 Outcome = Literal["updated", "step_skipped", "epoch_skipped"]
@@ -33,8 +33,7 @@ Outcome = Literal["updated", "step_skipped", "epoch_skipped"]
 
 def run_epoch(run: Run, state: State) -> State:
     """Train to the end of an epoch, or until there is a stop reason, which leaves it open."""
-    # After a resume, this brings the data to the saved position.
-    run.cursor.catch_up(state.epoch, state.in_epoch, run.progress)
+    run.cursor.catch_up(state)  # After a resume, this brings the data to the saved position.
     if not state.in_epoch:
         state = _start_epoch(run, state)
 
@@ -57,7 +56,9 @@ def run_step(run: Run, state: State, window: Window) -> State:
     try:
         stepped, outcome = _update(run, state, window, first_batch_index=0)
     except BaseException:
-        run.life.undo_step(state)
+        if run.life.phase == "gradients":  # No weight has changed, so the caller may try again.
+            run.life.undo_step(state)
+            run.meter.undo_step()
         raise
     return _end_step(run, stepped, outcome, from_cursor=False)
 
@@ -67,9 +68,8 @@ def _start_epoch(run: Run, state: State) -> State:
     run.meter.start_epoch(state.samples)
     run.cursor.rewind(state.epoch)
     state = _with_current_totals(run, state)
+    run.call.on_epoch_start(state)
     if "on_epoch_start" in run.dispatch.implemented:
-        with run.attributes.watching_epoch_start():  # A resume restores what the hook sets.
-            run.call.on_epoch_start(state)
         state = _with_current_totals(run, state)  # The hook may have resized the data too.
     run.cursor.open()
     return state
@@ -91,7 +91,7 @@ def _next_window(run: Run, state: State) -> Window | None:
         if run.cursor.undo_failed_take():  # False for an epoch's first window.
             run.life.interrupt(state)
         raise
-    window = run.peers.share(Window(batches, run.objective.counter), for_padding)
+    window = run.peers.share(counted(batches, run.objective.size_of), for_padding)
     # The limit is checked after the fetch, because a loader may draw random numbers as it runs out.
     return window if window.batches and state.step < run.plan.last_step else None
 
@@ -106,6 +106,7 @@ def _update(
     outside this function is turned into an error.
     """
     run.meter.start_step(state.optimizers[0])
+    run.step_values.start_step()
     state = run.life.start_step(
         state,
         step=state.step + 1,
@@ -116,14 +117,12 @@ def _update(
     closure = Closure(run, window) if run.updater.needs_closure else None
     try:
         if "run_gradients" in run.dispatch.replaced:  # A plugin cuts the batches into pieces.
-            state = pieces.Step(run, state, window, closure).run()
+            state = StepInPieces(run, state, window, closure).compute_gradients()
         else:
             state = _compute_gradients(run, state, window, closure)
+        run.step_values.weight = window.weight
         run.call.on_gradients(state)
-        check_finite(run, state)
-        if run.audit.is_watching:
-            run.audit.see_step(state, window)
-            run.attributes.see_step()
+        _check_before_update(run, state)
         run.life.commit_step()
         run.call.run_optimizer(state, closure)
     except SkipStep as skip:  # SkipEpoch is a kind of SkipStep.
@@ -133,31 +132,38 @@ def _update(
         latest = run.life.latest  # The error kept `state` from being updated.
         state = run.life.advance(latest, accumulating=False)
         return state, "epoch_skipped" if isinstance(skip, SkipEpoch) else "step_skipped"
-    run.meter.add(run.life.measured)
+    run.meter.add(run.step_values.measured)
     return state, "updated"
 
 
 def _compute_gradients(run: Run, state: State, window: Window, closure: Closure | None) -> State:
-    """Accumulate the gradients of each batch. Its loss and metrics go to `life.measured`."""
     run.updater.zero_grad()
     for index, batch in enumerate(window.batches):
         if index:
             more = index + 1 < len(window.batches)
             state = run.life.advance(state, batch_index=state.batch_index + 1, accumulating=more)
-        batch = run.call.transform_batch(state, to_device(batch, state.device))
-        output = checked_output(forward(run, state, batch, window), batch)
-        if not run.keeps_predictions:
-            output = without_prediction(output, run.metrics)
-        size = window.sizes[index]
-        loss = backward(run, state, output, window, index)
+        batch = prepare(run, state, batch)
+        is_real = index < window.real  # The rest is padding, which keeps this process in lockstep.
+        loss = train_on_batch(run, state, batch, window, index, counts=is_real)
         if closure:
             closure.remember(state, batch, loss)
-        if index < window.real:  # The rest is padding, which keeps this process in lockstep.
-            run.life.measured.extend(measure(output, size, run.metrics))
-            if "on_batch_end" in run.dispatch.implemented:
-                run.call.on_batch_end(state, batch, detached(output, size.weight))
-        del output, loss  # Free this batch's graph before the next one is built.
+        del loss  # Free this batch's graph before the next one is built.
     return state
+
+
+def _check_before_update(run: Run, state: State) -> None:
+    """Raise in every process if any has a hook's skip to raise, or a loss that is not finite."""
+    if not run.plan.check_finite:
+        return run.peers.agree_to_skip()
+    if run.plan.check_finite == "gradients":
+        run.step_values.also_check_gradients(state.parameters())
+    problem = run.step_values.first_problem()
+    if run.peers.any_failed(problem is not None):
+        raise NonFiniteLossError(
+            f"{problem or 'The loss is not finite in another process'} at step {state.step} "
+            f"(epoch {state.epoch}), and that update was not made. Check the batch and lower the "
+            "learning rate; or raise SkipStep from a hook, or pass check_finite=False, to carry on."
+        )
 
 
 def _end_step(run: Run, state: State, outcome: Outcome, from_cursor: bool) -> State:
@@ -173,7 +179,6 @@ def _end_step(run: Run, state: State, outcome: Outcome, from_cursor: bool) -> St
 
 def _end_epoch(run: Run, state: State) -> State:
     run.cursor.end_epoch()
-    run.audit.see_epoch_end()
     state = run.life.advance(state, in_epoch=False)
     with run.meter.closing_epoch(state.samples) as values:
         if run.val and run.plan.validates_after_epoch(state):

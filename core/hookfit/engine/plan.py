@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from hookfit.data.cursor import Cursor
 from hookfit.values.restore import Restore
@@ -19,8 +20,7 @@ class Plan:
     val_every_steps: int | None
     val_every_epochs: int
     log_every_steps: int | None
-    check_finite: bool
-    check_gradients: bool
+    check_finite: bool | Literal["gradients"]
     restore: Restore
 
     @cached_property

@@ -1,11 +1,12 @@
 """Making a record and handing it to the hooks."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Literal
 
 from hookfit.engine.display import epoch_title
 from hookfit.engine.run import Run
-from hookfit.report.metrics import scalar
+from hookfit.report.terms import scalar
 from hookfit.values.errors import PluginError
 from hookfit.values.record import Record
 from hookfit.values.state import State
@@ -16,25 +17,26 @@ _ALWAYS = ("kind", "epoch", "step", "samples", "elapsed_s")
 
 
 def emit_record(run: Run, state: State, kind: Kind, values: Mapping[str, float]) -> State:
-    """Call `transform_record` and `on_record`. All but `step` records join the history."""
-    run.split_check.judge()  # A record waits for the device and the other processes anyway.
+    """Hand a record to the hooks. All but `step` records join the history, and get a line."""
     if kind != "step":
-        run.metrics.accuracy_rule.review()
+        run.scorer.review()
     counters = kind, state.epoch, state.step, state.samples, run.meter.elapsed_s
     record = Record(zip(_ALWAYS, counters, strict=True), **values)
-    if "transform_record" in run.dispatch.implemented:
-        with run.traces.generators_kept(), run.traces.statistics.kept_from_hooks():
-            record = _checked(run.call.transform_record(state, record))
+    run.dispatch.around("run_record", state, partial(_call_hooks, run, state, record, kind))
+    state = run.life.latest
+    if kind != "step":
+        step = f"  step {state.step}" if kind == "val" else ""
+        run.progress.summarise(epoch_title(state) + step, state.history[-1])
+    return state
+
+
+def _call_hooks(run: Run, state: State, record: Record, kind: Kind) -> None:
+    if (transformed := run.call.transform_record(state, record)) is not record:
+        record = _checked(transformed)
     if kind != "step":
         state = run.life.advance(state, history=(*state.history, record))
     run.progress.expect_summary()
-    if "on_record" in run.dispatch.implemented:
-        with run.traces.generators_kept(), run.traces.statistics.kept_from_hooks():
-            run.call.on_record(state, record)
-    if kind != "step":
-        step = f"  step {state.step}" if kind == "val" else ""
-        run.progress.summarise(epoch_title(state) + step, record)
-    return state
+    run.call.on_record(state, record)
 
 
 def _checked(record: object) -> Record:
@@ -43,11 +45,10 @@ def _checked(record: object) -> Record:
             f"A transform_record hook returned {record!r:.80}, without all of {_ALWAYS}. "
             "Return the whole record: {**record, 'name': value}."
         )
-    return Record(
-        {
-            str(key): value
-            if value is None or type(value) in (str, int, float, bool)
-            else float(scalar(value, f"The value that transform_record gave for {key!r}"))
-            for key, value in record.items()
-        }
-    )
+    return Record({str(key): _plain_value(key, value) for key, value in record.items()})
+
+
+def _plain_value(key: object, value: object) -> object:
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    return float(scalar(value, f"The value that transform_record gave for {key!r}"))

@@ -1,20 +1,26 @@
-"""Continuing from a snapshot, and saying where that cannot be exact."""
+"""Continuing from a snapshot, and saying where that cannot be exact.
 
+`start.py` calls `load`, which gives each part of the run its share. The data is brought to its
+place later, by `Cursor.catch_up`, as the first epoch goes on.
+"""
+
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from hookfit.compute.optimizers import hyperparameters
-from hookfit.engine.run import Run
+from hookfit.engine.optimizer_state import hyperparameters
+from hookfit.engine.run import Run, link_of
 from hookfit.engine.snapshot import describe_setup, loose_parameters, snapshot, stateful_parts
-from hookfit.tensors import rng
+from hookfit.hooks.defaults import BUILTIN, builtin_plugins
 from hookfit.tensors.placement import back_to_devices
+from hookfit.tensors.rng import Generators
 from hookfit.tensors.trees import copy_to_cpu
 from hookfit.tensors.weights import set_weights
 from hookfit.values.errors import PluginError, ResumeError, ResumeWarning, warn_inexact
 from hookfit.values.record import Record
-from hookfit.values.snapshot import VERSION, SavedSetup, Snapshot, migrate
+from hookfit.values.snapshot_layout import VERSION, SavedSetup, Snapshot, migrate
 from hookfit.values.state import State
 from hookfit.values.types import StateDict, Stateful
 
@@ -45,9 +51,13 @@ def snapshot_to_resume(given: object, keep_shards: bool = False) -> Snapshot | N
             f"The snapshot has version {tree['version']}, and this hookfit reads up to {VERSION}. "
             "Upgrade hookfit."
         )
-    copies = {k: copy_to_cpu(each, keep_shards) for k, each in tree.items() if k not in _ONLY_READ}
-    saved = migrate({**tree, **copies})
-    if missing := [key for key in Snapshot.__annotations__ if key not in saved]:
+    copies = {key: copy_to_cpu(tree[key], keep_shards) for key in tree if key not in _ONLY_READ}
+    try:
+        saved = migrate({**tree, **copies})
+        missing = [key for key in Snapshot.__annotations__ if key not in saved]
+    except KeyError as error:
+        missing = list(error.args)
+    if missing:
         raise ResumeError(f"The snapshot lacks {missing}. Pass all that snapshot(state) returned.")
     return saved
 
@@ -60,44 +70,24 @@ def find_snapshot(run: Run, state: State) -> Snapshot | None:
 
 
 def load(run: Run, state: State, saved: Snapshot) -> State:
-    """Give each part of the run its share of the snapshot."""
+    """Give each part of the run its share of the snapshot, and return the State that was saved."""
+    progress = saved["progress"]
     _check_optimizers(state, saved)
     _load_weights(state, saved)
     run.updater.load_state_dict(saved["optimizers"])
-    run.switches.load(saved["switches"])
     run.cursor.load(saved)
     run.meter.load(saved)
-    run.objective.labels.adopt([saved["progress"]["label_use"]])
-    run.life.owes_validation = saved["progress"]["owes_validation"]
+    run.objective.labels.adopt([progress["label_use"]])
+    run.life.owes_validation = progress["owes_validation"]
+    then, now = saved["setup"], describe_setup(run, state)
+    _load_plugins(run, state, saved, {*then["reports_only"], *now["reports_only"]})
+    restore_generators(state, saved)
 
-    setup = describe_setup(run, state)
-    reports_only = {*setup["reports_only"], *saved["setup"]["reports_only"]}
-    shared, per_process = stateful_parts(run)
-    mine = saved["processes"][state.world.rank % len(saved["processes"])]
-    for parts, states in ((shared, saved["plugins"]), (per_process, mine["objects"])):
-        placed = {
-            name: back_to_devices(each, mine["devices"].get(name, []), state.device)
-            for name, each in states.items()
-        }
-        _load_by_name(parts, placed, reports_only)
-    _warn_of_other_setup(saved["setup"], setup)
-    _warn_of_overruled_settings(state, saved["setup"], setup)
-    run.updater.first_hyperparameters = saved["setup"]["hyperparameters"]
-    # A process that was added has no config of its own to be compared with.
-    if run.life.description and mine["description"] and state.world.rank < len(saved["processes"]):
-        run.life.description.load(
-            state, mine["description"], run.dispatch, run.plan.restore.without
-        )
+    _warn_of_other_setup(then, now)
+    _warn_of_overruled_settings(state, then, now)
+    _note_builtin_that_is_off(state, {*then["switched_off"], *now["switched_off"]})
+    run.updater.first_hyperparameters = then["hyperparameters"]
 
-    run.attributes.load(mine["attributes"])
-    if lost := mine["attributes"]["lost"]:
-        warn_inexact(
-            f"the saved run changed {', '.join(lost[:4])}, which a snapshot cannot hold. Keep such "
-            "state in buffers, or return it from get_extra_state or state_dict."
-        )
-    _warn_of_rnn_dropout(state)
-    restore_rng(run, state, saved)
-    progress = saved["progress"]
     state = run.life.advance(
         state,
         run_id=saved["run_id"],
@@ -114,27 +104,9 @@ def load(run: Run, state: State, saved: Snapshot) -> State:
     return run.life.advance(state, **run.plan.totals_from(state, run.cursor))
 
 
-def restore_rng(run: Run, state: State, saved: Snapshot) -> None:
+def restore_generators(state: State, saved: Snapshot) -> None:
     if state.world.rank < len(saved["processes"]):  # An added process keeps its generators.
-        rng.restore(saved["processes"][state.world.rank]["rng"], run.traces.devices)
-
-
-def restore_own_generators(run: Run, state: State, saved: Snapshot) -> None:
-    """Restore those inside the model, the loss and the plugins, which exist by `on_fit_start`."""
-    if state.world.rank < len(saved["processes"]):
-        run.traces.load_state_dict(saved["processes"][state.world.rank]["generators"])
-
-
-def _warn_of_rnn_dropout(state: State) -> None:
-    for name, module in state.model.named_modules():
-        has_dropout = (
-            isinstance(module, torch.nn.RNNBase) and module.dropout and module.num_layers > 1
-        )
-        if has_dropout and torch.backends.cudnn.is_acceptable(next(module.parameters())):
-            return warn_inexact(
-                f"cuDNN keeps the dropout state of the RNN {name!r} where it cannot be saved. Use "
-                "nn.Dropout between RNNs of one layer, or set torch.backends.cudnn.enabled = False."
-            )
+        Generators(devices=state.devices).restore(saved["processes"][state.world.rank]["rng"])
 
 
 def _check_optimizers(state: State, saved: Snapshot) -> None:
@@ -142,8 +114,8 @@ def _check_optimizers(state: State, saved: Snapshot) -> None:
         return f"{name} with groups of {[len(group['params']) for group in groups]} parameters"
 
     names, states = saved["setup"]["optimizers"], saved["optimizers"]
-    then = [outline(name, each["param_groups"]) for name, each in zip(names, states, strict=True)]
-    now = [outline(type(each).__name__, each.param_groups) for each in state.optimizers]
+    then = list(map(outline, names, (values["param_groups"] for values in states)))
+    now = [outline(type(built).__name__, built.param_groups) for built in state.optimizers]
     if then != now:
         raise ResumeError(
             f"The snapshot has {', '.join(then)}, but this run has {', '.join(now)}. Build the "
@@ -169,22 +141,42 @@ def _load_weights(state: State, saved: Snapshot) -> None:
             parameter.copy_(value)
 
 
-def _load_by_name(
+def _load_plugins(run: Run, state: State, saved: Snapshot, reports_only: set[str]) -> None:
+    """Load whatever has a `state_dict`, with each tensor back on the device that it was on."""
+    shared, per_process = stateful_parts(run)
+    mine = saved["processes"][state.world.rank % len(saved["processes"])]
+    for parts, states in ((shared, saved["plugins"]), (per_process, mine["objects"])):
+        for name, part in parts.items():
+            if name in states:
+                devices = mine["devices"].get(name, [])
+                part.load_state_dict(back_to_devices(states[name], devices, state.device))
+        _warn_of_unmatched(parts, states, reports_only)
+
+
+def _warn_of_unmatched(
     parts: Mapping[str, Stateful], saved: Mapping[str, StateDict], reports_only: set[str]
 ) -> None:
-    """Load each part's state. Warn of one that is new or gone, unless it only reports."""
+    """Warn of a part with a state that only one of the two runs has."""
 
     def is_empty(values: object) -> bool:
         return isinstance(values, Mapping) and not values
 
-    for name, part in parts.items():
-        if name in saved:
-            part.load_state_dict(saved[name])
-        elif name not in reports_only and not is_empty(part.state_dict()):
+    for name in (*parts, *saved):
+        if name in reports_only or name.startswith(BUILTIN):
+            continue
+        if name not in saved and not is_empty(parts[name].state_dict()):
             warn_inexact(f"{name!r} was not in the saved run, so it starts afresh.")
-    for name in saved:
-        if name not in parts and name not in reports_only and not is_empty(saved[name]):
+        elif name not in parts and not is_empty(saved[name]):
             warn_inexact(f"the saved run had state for {name!r}, which this run lacks.")
+
+
+def _note_builtin_that_is_off(state: State, off_in_either_run: set[str]) -> None:
+    """This gives no warning, since the caller may have switched the plugin off to be rid of one."""
+    for plugin in builtin_plugins():
+        if plugin.name in off_in_either_run and plugin.inexact_without:
+            cause = f"{plugin.name!r} is or was switched off, so {plugin.inexact_without}."
+            link_of(state).inexact.append(cause)
+            state.print(f"This resume may not be exact: {cause}", file=sys.stderr)
 
 
 def _warn_of_other_setup(then: Mapping[str, object], now: Mapping[str, object]) -> None:

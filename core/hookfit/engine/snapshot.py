@@ -1,4 +1,4 @@
-"""Taking a snapshot. `values/snapshot.py` has its layout, and `resume.py` loads it."""
+"""Taking a snapshot. `values/snapshot_layout.py` has its layout, and `resume.py` loads it."""
 
 from functools import partial
 from typing import NoReturn
@@ -6,14 +6,16 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from hookfit.engine.run import Run, between_steps, lifecycle
-from hookfit.tensors import rng
+from hookfit.engine.run import Run, between_steps, link_of
+from hookfit.hooks.defaults import builtin_plugins
 from hookfit.tensors.placement import devices_of
+from hookfit.tensors.rng import Generators
 from hookfit.tensors.trees import copy_to_cpu, map_tensors
 from hookfit.tensors.weights import is_sharded, live_weights, sample_weights, whole
 from hookfit.values.errors import UsageError, warn_inexact
-from hookfit.values.snapshot import VERSION, SavedProcess, SavedSetup, Snapshot
+from hookfit.values.snapshot_layout import VERSION, SavedProcess, SavedSetup, Snapshot
 from hookfit.values.state import State
+from hookfit.values.traits import traits_of
 from hookfit.values.types import Stateful, has_state
 
 
@@ -34,22 +36,26 @@ def snapshot(state: State, *, copy: bool = True, gather: bool = True) -> Snapsho
         saved = snapshot(fit(model, data, epochs=2))
         fit(new_model, data, epochs=5, resume=saved)
     """
-    life = lifecycle(state)
-    if life.phase != "ended":
+    link = link_of(state)
+    if link.life.phase != "ended":
         tree = _capture(*between_steps(state, "snapshot"))
-    elif life.final is None:
+    elif link.final is None:
         raise UsageError(
             "This run ended inside a step, so it has no whole snapshot. "
             "Resume from one that was taken in on_save_point."
         )
     else:
-        tree = life.final()
+        tree = link.final()
     # The history holds no tensors, and walking it would make each save slower than the last.
-    saved: Snapshot = map_tensors(tree | {"history": []}, whole if gather else lambda each: each)
+    saved: Snapshot = map_tensors(tree | {"history": []}, whole if gather else _as_it_is)
     if copy:
         saved = copy_to_cpu(saved)
-    saved["history"] = [dict(each) for each in tree["history"]] if copy else [*tree["history"]]
+    saved["history"] = [dict(record) for record in tree["history"]] if copy else [*tree["history"]]
     return saved
+
+
+def _as_it_is(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def keep_final(run: Run, state: State) -> None:
@@ -57,16 +63,17 @@ def keep_final(run: Run, state: State) -> None:
 
     By then the generators will have moved on, and the plugins may have served another fit.
     """
+    link = link_of(state)
     try:
         tree = _capture(run, state)
         if run.updater.changes_weights_at_the_end:
             for key in ("model", "modules", "parameters"):
                 tree[key] = map_tensors(tree[key], torch.clone)
-        run.life.final = partial(_warn_if_weights_changed, tree, _weight_sample(tree))
+        link.final = partial(_warn_if_weights_changed, tree, _weight_sample(tree))
     except Exception as failure:
         if state.world.size > 1:
             raise
-        run.life.final = partial(_raise, failure)  # Only a caller who asks for it needs to know.
+        link.final = partial(_raise, failure)  # Only a caller who asks for it needs to know.
 
 
 def _weight_sample(tree: Snapshot) -> str:
@@ -88,15 +95,15 @@ def _raise(failure: Exception) -> NoReturn:
 
 def _capture(run: Run, state: State) -> Snapshot:
     """The snapshot, holding the live tensors."""
-    generators = rng.capture(run.traces.devices)  # First: a state_dict method could draw.
-    own_generators = run.traces.state_dict()
+    generators = Generators(devices=state.devices).capture()  # First: a state_dict could draw.
     shared, per_process = stateful_parts(run)
     recent, this_epoch = run.meter.saved_means()
     plugins = {name: plugin.state_dict() for name, plugin in shared.items()}
     objects = {name: part.state_dict() for name, part in per_process.items()}
-    uses_accelerator = state.device.type != "cpu"
-    described = run.life.description
-    history = run.life.plain_history
+    devices = {}
+    if any(device.type != "cpu" for device in state.devices):
+        devices = {name: devices_of(values) for name, values in (plugins | objects).items()}
+    history = run.plain_history
     history += map(dict, state.history[len(history) :])
     process: SavedProcess = {
         "rng": generators,
@@ -105,12 +112,7 @@ def _capture(run: Run, state: State) -> Snapshot:
         "this_epoch": this_epoch,
         "tokens": run.meter.saved_tokens(),
         "objects": objects,
-        "generators": own_generators,
-        "attributes": run.attributes.state_dict(state.in_epoch),
-        "devices": {name: devices_of(each) for name, each in (plugins | objects).items()}
-        if uses_accelerator
-        else {},
-        "description": described.state_dict(run.dispatch) if described else None,
+        "devices": devices,
     }
     if state.world.size > 1:
         process = map_tensors(process, lambda tensor: tensor.detach().cpu())
@@ -139,7 +141,6 @@ def _capture(run: Run, state: State) -> Snapshot:
         "history": history,
         "model": live_weights(state.model),
         "modules": {name: live_weights(module) for name, module in state.modules.items()},
-        "switches": run.switches.changed(state.model),
         "parameters": [parameter.detach() for parameter in loose_parameters(state)],
         "optimizers": run.updater.state_dict(),
         "plugins": plugins,
@@ -150,6 +151,7 @@ def _capture(run: Run, state: State) -> Snapshot:
 def describe_setup(run: Run, state: State) -> SavedSetup:
     batch_size = run.cursor.feed and getattr(run.cursor.feed.given, "batch_size", None)
     plugins = run.dispatch.plugins.items()
+    builtin = [plugin.name for plugin in builtin_plugins()]
     return {
         "batch_size": batch_size if isinstance(batch_size, int) else None,
         "batches_per_epoch": run.cursor.first_length,
@@ -159,7 +161,8 @@ def describe_setup(run: Run, state: State) -> SavedSetup:
         "device": state.device.type,
         "optimizers": [type(optimizer).__name__ for optimizer in state.optimizers],
         "hyperparameters": run.updater.first_hyperparameters,
-        "reports_only": [name for name, each in plugins if getattr(each, "reports_only", False)],
+        "reports_only": [name for name, plugin in plugins if traits_of(plugin).reports_only],
+        "switched_off": [name for name in builtin if name not in run.dispatch.builtin],
         "restore": run.plan.restore.choice,
     }
 
@@ -168,9 +171,9 @@ def stateful_parts(run: Run) -> tuple[dict[str, Stateful], dict[str, Stateful]]:
     """What has a `state_dict`, by name: the parts that all processes share, and the others."""
     shared: dict[str, Stateful] = {}
     per_process = {name: part for name, part in run.objective.given.items() if has_state(part)}
-    for name, plugin in run.dispatch.plugins.items():
+    for name, plugin in run.dispatch.all_plugins.items():
         if has_state(plugin):
-            (per_process if getattr(plugin, "per_process", False) else shared)[name] = plugin
+            (per_process if traits_of(plugin).per_process else shared)[name] = plugin
     return shared, per_process
 
 

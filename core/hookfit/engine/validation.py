@@ -4,23 +4,16 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
-from time import perf_counter
 
 import torch
-from torch import nn
 
-from hookfit.compute.objective import checked_output, detached
-from hookfit.compute.window import Window
-from hookfit.data.batching import empty, iterate, length
-from hookfit.data.sharing import position_kept
-from hookfit.engine import pieces
-from hookfit.engine.forward import Inferred, forward
+from hookfit.data.iterables import empty_error, iterate, length
+from hookfit.engine.batch import Inferred, detached, infer_batch
+from hookfit.engine.pieces import infer_in_pieces
 from hookfit.engine.records import Kind, emit_record
 from hookfit.engine.run import Run, Session
-from hookfit.report.means import measure
-from hookfit.tensors import rng
+from hookfit.engine.window import Window, counted
 from hookfit.tensors.modes import HasModes, eval_mode
-from hookfit.tensors.trees import to_device
 from hookfit.values.state import State, evolve
 from hookfit.values.types import Batch, Batches, NamedSets
 
@@ -28,54 +21,36 @@ _SUSPICIOUSLY_MANY = 10_000
 
 
 def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) -> State:
-    """Score every validation set, and emit one record with those scores and `values`.
-
-    Modes, generators, buffers and the training data's position are left as they were.
-    """
-    feed = run.cursor.feed
-    training_data = [] if feed is None else [feed.given, feed.data]
-    val_data = [*run.val_given, *run.val.values()]
+    """Score every validation set, and emit one record with those scores and `values`."""
+    validating = replace(state, split="val")
     scores: dict[str, float] = {}
 
-    def score_and_record(validating: State) -> None:
-        with run.traces.statistics.kept_from_validation(_roots(run, state)) as end_batches:
-            with position_kept(training_data, val_data):
-                scores.update(score(run, validating, run.val, "val"))
-            end_batches()
-            emit_record(run, state, kind, {**values, **{f"val/{k}": v for k, v in scores.items()}})
+    def score_and_record() -> None:
+        scores.update(score(run, validating, run.val, "val"))
+        emit_record(run, state, kind, {**values, **{f"val/{k}": v for k, v in scores.items()}})
 
-    run.traces.find_generators()
-    generators = rng.data_generators([*training_data, *val_data])
+    def in_eval_mode() -> None:
+        without_training(run, validating, score_and_record, run.updater.with_modes)
+
     try:
-        with run.meter.validating(), run.traces.generators_kept(generators):
-            validating = replace(state, split="val")
-            without_training(run, validating, score_and_record, run.updater.with_modes)
+        with run.meter.validating():
+            run.dispatch.around("run_pause", validating, in_eval_mode)
     except BaseException:
         if not scores:  # No plugin has seen the record, so a resume can make it.
-            whole = replace(state, in_epoch=True) if kind == "epoch" else state
-            run.life.interrupt(whole, owes_validation=kind == "val")
+            last_good = replace(state, in_epoch=True) if kind == "epoch" else state
+            run.life.interrupt(last_good, owes_validation=kind == "val")
         raise
     return run.life.latest
 
 
 def without_training(
-    session: Session,
-    state: State,
-    work: Callable[[State], None],
-    optimizers: Sequence[HasModes] = (),
+    session: Session, state: State, work: Callable[[], None], optimizers: Sequence[HasModes] = ()
 ) -> None:
     """Do `work` inside the `run_validation` hooks, in eval mode and without gradients."""
-    session.life.validation_work = work
-    try:
-        # Not inference_mode: tensors that a model caches under it cannot be used in training.
-        with eval_mode(_roots(session, state), optimizers), torch.no_grad():
-            session.call.run_validation(state)
-    finally:
-        session.life.validation_work = None
-
-
-def _roots(session: Session, state: State) -> list[nn.Module]:
-    return [session.model, state.model, *state.modules.values(), *session.objective.modules]
+    modules = [session.model, state.model, *state.modules.values(), *session.objective.modules]
+    # Not inference_mode: tensors that a model caches under it cannot be used in training.
+    with eval_mode(modules, optimizers), torch.no_grad():
+        session.dispatch.around("run_validation", state, work)
 
 
 def transform_sets(session: Session, state: State, sets: NamedSets) -> NamedSets:
@@ -94,68 +69,60 @@ def score(session: Session, state: State, sets: NamedSets, argument: str) -> dic
 
 
 def _score_set(session: Session, state: State, data: Batches, argument: str) -> dict[str, float]:
-    metrics, scoring, world = session.metrics, session.scoring, state.world
-    limit = scoring.share(world)
-    total = min((each for each in (limit, length(data)) if each is not None), default=None)
-    metrics.reset(world, state.device)
-    scoring.metrics.reset(world, state.device)
+    scorer, world = session.scorer, state.world
+    limit = None
+    if session.val_batches is not None:  # They are dealt out to the processes in turn.
+        limit = len(range(world.rank, session.val_batches, world.size))
+    total = min((count for count in (limit, length(data)) if count is not None), default=None)
+    scorer.start_set(state)
     with session.meter.scoring_set() as means:
-        batches = islice(iterate(data), limit)
-        for _, _, output, size, own in outputs(session, state, batches, total, argument):
-            means.add(measure(output, size, metrics))
-            metrics.update(output)
-            if scoring.metrics.of_batches:
-                count = size.samples if scoring.predict else size.scored
-                means.add(scoring.metrics.measure(own, count))
-            scoring.metrics.update(own)
-    scores = means.joined(world).means()
-    for each in (metrics, scoring.metrics):
-        scores |= each.compute(world)
-        each.accuracy_rule.review()
-    return scores
+        for done in infer(session, state, islice(iterate(data), limit), total, argument):
+            means.add(scorer.score(done.output, done.for_metrics, done.size))
+    return means.joined(world).means() | scorer.end_set(state)
 
 
-def outputs(
+def infer(
     session: Session, state: State, batches: Iterator[Batch], total: int | None, argument: str
 ) -> Iterator[Inferred]:
     """Send each batch through the model, whole or in the pieces that a plugin cuts."""
-    call, progress, predicting = session.call, session.progress, state.split == "predict"
-    infer = pieces.infer if "run_inference" in session.dispatch.replaced else _infer_whole
+    progress, predicting = session.progress, state.split == "predict"
     title = "Predicting" if predicting else f"Validating {state.val_set or ''}".strip()
-    done = 0
-    spare: list[Batch] = []
+    count = 0
     with progress.aside(title, total):
-        while True:
-            window = Window(list(islice(batches, 1)), session.objective.counter)
-            if not session.peers.share(window, spare).batches:
-                break
-            if window.real:
-                spare = window.batches
-            else:  # This process has run out, and pads until the others have too.
-                batches = iter(())
-            state = evolve(state, {"batch_index": done})
-            for each in infer(session, state, window):
-                yield each
+        for count, window in enumerate(_windows(session, batches), 1):
+            state = evolve(state, {"batch_index": count - 1})
+            for done in _infer_window(session, state, window):
+                yield done
                 if "on_batch_end" in session.dispatch.implemented:
-                    output = detached(each.output, each.size.weight)
-                    call.on_batch_end(each.state, each.batch, output)
-            done += 1
-            if done == _SUSPICIOUSLY_MANY and total is None and state.optimizers:
-                hint = (
-                    f"{argument} has given {done:,} batches. If it has no end, pass val_batches=."
-                )
-                state.print(hint, file=sys.stderr)
-            if perf_counter() > progress.next_redraw:
-                progress.show(done, session.meter.loss_to_show())
-    if not done:
-        raise empty(argument)
+                    output = detached(done.output, done.size.weight)
+                    session.call.on_batch_end(done.state, done.batch, output)
+            if count == _SUSPICIOUSLY_MANY and total is None and state.optimizers:
+                hint = f"{argument} has given {count:,} batches."
+                state.print(f"{hint} If it has no end, pass val_batches=.", file=sys.stderr)
+            if progress.is_due():
+                progress.show(count, session.meter.loss_to_show())
+    if not count:
+        raise empty_error(argument)
 
 
-def _infer_whole(session: Session, state: State, window: Window) -> Iterator[Inferred]:
-    """Send a window of one batch through the model, and yield it unless it is padding."""
-    batch = session.call.transform_batch(state, to_device(window.batches[0], state.device))
-    output = forward(session, state, batch, window)
-    output = output if state.split == "predict" else checked_output(output, batch)
-    own = session.scoring.output_for_metrics(state.model, batch, output)
+def _windows(session: Session, batches: Iterator[Batch]) -> Iterator[Window]:
+    """A window for each batch. A process that has run out gets padding until all others have."""
+    for_padding: list[Batch] = []
+    while True:
+        window = counted(list(islice(batches, 1)), session.objective.size_of)
+        if not session.peers.share(window, for_padding).batches:
+            return
+        if window.real:
+            for_padding = window.batches
+        else:
+            batches = iter(())  # A loader may start again if it is asked once more.
+        yield window
+
+
+def _infer_window(session: Session, state: State, window: Window) -> Iterator[Inferred]:
+    if "run_inference" in session.dispatch.replaced:
+        yield from infer_in_pieces(session, state, window)
+        return
+    done = infer_batch(session, state, window)
     if window.real:
-        yield Inferred(state, batch, output, window.sizes[0], own)
+        yield done

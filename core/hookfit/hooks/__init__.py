@@ -1,1 +1,1 @@
-"""The plugin system: hook specifications, the catalogue, checking and dispatch."""
+"""The plugin system. `hookspecs.py` declares the hooks, and `dispatch.py` calls them."""

@@ -1,9 +1,12 @@
-"""Installed plugins, listed from their entry points and imported only on request."""
+"""Turning the `plugins` argument into objects. An installed one is imported only on request."""
 
 import inspect
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from hookfit.hooks.defaults import OFF, builtin_plugins, is_off_switch
 from hookfit.values.errors import PluginError, did_you_mean
+from hookfit.values.types import Plugins
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -34,13 +37,17 @@ def plugin(name: str, /, **options: object) -> Any:
     Example:
         plugins = [plugin(name, **options) for name, options in config["plugins"].items()]
     """
+    if is_off_switch(name) and not options:
+        return name
     points = _entry_points()
     matching = [point for point in points if point.name == name]
     if not matching:
         raise _not_installed(name, sorted({point.name for point in points}))
     sources = [_describe(point) for point in matching]
     if len(matching) > 1:
-        owners = " and ".join(f"{each.distribution} ({each.target})" for each in sorted(sources))
+        owners = " and ".join(
+            f"{source.distribution} ({source.target})" for source in sorted(sources)
+        )
         raise PluginError(
             f"The plugin name {name!r} is offered by {owners}. "
             "Import the one you mean and pass an instance, or uninstall the other."
@@ -69,9 +76,50 @@ def plugin(name: str, /, **options: object) -> Any:
     return target(**options)
 
 
+def name_plugins(plugins: Plugins) -> tuple[dict[str, object], list[str]]:
+    """The listed plugins by name, and the entries such as "no:splits".
+
+    If two plugins share a name, the second is called `Name#2`.
+    """
+    if isinstance(plugins, (set, frozenset, Mapping)):
+        raise PluginError(f"plugins= is a {type(plugins).__name__}. Pass a list: order matters.")
+    if not isinstance(plugins, (list, tuple, Iterator)):
+        plugins = () if plugins is None else [plugins]
+    named: dict[str, object] = {}
+    off_switches: list[str] = []
+    listed: list[object] = []
+    for given in plugins:
+        if is_off_switch(given):
+            off_switches.append(str(given))
+            continue
+        if inspect.isclass(given):
+            raise PluginError(
+                f"Plugin {given.__name__!r} is a class. Pass an instance: {given.__name__}()."
+            )
+        built: Any = plugin(given) if isinstance(given, str) else given
+        has_own_name = inspect.isroutine(built) or inspect.ismodule(built)
+        name = base = built.__name__ if has_own_name else type(built).__name__
+        if any(given is other or (isinstance(given, str) and given == other) for other in listed):
+            raise PluginError(
+                f"Plugin {name!r} is listed twice, so its hooks would run twice. List it once."
+            )
+        listed.append(given)
+        number = 1
+        while name in named:
+            number += 1
+            name = f"{base}#{number}"
+        named[name] = built
+    return named, off_switches
+
+
 def _not_installed(name: str, installed: list[str]) -> PluginError:
     from hookfit.hooks.installing import first_party_folders, install_command  # Slow to import.
 
+    if any(name == builtin.name for builtin in builtin_plugins()):
+        return PluginError(
+            f"Plugin {name!r} is built in and already on. Leave it out, or pass {OFF + name!r} to "
+            "switch it off."
+        )
     folders = first_party_folders()
     if name in folders:
         return PluginError(

@@ -1,147 +1,137 @@
-"""Calling hooks. How to call each one is worked out once, before the first step."""
+"""Calling hooks. How to call each one is worked out once, and not in each step.
 
-import weakref
-from collections.abc import Callable, Generator, Mapping
+The order and the results follow pluggy's rules. pluggy's own loop would add 8% to a small step.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
-import pluggy
-
 from hookfit.hooks import hookspecs
-from hookfit.hooks.calls import Calls
-from hookfit.hooks.checks import (
+from hookfit.hooks.catalogue import name_plugins
+from hookfit.hooks.defaults import BUILTIN, build_builtin
+from hookfit.hooks.guards import Skips, guarded
+from hookfit.hooks.implementations import (
     Function,
     Implementation,
-    check_replacements,
+    check_one_replacement,
     find_implementations,
-    name_plugins,
 )
-from hookfit.hooks.guards import Skips, guarded
-from hookfit.hooks.rules import RULES, rule_for
+from hookfit.hooks.specs import Spec, read_specs
 from hookfit.values.errors import PluginError, did_you_mean
+from hookfit.values.state import State
+from hookfit.values.traits import traits_of
 from hookfit.values.types import Plugins
 
 Interceptor = Callable[[str, str, Function], Function]
 
+ENGINE_SPECS = read_specs({"hookfit": hookspecs})
+
 
 class Dispatch:
     """The hooks of one run.
+
+    The engine asks `implemented` and `replaced` whether a plugin needs something that is costly,
+    or may have changed something. Those count only the listed plugins, never the built-in ones.
 
     Args:
         plugins: The caller's argument.
         own_work: The engine's own part in a hook, by the hook's name.
 
     Attributes:
-        plugins: The plugins by name.
-        call: The engine's hooks as functions.
-        implemented: The hooks that at least one plugin implements.
+        plugins: The listed plugins by name.
+        builtin: The built-in plugins that are on, by name.
+        call: Each hook as a function of its arguments: `call.on_step_end(state, skipped)`. A
+            `get_` hook returns the answers that are not None.
+        implemented: The hooks that a listed plugin implements.
         replaced: Those of them in which a plugin replaces the engine's own work.
     """
 
     def __init__(self, plugins: Plugins, own_work: Mapping[str, Function]) -> None:
-        self.plugins = name_plugins(plugins)
-        self.arguments = _arguments_by_hook(_new_manager(self.plugins))
-        found = [
-            implementation
-            for name, plugin in self.plugins.items()
-            for implementation in find_implementations(name, plugin, self.arguments)
-        ]
-        check_replacements(found)
-        self.implemented = frozenset(each.hook for each in found)
-        plain = {each.hook for each in found if not each.wrapper}
-        self.replaced = frozenset(hook for hook in plain if rule_for(hook).plain == "replaces")
-        self.call = Calls()
+        self.plugins, off_switches = name_plugins(plugins)
+        self.builtin = build_builtin(off_switches)
+        prefixed = {BUILTIN + name: plugin for name, plugin in self.builtin.items()}
+        self.all_plugins = prefixed | self.plugins
+        self.specs = _specs_with_those_of(self.all_plugins)
+        self._implementations: dict[str, list[Implementation]] = {hook: [] for hook in self.specs}
+        for name, plugin in self.all_plugins.items():
+            for implementation in find_implementations(name, plugin, self.specs):
+                self._implementations[implementation.hook].append(implementation)
+        for hook, implementations in self._implementations.items():
+            implementations.sort(key=_place_in_order)
+            check_one_replacement(self.specs[hook], implementations)
+        self.implemented = {hook for hook in self.specs if self._listed(hook)}
+        self.replaced = {hook for hook in self.implemented if self._is_replaced(hook)}
+
         self.skips = Skips()
-        self._implementations = sorted(found, key=lambda each: each.tier)
         self._own_work = own_work
         self._interceptors: list[Interceptor] = []
-        self._kept_alive: list[Function] = []  # Pluggy gets only weak references to these.
-        self._build()
+        self.call = SimpleNamespace()
+        self._wrappers: dict[str, list[Function]] = {}  # By hook, the outermost first.
+        self._plain: dict[str, list[Function]] = {}
+        for hook in self.specs:
+            self._build(hook)
+
+    def _listed(self, hook: str) -> list[Implementation]:
+        return [found for found in self._implementations[hook] if found.plugin in self.plugins]
+
+    def _is_replaced(self, hook: str) -> bool:
+        has_plain = any(not found.is_wrapper for found in self._implementations[hook])
+        return has_plain and self.specs[hook].plain == "replaces"
 
     def count(self, *hooks: str) -> int:
-        return sum(each.hook in hooks for each in self._implementations)
+        """How many implementations of these hooks the listed plugins have."""
+        return sum(len(self._listed(hook)) for hook in hooks)
 
-    def plugins_with(self, *hooks: str) -> set[str]:
-        return {each.plugin for each in self._implementations if each.hook in hooks}
+    def plugins_with(self, *hooks: str) -> list[str]:
+        names = {found.plugin for hook in hooks for found in self._implementations[hook]}
+        return [name for name in self.plugins if name in names]
 
-    def intercept(self, interceptor: Interceptor) -> None:
-        self._interceptors.append(interceptor)
-        self._build()
-
-    def retire(self, plugin: object, hooks: tuple[str, ...]) -> None:
-        mine = [x for x in self._implementations if self.plugins[x.plugin] is plugin]
-        for hook in hooks:
-            if not any(each.hook == hook for each in mine) or hook in self.replaced:
-                raise PluginError(
-                    f"retire() got {hook!r}. Pass the plugin object and hooks that it still has "
-                    "in this run. A hook in which a plugin replaces the engine's work must stay."
-                )
-        self._implementations = [
-            each for each in self._implementations if each.hook not in hooks or each not in mine
-        ]
-        self.implemented = frozenset(each.hook for each in self._implementations)
-        self._build()
+    def around(self, hook: str, state: State, work: Callable[[], object]) -> None:
+        """Do `work` inside the wrappers of a `run_` hook."""
+        _inside(self._wrappers[hook], lambda state: work())(state)
 
     def separate_calls(self, hook: str, *values: object) -> list[Callable[[], object]]:
         """One call for each implementation of an event, so that one can fail and the rest run."""
-        if any(each.hook == hook and each.wrapper for each in self._implementations):
-            return [partial(getattr(self.call, hook), *values)]
-        return [partial(function, *values) for function in self._functions[hook]]
+        functions = [getattr(self.call, hook)] if self._wrappers[hook] else self._plain[hook]
+        return [partial(function, *values) for function in functions]
 
-    def by_keyword(self, hook: str) -> Function:
-        """Any hook as a function of keyword arguments, the way that pluggy calls hooks."""
-        if rule_for(hook).plain != "chained":
-            caller: Function = getattr(self._manager.hook, hook)
-            return caller
-        names = self.arguments[hook]
-        chained = _chained(names, self._functions[hook])
-        return lambda **values: chained(*[values[name] for name in names])
+    def intercept(self, interceptor: Interceptor) -> None:
+        self._interceptors.append(interceptor)
+        for hook in self.implemented:
+            self._build(hook)
 
-    def _build(self) -> None:
-        self._manager = _new_manager(self.plugins)
-        self._functions: dict[str, list[Function]] = {}
-        for hook, arguments in self.arguments.items():
-            caller = getattr(self._manager.hook, hook)
-            found = [each for each in self._implementations if each.hook == hook]
-            ordered = [(self._prepare(each, caller), each.wrapper) for each in found]
-            if hook in self._own_work and hook not in self.replaced:
-                after_tryfirst = sum(each.tier < 0 for each in found)
-                ordered.insert(after_tryfirst, (self._own_work[hook], False))
-            for function, wrapper in reversed(ordered):  # Pluggy calls the newest first.
-                self._register(hook, function, wrapper)
-            self._functions[hook] = functions = [function for function, _ in ordered]
-            if any(each.wrapper for each in found):
-                setattr(self.call, hook, _through_pluggy(caller, arguments))
-            else:
-                setattr(self.call, hook, _direct(hook, arguments, functions))
+    def retire(self, plugin: object, hook: str) -> None:
+        before = self._implementations.get(hook, [])
+        kept = [found for found in before if self.all_plugins[found.plugin] is not plugin]
+        loses_its_work = hook in self.replaced and all(found.is_wrapper for found in kept)
+        if len(kept) == len(before) or loses_its_work:
+            raise PluginError(
+                f"retire() got {hook!r}. Pass the plugin object and hooks that it still has "
+                "in this run. A hook that replaces the engine's own work must stay."
+            )
+        self._implementations[hook] = kept
+        if not self._listed(hook):
+            self.implemented.discard(hook)
+        self._build(hook)
 
-    def _prepare(self, implementation: Implementation, caller: pluggy.HookCaller) -> Function:
-        hook = implementation.hook
-        has_one_result = caller.spec is not None and caller.spec.opts["firstresult"]
-        gives_result = hook == "run_forward" or (hook not in RULES and has_one_result)
-        function = guarded(implementation, self.arguments[hook], self.skips, gives_result)
-        for interceptor in self._interceptors:
-            function = interceptor(implementation.plugin, hook, function)
+    def _build(self, hook: str) -> None:
+        spec, implementations = self.specs[hook], self._implementations[hook]
+        wrappers = [self._prepare(found) for found in implementations if found.is_wrapper]
+        plain = [self._prepare(found) for found in implementations if not found.is_wrapper]
+        if hook in self._own_work and hook not in self.replaced:
+            after_tryfirst = sum(found.tier < 0 for found in implementations)
+            plain.insert(after_tryfirst, self._own_work[hook])
+        self._wrappers[hook], self._plain[hook] = wrappers, plain
+        setattr(self.call, hook, _inside(wrappers, _one_after_another(spec, plain)))
+
+    def _prepare(self, implementation: Implementation) -> Function:
+        function = guarded(implementation, self.specs[implementation.hook], self.skips)
+        if implementation.plugin in self.plugins:
+            for interceptor in self._interceptors:
+                function = interceptor(implementation.plugin, implementation.hook, function)
         return function
-
-    def _register(self, hook: str, function: Function, wrapper: bool) -> None:
-        """Give pluggy a function that takes all of the hook's arguments by position."""
-        # A PluginManager is a reference cycle. It must not keep plugins and their tensors alive.
-        self._kept_alive.append(function)
-        target = weakref.proxy(function)
-
-        def call(*values: object) -> object:
-            return target(*values)
-
-        def wrap(*values: object) -> Generator[None, object, object]:
-            return (yield from target(*values))
-
-        marked = hookspecs.hookimpl(wrapper=wrapper)(wrap if wrapper else call)
-        self._manager.register(holder := _Holder(hook, marked))
-        for registered in getattr(self._manager.hook, hook).get_hookimpls():
-            if registered.plugin is holder:
-                registered.argnames = self.arguments[hook]
 
 
 class Hooks:
@@ -156,11 +146,20 @@ class Hooks:
 
     @property
     def plugins(self) -> Mapping[str, Any]:
-        """The run's plugins by name, in the order given."""
+        """The plugins that the caller has listed, by name and in the order given."""
         return MappingProxyType(self._dispatch.plugins)
 
+    @property
+    def builtin(self) -> Mapping[str, Any]:
+        """The built-in plugins that are on, by name."""
+        return MappingProxyType(self._dispatch.builtin)
+
+    def plugins_with(self, *hooks: str) -> list[str]:
+        """The names of the listed plugins that implement any of these hooks."""
+        return self._dispatch.plugins_with(*(self._spec(hook).name for hook in hooks))
+
     def intercept(self, interceptor: Interceptor) -> None:
-        """Replace each implementation with `interceptor(plugin_name, hook_name, function)`.
+        """Replace each listed plugin's hooks with `interceptor(plugin_name, hook_name, function)`.
 
         The functions take the hook's arguments by position. A wrapper's function is a generator
         function, and its replacement must be one too.
@@ -170,82 +169,69 @@ class Hooks:
     def retire(self, plugin: object, *hooks: str) -> None:
         """Stop calling these hooks of `plugin` for the rest of the run, so that they cost no time.
 
-        With several processes, all must retire the same hooks at the same point. A hook in which a
-        plugin replaces the engine's own work cannot be retired.
+        With several processes, all must retire the same hooks at the same point. A hook that
+        replaces the engine's own work cannot be retired.
         """
-        self._dispatch.retire(plugin, hooks)
+        for hook in hooks:
+            self._dispatch.retire(plugin, hook)
 
     def __getattr__(self, hook: str) -> Function:
-        known = {} if hook.startswith("_") else self._dispatch.arguments
-        if hook not in known:
+        if hook.startswith("_"):  # Such as `__deepcopy__`, or `_dispatch` on a copy.
+            raise AttributeError(hook)
+        return partial(self._call, self._spec(hook))
+
+    def _spec(self, hook: str) -> Spec:
+        specs = self._dispatch.specs
+        if hook not in specs:
             raise AttributeError(
-                f"There is no hook {hook!r}.{did_you_mean(hook, known)} "
+                f"There is no hook {hook!r}.{did_you_mean(hook, specs)} "
                 "A plugin declares hooks of its own in a `hookspecs` attribute."
             )
-        return self._dispatch.by_keyword(hook)
+        return specs[hook]
+
+    def _call(self, spec: Spec, /, **values: object) -> object:
+        if missing := [name for name in spec.arguments if name not in values]:
+            raise PluginError(f"The call of the hook {spec.name!r} lacks {missing[0]}=. Pass it.")
+        return getattr(self._dispatch.call, spec.name)(*[values[name] for name in spec.arguments])
 
 
-class _Holder:
-    """What pluggy registers as a plugin: an object with one marked function."""
-
-    def __init__(self, hook: str, function: Function) -> None:
-        setattr(self, hook, function)
-
-
-def _new_manager(plugins: Mapping[str, object]) -> pluggy.PluginManager:
-    """A manager that knows the engine's hookspecs and those that the plugins declare."""
-    manager = pluggy.PluginManager("hookfit")
-    manager.add_hookspecs(hookspecs)
-    added: list[object] = []
+def _specs_with_those_of(plugins: Mapping[str, object]) -> Mapping[str, Spec]:
+    namespaces: dict[str, object] = {}
     for name, plugin in plugins.items():
-        own = getattr(plugin, "hookspecs", None)
-        if own is not None and own not in added:
-            added.append(own)
-            try:
-                manager.add_hookspecs(own)
-            except ValueError as error:
-                raise PluginError(
-                    f"Plugin {name!r} has hookspecs that cannot be added: {error}. Give a "
-                    "class or module of @hookfit.hookspec functions with names of their own."
-                ) from None
-    return manager
+        declared = traits_of(plugin).hookspecs
+        if declared is not None and declared not in namespaces.values():
+            namespaces[name] = declared
+    return read_specs({"": hookspecs, **namespaces}) if namespaces else ENGINE_SPECS
 
 
-def _arguments_by_hook(manager: pluggy.PluginManager) -> dict[str, tuple[str, ...]]:
-    specs = {hook: caller.spec for hook, caller in vars(manager.hook).items()}
-    for hook, spec in specs.items():
-        if spec.kwargnames:
-            raise PluginError(
-                f"The hookspec {hook!r} gives {spec.kwargnames[0]!r} a default, which no "
-                "implementation would receive. Remove it, and pass the value in each call."
-            )
-    return {hook: tuple(spec.argnames) for hook, spec in specs.items()}
+def _place_in_order(implementation: Implementation) -> tuple[int, bool]:
+    """The built-in plugins come before the listed ones. With `trylast`, they come after them."""
+    is_very_last = implementation.tier > 0 and implementation.plugin.startswith(BUILTIN)
+    return implementation.tier, is_very_last
 
 
-def _through_pluggy(caller: pluggy.HookCaller, arguments: tuple[str, ...]) -> Function:
-    return lambda *values: caller(**dict(zip(arguments, values, strict=True)))
-
-
-def _direct(hook: str, arguments: tuple[str, ...], functions: list[Function]) -> Function:
-    """Call a hook that has no wrappers. Going through pluggy would add 8% to a small step."""
-    if rule_for(hook).plain == "chained":
-        return _chained(arguments, functions)
-    if not functions:
-        return lambda *values: ()
-    if len(functions) == 1 and not hook.startswith("get_"):
+def _one_after_another(spec: Spec, functions: Sequence[Function]) -> Function:
+    """A function that calls a hook's implementations that are not wrappers."""
+    if spec.plain == "chained":
+        return _chained(spec.arguments, functions)
+    if spec.has_one_result and len(functions) == 1:
         return functions[0]
 
-    def collect(*values: object) -> list[object]:
-        results = []
+    def first_answer(*values: object) -> object:
+        answers = (function(*values) for function in functions)
+        return next((answer for answer in answers if answer is not None), None)
+
+    def all_answers(*values: object) -> list[object]:
+        answers = []
         for function in functions:
-            if (result := function(*values)) is not None:
-                results.append(result)
-        return results
+            if (answer := function(*values)) is not None:
+                answers.append(answer)
+        return answers
 
-    return collect
+    return first_answer if spec.has_one_result else all_answers
 
 
-def _chained(arguments: tuple[str, ...], functions: list[Function]) -> Function:
+def _chained(arguments: tuple[str, ...], functions: Sequence[Function]) -> Function:
     """Pass the first argument that is not `state` through each function in turn."""
     changed = next((index for index, name in enumerate(arguments) if name != "state"), 0)
     if not functions:
@@ -259,3 +245,25 @@ def _chained(arguments: tuple[str, ...], functions: list[Function]) -> Function:
         return values[changed]
 
     return chain
+
+
+def _inside(wrappers: Sequence[Function], work: Function) -> Function:
+    for wrapper in reversed(wrappers):
+        work = partial(_call_wrapper, wrapper, work)
+    return work
+
+
+def _call_wrapper(wrapper: Function, work: Function, *values: object) -> object:
+    """Run the wrapper up to its `yield`, do the work, and give it the result or the error."""
+    body = wrapper(*values)
+    next(body)
+    try:
+        try:
+            result = work(*values)
+        except BaseException as error:
+            body.throw(error)
+        else:
+            body.send(result)
+    except StopIteration as stop:
+        return stop.value
+    raise PluginError("The wrapper that an interceptor returned yielded twice. Yield exactly once.")

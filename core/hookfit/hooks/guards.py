@@ -3,8 +3,8 @@
 from collections.abc import Callable, Generator
 from typing import cast
 
-from hookfit.hooks.checks import Function, Implementation
-from hookfit.hooks.rules import rule_for
+from hookfit.hooks.implementations import Function, Implementation
+from hookfit.hooks.specs import Spec
 from hookfit.values.errors import PluginError, SkipStep
 from hookfit.values.state import State
 
@@ -20,33 +20,32 @@ class Skips:
     def __init__(self) -> None:
         self.defer: Callable[[SkipStep], None] | None = None
 
-    def handle(self, source: Implementation, skip: SkipStep, values: tuple[object, ...]) -> None:
+    def handle(
+        self, source: Implementation, spec: Spec, skip: SkipStep, values: tuple[object, ...]
+    ) -> None:
         """Raise, or return to carry on as if the implementation were absent."""
-        rule = rule_for(source.hook)
-        if rule.skip == "propagates":
+        if spec.skip == "propagates":
             raise skip
-        if rule.skip == "refused" or not (isinstance(values[0], State) and values[0].training):
+        if spec.skip == "refused" or not (isinstance(values[0], State) and values[0].training):
             raise PluginError(
                 f"Plugin {source.plugin!r} raised {type(skip).__name__} in {source.hook!r}, where "
                 "there is no step to skip. Raise it from transform_batch to on_gradients, and only "
                 "if state.training. To end the run, return a reason from get_stop_reason."
             ) from skip
         # The step cannot go on without a hook that replaces the backward pass.
-        if self.defer is None or (rule.plain == "replaces" and not source.wrapper):
+        if self.defer is None or (spec.plain == "replaces" and not source.is_wrapper):
             raise skip
         self.defer(skip)
 
 
-def guarded(
-    implementation: Implementation, offered: tuple[str, ...], skips: Skips, gives_result: bool
-) -> Function:
-    """A function that takes all the `offered` arguments by position and calls the implementation.
+def guarded(implementation: Implementation, spec: Spec, skips: Skips) -> Function:
+    """A function that takes all of the hook's arguments by position and calls the implementation.
 
-    Args:
-        gives_result: Whether a wrapper must pass the hook's result on.
+    For a wrapper it is a generator function, which yields exactly once or raises.
     """
     function = implementation.function
-    picks = [(name, offered.index(name)) for name in implementation.arguments]
+    picks = [(name, spec.arguments.index(name)) for name in implementation.arguments]
+    must_return = spec.name == "run_forward" if spec.is_engines else spec.has_one_result
     where = f"Plugin {implementation.plugin!r}, hook {implementation.hook!r}"
 
     def call(*values: object) -> object:
@@ -56,7 +55,7 @@ def guarded(
         try:
             return function(**arguments)
         except SkipStep as skip:
-            skips.handle(implementation, skip, values)
+            skips.handle(implementation, spec, skip, values)
             return None
         except Exception as error:
             _note(error, where)
@@ -67,7 +66,7 @@ def guarded(
         try:
             next(body)
         except SkipStep as skip:
-            skips.handle(implementation, skip, values)
+            skips.handle(implementation, spec, skip, values)
             return (yield)
         except StopIteration:
             raise PluginError(
@@ -86,7 +85,7 @@ def guarded(
             else:
                 body.send(result)
         except StopIteration as stop:
-            if stop.value is None and result is not None and gives_result:
+            if stop.value is None and result is not None and must_return:
                 raise PluginError(
                     f"{where}: the wrapper returned nothing, which drops the result. "
                     "Write `return (yield)`, or `result = yield` and then `return result`."
@@ -96,7 +95,7 @@ def guarded(
             if error is inner_error:
                 raise
             if isinstance(error, SkipStep):
-                skips.handle(implementation, error, values)
+                skips.handle(implementation, spec, error, values)
                 return result
             _note(error, where)
             raise
@@ -105,7 +104,7 @@ def guarded(
         body.close()
         raise PluginError(f"{where}: the wrapper yielded twice. Yield exactly once.")
 
-    return wrap if implementation.wrapper else call
+    return wrap if implementation.is_wrapper else call
 
 
 def _note(error: Exception, where: str) -> None:

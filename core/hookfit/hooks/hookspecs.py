@@ -8,7 +8,8 @@ The prefix gives the kind:
     on_         is an event
 
 Implementations are called `tryfirst` first, then in the order of `plugins`, then `trylast`. The
-first wrapper is outermost. An implementation names only the arguments that it needs.
+first wrapper is outermost. A built-in plugin comes before the others of its rank, or with `trylast`
+after them. An implementation names only the arguments that it needs.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,11 +17,16 @@ from collections.abc import Callable, Mapping
 import pluggy
 from torch import Tensor, nn
 
-from hookfit.values.output import Output
+from hookfit.data.feed import Feed
+from hookfit.hooks.specs import engine_hook
+from hookfit.values.output import Output, Share
 from hookfit.values.record import Record
 from hookfit.values.state import State
-from hookfit.values.types import Batch, Batches, Compute, Tree
+from hookfit.values.types import Batch, Batches, Compute, Split, Tree
 from hookfit.values.world import World
+
+_TRAIN: tuple[Split, ...] = ("train",)
+_BOTH: tuple[Split, ...] = ("train", "val")
 
 hookspec = pluggy.HookspecMarker("hookfit")
 """Marks a function as the declaration of a new hook, in a plugin's `hookspecs` attribute."""
@@ -37,12 +43,12 @@ Example:
 """
 
 
-@hookspec
+@engine_hook()
 def get_world() -> World | None:
     """Say which processes share the run. At most one plugin may answer."""
 
 
-@hookspec
+@engine_hook()
 def transform_model(state: State, model: nn.Module) -> nn.Module | None:
     """Wrap or change the module that batches go through. `state.model` stays the caller's own.
 
@@ -50,7 +56,7 @@ def transform_model(state: State, model: nn.Module) -> nn.Module | None:
     """
 
 
-@hookspec
+@engine_hook()
 def get_modules(state: State) -> Mapping[str, nn.Module] | None:
     """Give further modules by name, to be moved, trained and saved beside the model.
 
@@ -58,7 +64,7 @@ def get_modules(state: State) -> Mapping[str, nn.Module] | None:
     """
 
 
-@hookspec
+@engine_hook()
 def transform_data(state: State, data: Batches) -> Batches | None:
     """Wrap or replace a re-iterable of batches, once for each set. `state.split` says which.
 
@@ -66,12 +72,17 @@ def transform_data(state: State, data: Batches) -> Batches | None:
     """
 
 
-@hookspec
+@engine_hook()
+def transform_feed(state: State, feed: Feed) -> Feed | None:
+    """Replace the object that hands out the training batches and saves the place in them."""
+
+
+@engine_hook()
 def on_fit_setup(state: State) -> None:
     """Reset what the plugin keeps for one run. Optimizers and totals are known by now."""
 
 
-@hookspec
+@engine_hook()
 def get_snapshot(state: State) -> Mapping[str, Tree] | None:
     """Give a snapshot to continue from. It is not asked when the caller passed `resume=`.
 
@@ -79,17 +90,17 @@ def get_snapshot(state: State) -> Mapping[str, Tree] | None:
     """
 
 
-@hookspec
+@engine_hook(logs_in=_TRAIN)
 def on_fit_start(state: State) -> None:
     """Training is about to start. If `state.resumed`, the snapshot has been loaded."""
 
 
-@hookspec
+@engine_hook(logs_in=_TRAIN)
 def on_epoch_start(state: State) -> None:
     """An epoch starts. An epoch that is resumed does not start again."""
 
 
-@hookspec(firstresult=True)
+@engine_hook(replaceable=True, skip="propagates", logs_in=_TRAIN)
 def run_gradients(state: State, compute: Compute) -> None:
     """Compute a step's gradients in pieces. It is called only if one plugin replaces it.
 
@@ -105,22 +116,30 @@ def run_gradients(state: State, compute: Compute) -> None:
     """
 
 
-@hookspec
+@engine_hook(skip="skips", logs_in=_BOTH)
 def transform_batch(state: State, batch: Batch) -> Batch:
     """Change a batch, which is on the device. Check `state.training`: validation calls it too."""
 
 
-@hookspec(firstresult=True)
+@engine_hook(skip="skips", logs_in=_BOTH)
 def run_forward(state: State, model: nn.Module, batch: Batch) -> Output | None:
     """The forward pass and loss of one batch, in any split. A wrapper must return an Output."""
 
 
-@hookspec(firstresult=True)
+@engine_hook(skip="skips", logs_in=_TRAIN)
+def on_split_loss(state: State, output: Output, share: Share) -> None:
+    """A batch's loss is about to be scaled to its share of the step. It still has its graph.
+
+    It is called only in a step that has several batches, pieces or processes.
+    """
+
+
+@engine_hook(replaceable=True, skip="skips", logs_in=_TRAIN)
 def run_backward(state: State, loss: Tensor) -> None:
     """`loss.backward()`, with the loss already weighted. One plugin may replace it."""
 
 
-@hookspec
+@engine_hook()
 def on_out_of_memory(state: State) -> None:
     """This process has run out of memory inside `compute`, and has not yet told the others.
 
@@ -128,17 +147,22 @@ def on_out_of_memory(state: State) -> None:
     """
 
 
-@hookspec
+@engine_hook()
+def on_failed_try(state: State) -> None:
+    """A try of `run_gradients` has run out of memory in some process. All of them get this hook."""
+
+
+@engine_hook(skip="skips", logs_in=_BOTH)
 def on_batch_end(state: State, batch: Batch, output: Output) -> None:
     """A batch is done, in any split. The output is detached."""
 
 
-@hookspec
+@engine_hook(skip="skips", logs_in=_TRAIN)
 def on_gradients(state: State) -> None:
     """The step's gradients are complete, and no optimizer has seen them yet."""
 
 
-@hookspec(firstresult=True)
+@engine_hook(replaceable=True, skip="propagates", logs_in=_TRAIN)
 def run_optimizer(state: State, closure: Callable[[], Tensor]) -> None:
     """Step every optimizer. One plugin may replace it.
 
@@ -147,12 +171,20 @@ def run_optimizer(state: State, closure: Callable[[], Tensor]) -> None:
     """
 
 
-@hookspec
+@engine_hook(logs_in=_TRAIN)
 def on_step_end(state: State, skipped: bool) -> None:
     """A step is done. If `skipped`, a hook dropped its update."""
 
 
-@hookspec(firstresult=True)
+@engine_hook()
+def run_pause(state: State) -> None:
+    """Training pauses for a validation: the switch to eval mode, `run_validation`, and back.
+
+    It also surrounds the work of `evaluate`.
+    """
+
+
+@engine_hook()
 def run_validation(state: State) -> None:
     """A pass over every validation set, and the hooks of its record.
 
@@ -160,37 +192,42 @@ def run_validation(state: State) -> None:
     """
 
 
-@hookspec(firstresult=True)
+@engine_hook(replaceable=True, logs_in=_BOTH)
 def run_inference(state: State, compute: Compute) -> None:
     """Like `run_gradients`, for the next piece of a batch that is validated or predicted."""
 
 
-@hookspec
+@engine_hook()
+def run_record(state: State) -> None:
+    """`transform_record` and `on_record`, for one record."""
+
+
+@engine_hook()
 def transform_record(state: State, record: Record) -> Mapping[str, object] | None:
     """Derive values: return a new flat mapping, such as `{**record, "name": value}`."""
 
 
-@hookspec
+@engine_hook(logs_in=_TRAIN)
 def on_record(state: State, record: Record) -> None:
     """A record is final. A `val` or `epoch` record is already in `state.history`."""
 
 
-@hookspec
+@engine_hook()
 def on_epoch_end(state: State, skipped: bool) -> None:
     """An epoch and its record are done. If `skipped`, a hook cut it short with `SkipEpoch`."""
 
 
-@hookspec
+@engine_hook(logs_in=_TRAIN)
 def get_stop_reason(state: State) -> str | None:
     """Give a reason to stop. It is asked after each step and epoch, and once after a resume."""
 
 
-@hookspec
+@engine_hook(logs_in=_TRAIN)
 def on_save_point(state: State) -> None:
     """A snapshot can be taken: after each step and epoch, once `state.stop_reason` is decided."""
 
 
-@hookspec
+@engine_hook()
 def on_fit_end(state: State, error: BaseException | None) -> None:
     """The run has ended, by `error` if there is one.
 

@@ -1,1 +1,1 @@
-"""Means, metrics, the clock and the progress bar. Nothing here changes a weight."""
+"""Running means, the clock, record keys and the progress bar. Nothing here changes a weight."""

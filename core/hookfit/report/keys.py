@@ -1,28 +1,32 @@
 """Which keys a run's records can have, as far as that is known before the first step."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import permutations
+from typing import NamedTuple
 
-from hookfit.report.metrics import Metrics
 from hookfit.values.errors import UsageError
+from hookfit.values.types import Split
 
 _OF_TRAINING = ("epoch", "step", "samples", "elapsed_s", "lr", "samples_per_s")
-# The hooks from which `state.log` adds a `val/` key.
-_LOG_IN_VALIDATION = {"transform_batch", "run_forward", "on_batch_end", "run_inference"}
-_LOG_IN_TRAINING = {
-    *_LOG_IN_VALIDATION,
-    *("on_fit_start", "on_epoch_start", "run_backward", "on_gradients", "run_optimizer"),
-    *("run_gradients", "on_step_end", "on_record", "get_stop_reason", "on_save_point"),
-}
+
+
+class MetricNames(NamedTuple):
+    """The names of a run's metrics."""
+
+    in_training: Sequence[str]
+    in_validation: Sequence[str]
+    # Those of the last that may give several values, as `f1/0` and `f1/1`. A collection of
+    # metrics has the name "", and gives names of its own.
+    with_parts: Sequence[str]
 
 
 class RecordKeys:
-    """
+    """Tells a misspelt `monitor` from a key that may yet appear.
+
     Args:
         sets: The names of the validation sets. A single set has the name None.
-        hooks: The hooks that plugins implement.
-        forward_may_log: Whether the forward pass may add keys: the caller gave `forward=`, or a
-            module is a plugin too, and so can keep the State.
+        logged_in: The splits in which a hook or the forward pass may add keys of its own.
+        is_transformed: Whether a plugin has `transform_record`, and so may add any key.
 
     Attributes:
         known: The keys that every `epoch` record will have.
@@ -30,34 +34,36 @@ class RecordKeys:
 
     def __init__(
         self,
-        metrics: Metrics,
-        val_metrics: Metrics,
+        metrics: MetricNames,
         sets: Collection[str | None],
-        hooks: Collection[str],
-        forward_may_log: bool,
+        logged_in: Collection[Split],
+        is_transformed: bool,
     ) -> None:
         prefixes = ["val/" if name is None else f"val/{name}/" for name in sets]
-        self.known = [*_OF_TRAINING, *(f"train/{name}" for name in ("loss", *metrics.of_batches))]
-        of_sets = [*metrics.of_sets, *val_metrics.of_sets]
-        names = ["loss", *metrics.of_batches, *val_metrics.of_batches, *filter(None, of_sets)]
-        self.known += [prefix + name for prefix in prefixes for name in names]
-        for outer, inner in permutations(prefixes, 2):
-            for key in (outer + name for name in names if inner.startswith(outer)):
-                if key.startswith(inner):
-                    raise UsageError(
-                        f"The record key {key!r} would stand for a metric of the set "
-                        f"{outer[4:-1]!r}, but reads as one of the set {inner[4:-1]!r}. Rename one."
-                    )
+        scores = ["loss", *filter(None, metrics.in_validation)]
+        _check_unambiguous(prefixes, scores)
+        self.known = [*_OF_TRAINING, *(f"train/{name}" for name in ("loss", *metrics.in_training))]
+        self.known += [prefix + name for prefix in prefixes for name in scores]
 
         # Any key that starts with one of these may appear.
-        self._open = ["train/"]
-        self._open += [f"{each}{name}/" for each in prefixes for name in of_sets]
-        if forward_may_log or "" in of_sets or _LOG_IN_VALIDATION.intersection(hooks):
+        self._open = [f"{prefix}{name}/" for prefix in prefixes for name in metrics.with_parts]
+        if "train" in logged_in:
+            self._open.append("train/")
+        if "val" in logged_in or "" in metrics.with_parts:
             self._open += prefixes
-        if "transform_record" in hooks:
+        if is_transformed:
             self._open.append("")
-        if not forward_may_log and not _LOG_IN_TRAINING.intersection(hooks):
-            self._open.remove("train/")
 
     def may_have(self, key: str) -> bool:
         return key in (*self.known, "tokens", "tokens_per_s") or key.startswith(tuple(self._open))
+
+
+def _check_unambiguous(prefixes: Sequence[str], scores: Sequence[str]) -> None:
+    """Refuse, for example, the metric "b/acc" if there are sets named "a" and "a/b"."""
+    for outer, inner in permutations(prefixes, 2):
+        for key in (outer + name for name in scores):
+            if inner.startswith(outer) and key.startswith(inner):
+                raise UsageError(
+                    f"The record key {key!r} would stand for a metric of the set "
+                    f"{outer[4:-1]!r}, but reads as one of the set {inner[4:-1]!r}. Rename one."
+                )

@@ -6,35 +6,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from hookfit.compute.counting import Size, to_number
-from hookfit.report.metrics import TOKENS, Metrics, Term, check_unused, scalar
-from hookfit.values.output import Output
-from hookfit.values.snapshot import SavedMeans
+from hookfit.report.terms import TOKENS, Term
+from hookfit.values.snapshot_layout import SavedMeans
 from hookfit.values.types import Number
 from hookfit.values.world import World
-
-
-def measure(output: Output, size: Size, metrics: Metrics) -> list[Term]:
-    """What one batch adds to the means."""
-    weight = size.weight
-    summed = output.reduction == "sum"
-    terms = [("loss", to_number(output.loss), weight, summed)]  # type: ignore[arg-type]
-    if output.logs:
-        for name, value in output.logs.items():
-            check_unused(name, metrics.names, "Output.logs")
-            terms.append((name, scalar(value, f"Output.logs[{name!r}]"), weight, summed))
-    if metrics.may_count_tokens:
-        terms += metrics.count_tokens(output)
-    if metrics.of_batches:
-        terms += metrics.measure(output, size.scored)
-    return terms
-
-
-def without_prediction(output: Output, metrics: Metrics) -> Output:
-    """Let go of the logits, which may be large, before the backward pass needs the memory."""
-    if metrics.may_count_tokens:
-        metrics.check_for_tokens(output)
-    return Output(output.loss, None, output.target, output.logs, output.reduction)
 
 
 class Means:
@@ -72,7 +47,7 @@ class Means:
 
     def means(self) -> dict[str, float]:
         """A mean over no items is NaN."""
-        totals = (each for each in self.totals() if each[0] != TOKENS)
+        totals = (total for total in self.totals() if total[0] != TOKENS)
         return {name: total / n if n else math.nan for name, total, n in totals}
 
     def tokens(self) -> int | None:
@@ -99,5 +74,5 @@ class Means:
     def load(self, start: SavedMeans, sums: list[SavedMeans]) -> None:
         """Take `samples` and `seconds` from `start`, and add up the sums of several processes."""
         self.samples, self.seconds = start["samples"], start["seconds"]
-        for each in sums:
-            self.add_totals(each["terms"])
+        for part in sums:
+            self.add_totals(part["terms"])

@@ -9,9 +9,9 @@ import torch
 from torch.optim import Optimizer
 
 from hookfit.report.means import Means
-from hookfit.report.metrics import TOKENS, Term, check_unused, scalar
+from hookfit.report.terms import TOKENS, Term, check_unused, scalar
 from hookfit.values.errors import UsageError
-from hookfit.values.snapshot import SavedMeans, Snapshot
+from hookfit.values.snapshot_layout import SavedMeans, Snapshot
 from hookfit.values.types import Number, Split
 from hookfit.values.world import World
 
@@ -189,9 +189,9 @@ class Meter:
             processes[world.rank % len(processes)],
             processes[world.rank :: world.size],
         )
-        self._recent.load(mine["recent"], [each["recent"] for each in inherited])
-        self._this_epoch.load(mine["this_epoch"], [each["this_epoch"] for each in inherited])
+        self._recent.load(mine["recent"], [means["recent"] for means in inherited])
+        self._this_epoch.load(mine["this_epoch"], [means["this_epoch"] for means in inherited])
         if self._whole_run is None or mine["tokens"] is None:
             self._whole_run = None
         else:
-            self._whole_run.add((TOKENS, each["tokens"] or 0, 1, True) for each in inherited)
+            self._whole_run.add((TOKENS, means["tokens"] or 0, 1, True) for means in inherited)

@@ -45,7 +45,7 @@ class Monitor:
             raise UsageError(
                 f"monitor={self.key!r} needs validation data. Pass val=, or watch 'train/loss'."
             )
-        if known := state._life.known_keys_if_absent(self.key):
+        if known := state._engine.known_keys_if_absent(self.key):
             raise self._not_among(known)
 
     def read(self, state: State, record: Mapping[str, Tree]) -> float | None:
@@ -63,10 +63,12 @@ class Monitor:
         """
         steps, epochs = state.settings["val_every_steps"], state.settings["val_every_epochs"]
 
-        def is_scheduled(each: Mapping[str, Tree]) -> bool:
-            if each["kind"] == "epoch" and (self._is_of_training() or each["epoch"] % epochs == 0):
+        def is_scheduled(other: Mapping[str, Tree]) -> bool:
+            if other["kind"] == "epoch" and (
+                self._is_of_training() or other["epoch"] % epochs == 0
+            ):
                 return True
-            return bool(steps and each["step"] % steps == 0)
+            return bool(steps and other["step"] % steps == 0)
 
         if record["kind"] == "step" or not is_scheduled(record):
             return None
@@ -80,7 +82,7 @@ class Monitor:
         if record.get(self.key) is None:
             validated = any(key.startswith("val/") for key in record)
             may_come = state.settings["validates"] and not (validated or self._is_of_training())
-            if may_come or any(self.key in each for each in earlier):
+            if may_come or any(self.key in other for other in earlier):
                 return None
             raise self._not_among([key for key in record if key != "kind"])
         # Data without a length may be validated twice at one step: by val_every_steps, and again

@@ -23,7 +23,7 @@ class Progress:
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
-        self.next_redraw = float("inf")  # The time after which to call `show`.
+        self._next_redraw = float("inf")
         self._notebook = _in_notebook()
         self._live = self._notebook or bool(sys.stderr and sys.stderr.isatty())
         self._bar: Any = None
@@ -40,7 +40,7 @@ class Progress:
             return
         self._pass = title, total, unit
         self._began, self._done_before, self._done = perf_counter(), done, done
-        self.next_redraw = self._began + (_REDRAW_S if self._live else _FIRST_LINE_S)
+        self._next_redraw = self._began + (_REDRAW_S if self._live else _FIRST_LINE_S)
         if self._live:
             if self._bar is None:
                 self._bar = self._new_bar(total)
@@ -63,7 +63,7 @@ class Progress:
     @contextmanager
     def aside(self, title: str, total: int | None) -> Iterator[None]:
         """Show another pass, then go back to the one that it interrupted."""
-        interrupted, done, began, due = self._pass, self._done, self._began, self.next_redraw
+        interrupted, done, began, due = self._pass, self._done, self._began, self._next_redraw
         self.begin(title, total, "batch")
         yield
         if interrupted is None:
@@ -71,10 +71,13 @@ class Progress:
         else:
             self.begin(*interrupted, done)
             if not self._live:
-                self._began, self.next_redraw = began, due
+                self._began, self._next_redraw = began, due
+
+    def is_due(self) -> bool:
+        """Whether it is time to call `show`."""
+        return perf_counter() > self._next_redraw
 
     def show(self, done: int, loss: float | None) -> None:
-        """Call once `perf_counter()` has passed `next_redraw`."""
         assert self._pass is not None
         title, total, unit = self._pass
         now, self._done = perf_counter(), done
@@ -82,7 +85,7 @@ class Progress:
         if self._live:
             self._bar.n, self._bar.postfix = done, postfix
             self._bar.refresh()
-            self.next_redraw = now + _REDRAW_S
+            self._next_redraw = now + _REDRAW_S
             return
         spent = now - self._began
         rate = max(done - self._done_before, 1) / spent
@@ -91,10 +94,10 @@ class Progress:
         self.write("  ".join(filter(None, parts)))
         # Keep a log file short: one line for each quarter of the pass, or, if its length is
         # unknown, each time that the elapsed time has doubled.
-        self.next_redraw = now + max(_FIRST_LINE_S, total / rate / 4 if total else spent)
+        self._next_redraw = now + max(_FIRST_LINE_S, total / rate / 4 if total else spent)
 
     def end(self) -> None:
-        self._pass, self.next_redraw = None, float("inf")
+        self._pass, self._next_redraw = None, float("inf")
 
     def expect_summary(self) -> None:
         self._summarised = False

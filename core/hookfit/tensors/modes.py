@@ -79,7 +79,7 @@ def train_mode(model: nn.Module) -> AbstractContextManager[object]:
 @contextmanager
 def switched_to_train(model: nn.Module, *, only_reading: bool) -> Iterator[list[Tensor]]:
     """`train_mode`, which also gives the tensors that the switch has written to."""
-    writes = _Writes([each for each in _overriding_train([model]) if not each.training])
+    writes = _Writes([module for module in _overriding_train([model]) if not module.training])
     if not writes.modules:
         yield []
         return
@@ -98,7 +98,7 @@ def switched_to_train(model: nn.Module, *, only_reading: bool) -> Iterator[list[
 
 def _overriding_train(roots: Iterable[nn.Module]) -> list[nn.Module]:
     modules = (module for root in roots for module in root.modules())
-    return [each for each in modules if type(each).train is not nn.Module.train]
+    return [module for module in modules if type(module).train is not nn.Module.train]
 
 
 class _Writes(TorchDispatchMode):
@@ -109,8 +109,8 @@ class _Writes(TorchDispatchMode):
         self.modules = modules
         self.before: list[tuple[Tensor, Tensor]] = []
         # Assigning to `parameter.data` is not a write, and leaves the old tensor as it was.
-        parameters = (each for module in modules for each in module.parameters())
-        self._data = {each: each.data for each in parameters if _is_plain(each)}
+        parameters = (parameter for module in modules for parameter in module.parameters())
+        self._data = {parameter: parameter.data for parameter in parameters if _is_plain(parameter)}
 
     def __torch_dispatch__(
         self,
@@ -141,12 +141,16 @@ def written_tensors(
     """The tensors that an operator is about to write to, for a `__torch_dispatch__` method."""
     for index, name in _written_arguments(operator):
         given = args[index] if index < len(args) else kwargs.get(name)
-        yield from (each for each in leaves(given) if isinstance(each, Tensor))
+        yield from (leaf for leaf in leaves(given) if isinstance(leaf, Tensor))
 
 
 @cache
 def _written_arguments(operator: Any) -> list[tuple[int, str]]:
-    return [(n, each.name) for n, each in enumerate(operator._schema.arguments) if each.is_write]
+    return [
+        (n, argument.name)
+        for n, argument in enumerate(operator._schema.arguments)
+        if argument.is_write
+    ]
 
 
 def _is_plain(parameter: Tensor) -> bool:

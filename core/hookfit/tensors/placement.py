@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hookfit.tensors.trees import map_tensors
+from hookfit.tensors.weights import is_sharded
 from hookfit.values.types import Tree
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ def devices_of(tree: Tree) -> list[str]:
 
     def note(tensor: Tensor) -> None:
         # A sharded tensor is gathered into a snapshot, and only its owner can shard it again.
-        found.append("cpu" if hasattr(tensor, "placements") else tensor.device.type)
+        found.append("cpu" if is_sharded(tensor) else tensor.device.type)
 
     map_tensors(tree, note)
     return found if set(found) - {"cpu"} else []

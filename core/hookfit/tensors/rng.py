@@ -1,153 +1,125 @@
-"""Saving and restoring every random number generator that can shape a run."""
+"""Saving and restoring random number generators."""
 
 import importlib
 import random
 import struct
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hookfit.tensors.insides import find_generators
 from hookfit.values.types import StateDict, Tree
 
-# Generators of torch, Python or NumPy, by name.
-Generators = Mapping[str, Any]
-# The device that batches go to, and then any others that the model uses.
-Devices = tuple[torch.device, ...]
-
-NO_GENERATORS: Generators = {}
 _TWISTER = struct.Struct("<625I")
 
 
-def devices_of(device: torch.device, modules: Iterable[nn.Module]) -> Devices:
+class Generators:
+    """Some random number generators, whose states can be captured as plain values and set again.
+
+    Args:
+        named: Generators of torch, Python or NumPy, each under a name that a resume finds again.
+        devices: With any, the global generators of torch, Python and NumPy are included, and those
+            of the accelerators among them. Pass `state.devices`.
+
+    Example:
+        generators = Generators({"noise": self.noise}, devices=state.devices)
+        with generators.kept():
+            sample = state.model.generate(prompt, do_sample=True)
+    """
+
+    def __init__(
+        self, named: Mapping[str, Any] | None = None, *, devices: Sequence[torch.device] = ()
+    ) -> None:
+        self.named = named or {}
+        self._has_globals = bool(devices)
+        # The first device has no index in its name, so that its state resumes on any index.
+        self._accelerators = {
+            str(device) if place else device.type: device
+            for place, device in enumerate(devices)
+            if device.type not in ("cpu", "meta")
+        }
+
+    def capture(self) -> StateDict:
+        """Each generator's state, by name."""
+        states = self._capture_globals() if self._has_globals else {}
+        return states | {name: _state_of(generator) for name, generator in self.named.items()}
+
+    def restore(self, states: StateDict) -> None:
+        """Set the generators to what `capture` gave. A name that only one side has is passed by."""
+        if self._has_globals:
+            self._restore_globals(states)
+        for name in self.named.keys() & states.keys():
+            _set_state(self.named[name], _unpacked(states[name]))
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """A context after which the generators are as they were before it."""
+        states = self.capture()
+        try:
+            yield
+        finally:
+            self.restore(states)
+
+    def drawn_since(self, states: StateDict) -> set[str]:
+        """The names of the generators that have moved since `capture` gave these states."""
+        return self.differing(self.capture(), states)
+
+    @staticmethod
+    def differing(now: StateDict, then: StateDict) -> set[str]:
+        """The names of the generators that have moved between two captures."""
+        return {name for name in now.keys() & then.keys() if not _is_same(now[name], then[name])}
+
+    def _capture_globals(self) -> StateDict:
+        states: StateDict = {"torch": torch.get_rng_state(), "python": _packed(random.getstate())}
+        for name, device in self._accelerators.items():
+            states[name] = torch.get_device_module(device).get_rng_state(device)
+        if numpy := sys.modules.get("numpy.random"):
+            states["numpy"] = _packed(numpy.get_state(legacy=False))
+        return states
+
+    def _restore_globals(self, states: StateDict) -> None:
+        torch.set_rng_state(states["torch"])
+        random.setstate(_unpacked(states["python"]))
+        for name, device in self._accelerators.items():
+            module = torch.get_device_module(device)
+            # On CUDA, setting even the same state makes cuDNN reseed the dropout inside an RNN.
+            if name in states and not torch.equal(module.get_rng_state(device), states[name]):
+                module.set_rng_state(states[name], device)
+        if "numpy" in states:
+            importlib.import_module("numpy.random").set_state(_unpacked(states["numpy"]))
+
+
+def devices_in_use(device: torch.device, modules: Iterable[nn.Module]) -> tuple[torch.device, ...]:
     """`device`, and every other accelerator that holds a part of these modules."""
-    tensors = (each for module in modules for each in (*module.parameters(), *module.buffers()))
-    others = {each.device for each in tensors if not each.is_cpu and not each.is_meta}
+    tensors = (tensor for module in modules for tensor in (*module.parameters(), *module.buffers()))
+    others = {tensor.device for tensor in tensors if not tensor.is_cpu and not tensor.is_meta}
     return device, *sorted(others - {device}, key=str)
 
 
-def _accelerators(devices: Devices) -> dict[str, torch.device]:
-    """By the name of their state. The first has no index in it, so it resumes on any index."""
-    named = {each.type if not n else str(each): each for n, each in enumerate(devices)}
-    return {name: each for name, each in named.items() if each.type not in ("cpu", "meta")}
+def _state_of(generator: Any) -> Tree:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return _packed(generator.getstate())
+    if hasattr(generator, "bit_generator"):  # NumPy's Generator.
+        return _packed(generator.bit_generator.state)
+    return _packed(generator.get_state(legacy=False))  # NumPy's RandomState.
 
 
-def capture(devices: Devices, generators: Generators = NO_GENERATORS) -> StateDict:
-    """The states of torch's, the devices', Python's and NumPy's generators, and of `generators`."""
-    states: StateDict = {"torch": torch.get_rng_state(), "python": _packed(random.getstate())}
-    for name, device in _accelerators(devices).items():
-        states[name] = torch.get_device_module(device).get_rng_state(device)
-    if numpy := sys.modules.get("numpy.random"):
-        states["numpy"] = _packed(numpy.get_state(legacy=False))
-    return states | capture_generators(generators)
+def _set_state(generator: Any, state: Tree) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "bit_generator"):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
 
 
-def capture_generators(generators: Generators) -> StateDict:
-    states: StateDict = {}
-    for name, generator in generators.items():
-        if isinstance(generator, torch.Generator):
-            states[name] = generator.get_state()
-        elif isinstance(generator, random.Random):
-            states[name] = _packed(generator.getstate())
-        elif hasattr(generator, "bit_generator"):
-            states[name] = _packed(generator.bit_generator.state)
-        else:
-            states[name] = _packed(generator.get_state(legacy=False))
-    return states
-
-
-def restore(states: StateDict, devices: Devices, generators: Generators = NO_GENERATORS) -> None:
-    torch.set_rng_state(states["torch"])
-    random.setstate(_unpacked(states["python"]))
-    for name, device in _accelerators(devices).items():
-        module = torch.get_device_module(device)
-        # On CUDA, setting even the same state makes cuDNN reseed the dropout inside an RNN.
-        if name in states and not torch.equal(module.get_rng_state(device), states[name]):
-            module.set_rng_state(states[name], device)
-    if "numpy" in states:
-        importlib.import_module("numpy.random").set_state(_unpacked(states["numpy"]))
-    restore_generators(states, generators)
-
-
-def restore_generators(states: StateDict, generators: Generators) -> None:
-    for name in generators.keys() & states.keys():
-        generator, state = generators[name], _unpacked(states[name])
-        if isinstance(generator, random.Random):
-            generator.setstate(state)
-        elif hasattr(generator, "bit_generator"):
-            generator.bit_generator.state = state
-        else:
-            generator.set_state(state)
-
-
-def differing(now: StateDict, then: StateDict) -> set[str]:
-    """The names of the generators that have been drawn from between two captures."""
-    return {
-        name
-        for name, state in now.items()
-        if name in then
-        and not (
-            torch.equal(state, then[name]) if isinstance(state, Tensor) else state == then[name]
-        )
-    }
-
-
-def moved_since(
-    states: StateDict, devices: Devices, generators: Generators = NO_GENERATORS
-) -> bool:
-    return bool(differing(capture(devices, generators), states))
-
-
-@contextmanager
-def forked(devices: Devices, generators: Generators = NO_GENERATORS) -> Iterator[None]:
-    states = capture(devices, generators)
-    try:
-        yield
-    finally:
-        restore(states, devices, generators)
-
-
-def preserve_rng(
-    device: torch.device | str = "cpu", data: object = None
-) -> AbstractContextManager[None]:
-    """A context in which random draws leave no trace on what follows.
-
-    It covers torch, `device`, Python, NumPy, and the generators that `data` holds.
-
-    Example:
-        with preserve_rng(state.device):
-            sample = state.model.generate(prompt, do_sample=True)
-    """
-    return forked((torch.device(device),), data_generators([data]))
-
-
-def remember_rng(device: torch.device | str = "cpu", data: object = None) -> Callable[[], None]:
-    """A function that sets the generators of `preserve_rng` to the states that they have now.
-
-    Example:
-        rewind = remember_rng(state.device)
-        first = model(x)
-        rewind()
-        second = model(x)  # With the same dropout masks.
-    """
-    devices, generators = (torch.device(device),), data_generators([data])
-    return partial(restore, capture(devices, generators), devices, generators)
-
-
-def data_generators(roots: Iterable[object]) -> Generators:
-    """The generators inside the given data, under the names that a snapshot keeps them by."""
-    found: dict[str, object] = {}
-    searched: list[object] = []
-    for index, root in enumerate(roots):
-        inside = find_generators(root, skip=[*searched, *found.values()])
-        found |= {f"data{index}{path}": each for path, each in inside.items()}
-        searched.append(root)
-    return found
+def _is_same(state: Tree, other: Tree) -> bool:
+    return torch.equal(state, other) if isinstance(state, Tensor) else bool(state == other)
 
 
 def _packed(state: Tree) -> Tree:

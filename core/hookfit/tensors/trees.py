@@ -67,8 +67,10 @@ def copy_to_cpu(tree: T, keep_shards: bool = False) -> T:
 
     With `keep_shards`, sharded tensors are neither copied nor moved.
     """
-    kept = (each for each in leaves(tree) if hasattr(each, "placements")) if keep_shards else ()
-    return cast(T, _copy_to_cpu({id(each): each for each in kept}, tree))
+    kept: dict[object, Tensor] = {}
+    if keep_shards:
+        kept = {id(leaf): leaf for leaf in leaves(tree) if hasattr(leaf, "placements")}
+    return cast(T, _copy_to_cpu(kept, tree))
 
 
 def _copy_to_cpu(copies: dict[object, Tensor], value: Tree) -> Tree:
@@ -97,7 +99,11 @@ def read_numbers(tree: T) -> T:
 
 
 def leaves(value: Tree) -> Iterator[Tree]:
-    """Everything inside `value` that is not itself a container, in order."""
+    """Everything inside `value` that is not itself a container, in order.
+
+    Example:
+        tensors = [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+    """
     if isinstance(value, Mapping):
         value = list(value.values())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -149,9 +155,9 @@ def _copy_without_tensors(value: Tree) -> Tree:
         return map_children(value, _copy_without_tensors)
     new = copy.copy(value)
     attributes = getattr(new, "__dict__", {})
-    for name, each in attributes.items():
-        if type(each) in (dict, list):
-            attributes[name] = _copy_without_tensors(each)
+    for name, attribute in attributes.items():
+        if type(attribute) in (dict, list):
+            attributes[name] = _copy_without_tensors(attribute)
     return new
 
 

@@ -104,10 +104,11 @@ def live_weights(model: nn.Module) -> StateDict:
     """Like `get_weights`, but sharded tensors stay sharded."""
     with switched_to_train(model, only_reading=True) as written:
         live = model.state_dict()
-        addresses = set(map(_address, written))
-        for key, value in live.items() if addresses else ():
-            if isinstance(value, Tensor) and not is_lazy(value) and _address(value) in addresses:
-                live[key] = value.clone()  # Switching back will write to it again.
+        if addresses := set(map(_address, written)):
+            for key, value in live.items():
+                is_tensor = isinstance(value, Tensor) and not is_lazy(value)
+                if is_tensor and _address(value) in addresses:
+                    live[key] = value.clone()  # Switching back will write to it again.
     names = _plain_names(model, live)
     return {name: live[key] for name, key in names.items() if not is_lazy(live[key])}
 
@@ -140,10 +141,13 @@ def sample_weights(weights: Tree) -> str:
     """A few values of each weight, to tell cheaply whether they have changed.
 
     A tensor's version counter would not do: fused optimizers leave it as it is.
+
+    Example:
+        has_trained = sample_weights(get_weights(model, gather=False)) != sample_before
     """
     values = []
-    for each in leaves(weights):
-        part = local(each)
+    for leaf in leaves(weights):
+        part = local(leaf)
         if type(part) is Tensor and part.layout == torch.strided and not part.is_meta:
             values.append(part.flatten()[:: part.numel() // _SAMPLED + 1].tolist())
     return repr(values)

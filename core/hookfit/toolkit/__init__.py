@@ -1,16 +1,38 @@
 """Helpers for plugin authors. Like the names in `hookfit` itself, these are public."""
 
-from hookfit.compute.counting import count_samples
-from hookfit.hooks.arguments import records_arguments
-from hookfit.tensors.insides import data_parts, find_generators, find_inside
-from hookfit.tensors.kernels import checked_indices, without_cudnn
+from hookfit.conventions.counting import count_samples
+from hookfit.conventions.credentials import hide_secrets
+from hookfit.data.iterables import data_parts, is_one_shot, iterate, length
+from hookfit.inspection.buffers import (
+    BufferCopy,
+    BufferEdits,
+    count_edits,
+    is_dense,
+    modules_with_buffers,
+    overwrite,
+)
+from hookfit.inspection.generators import (
+    code_generators,
+    data_generators,
+    find_generators,
+    remember_rng,
+)
+from hookfit.inspection.graph import LossGraph, read_loss_graph
+from hookfit.inspection.insides import find_inside, is_a, own_attributes
+from hookfit.inspection.kernels import checked_indices, without_cudnn
+from hookfit.inspection.loaders import forget_workers, kept_iterator
+from hookfit.inspection.loss_terms import LossTerm
+from hookfit.inspection.variables import OuterVariables
 from hookfit.tensors.modes import train_mode
-from hookfit.tensors.rng import remember_rng
-from hookfit.tensors.trees import map_children
-from hookfit.tensors.weights import is_sharded, local, plain_name, uncompiled, whole
+from hookfit.tensors.rng import Generators
+from hookfit.tensors.trees import leaves, map_children
+from hookfit.tensors.weights import is_sharded, local, plain_name, sample_weights, uncompiled, whole
+from hookfit.toolkit.advice import advisory
+from hookfit.toolkit.built_with import plugin_arguments, records_arguments
 from hookfit.toolkit.command import run_command
 from hookfit.toolkit.files import replace_file, unused_name
 from hookfit.toolkit.locks import Claim, claim_path, is_claimed, try_lock
+from hookfit.toolkit.plain import as_plain, flatten
 from hookfit.toolkit.plugins import check_listed_once
 from hookfit.toolkit.runs import same_run
 from hookfit.toolkit.sender import Sender
@@ -20,35 +42,61 @@ from hookfit.toolkit.tracking.rows import TrackerRow
 from hookfit.toolkit.tracking.tracker import Tracker
 from hookfit.toolkit.trial import Trial
 from hookfit.values.arguments import check_flag, check_number
-from hookfit.values.credentials import hide_secrets
 from hookfit.values.errors import warn_inexact
-from hookfit.values.plain import flatten
+from hookfit.values.traits import Traits, traits_of
+from hookfit.values.types import has_state
 
 __all__ = [
+    "BufferCopy",
+    "BufferEdits",
     "Claim",
+    "Generators",
+    "LossGraph",
+    "LossTerm",
+    "OuterVariables",
     "Sender",
     "Tracker",
     "TrackerConnection",
     "TrackerNote",
     "TrackerRow",
+    "Traits",
     "Trial",
+    "advisory",
+    "as_plain",
     "check_flag",
     "check_listed_once",
     "check_number",
     "checked_indices",
     "claim_path",
+    "code_generators",
+    "count_edits",
     "count_samples",
+    "data_generators",
     "data_parts",
     "find_folders",
     "find_generators",
     "find_inside",
     "flatten",
+    "forget_workers",
+    "has_state",
     "hide_secrets",
+    "is_a",
     "is_claimed",
+    "is_dense",
+    "is_one_shot",
     "is_sharded",
+    "iterate",
+    "kept_iterator",
+    "leaves",
+    "length",
     "local",
     "map_children",
+    "modules_with_buffers",
+    "overwrite",
+    "own_attributes",
     "plain_name",
+    "plugin_arguments",
+    "read_loss_graph",
     "read_records",
     "records_arguments",
     "remember_rng",
@@ -56,7 +104,9 @@ __all__ = [
     "run_command",
     "safe_key",
     "same_run",
+    "sample_weights",
     "train_mode",
+    "traits_of",
     "try_lock",
     "uncompiled",
     "unused_name",

@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 Command = Callable[[list[str]], int | None]
 
 
-def run_command(
-    arguments: Sequence[str] | None = None, commands: Mapping[str, Command] | None = None
-) -> int:
+def run_command(arguments: Sequence[str] | None = None) -> int:
     """Run the `hookfit` command, and return its exit status.
 
     A subcommand is a function that takes the words after its name. The first line of its docstring
@@ -25,7 +23,6 @@ def run_command(
 
     Args:
         arguments: The words after `hookfit`. The default is those of this process.
-        commands: Subcommands by name, to offer beside the installed ones.
 
     Example:
         sys.exit(run_command(["--version"]))
@@ -33,7 +30,7 @@ def run_command(
     from importlib.metadata import entry_points  # Slow to import, and training never needs it.
 
     words = list(sys.argv[1:] if arguments is None else arguments)
-    offered: dict[str, Command | EntryPoint] = dict(commands or {})
+    offered: dict[str, EntryPoint] = {}
     for point in sorted(entry_points(group="hookfit.commands"), key=lambda point: point.name):
         offered.setdefault(point.name, point)
     if not words or words[0] not in offered:
@@ -51,9 +48,7 @@ def run_command(
     return status or 0
 
 
-def _load(command: "Command | EntryPoint") -> Command:
-    if callable(command):
-        return command
+def _load(command: "EntryPoint") -> Command:
     try:
         return cast(Command, command.load())
     except Exception as error:
@@ -63,7 +58,7 @@ def _load(command: "Command | EntryPoint") -> Command:
         ) from error
 
 
-def _explain(words: list[str], offered: Mapping[str, "Command | EntryPoint"]) -> int:
+def _explain(words: list[str], offered: Mapping[str, "EntryPoint"]) -> int:
     """Print the help or the version, or say that there is no such command."""
     parser = argparse.ArgumentParser("hookfit", description="Run a command of a hookfit plugin.")
     version = sys.modules["hookfit"].__version__
@@ -73,8 +68,9 @@ def _explain(words: list[str], offered: Mapping[str, "Command | EntryPoint"]) ->
     listing = parser.add_subparsers(
         title="commands", description=None if offered else "None is installed."
     )
-    # Only the help needs the plugins to be imported.
-    for name, command in offered.items() if words != ["--version"] else ():
+    if words == ["--version"]:  # This prints it and exits. Only the help must import the plugins.
+        parser.parse_args(words)
+    for name, command in offered.items():
         try:
             summary = (inspect.getdoc(_load(command)) or "").partition("\n")[0]
         except PluginError as error:

@@ -23,6 +23,6 @@ def check_listed_once(
     Example:
         check_listed_once(state, Notify, "Pass all addresses to one: Notify([first, second]).")
     """
-    plugins = [each for each in state.hooks.plugins.values() if isinstance(each, kind)]
-    if sum(where is None or where(each) for each in plugins) > 1:
+    plugins = [other for other in state.hooks.plugins.values() if isinstance(other, kind)]
+    if sum(where is None or where(other) for other in plugins) > 1:
         raise UsageError(f"{kind.__name__} is listed twice. {advice}")

@@ -134,7 +134,7 @@ def _to_records(columns: list[str], rows: list[_Row], delimiter: str) -> list[di
     records: list[dict[str, Any]] = [{} for _ in rows]
     for index, name in enumerate(columns):
         filled = {n: cell for n, row in enumerate(rows) if (cell := row[1][index].strip()) and name}
-        cells = [each.translate(_SWAP_MARKS) if has_commas else each for each in filled.values()]
+        cells = [cell.translate(_SWAP_MARKS) if has_commas else cell for cell in filled.values()]
         are_numbers = list(map(_NUMBER.fullmatch, cells))
         values: list[Any]
         if name in ("epoch", "step") or (all(are_numbers) and "".join(cells).isdecimal()):
@@ -142,7 +142,7 @@ def _to_records(columns: list[str], rows: list[_Row], delimiter: str) -> list[di
         elif all(are_numbers):
             values = list(map(float, cells))
         elif set(cells) <= {"True", "False"}:
-            values = [each == "True" for each in cells]
+            values = [cell == "True" for cell in cells]
         elif name in _ALWAYS_NUMBERS or (name.startswith(("train/", "val/")) and any(are_numbers)):
             line, wrong = rows[list(filled)[are_numbers.index(None)]]
             raise ValueError(

@@ -17,10 +17,13 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
-from hookfit.tensors import rng
-from hookfit.tensors.buffers import buffers_kept
-from hookfit.tensors.holders import OF_EVERY_MODULE, Variables
+from hookfit.inspection.buffers import buffers_kept
+from hookfit.inspection.generators import generator_kinds
+from hookfit.inspection.insides import OF_EVERY_MODULE
+from hookfit.inspection.loaders import forget_workers
+from hookfit.inspection.variables import OuterVariables
 from hookfit.tensors.modes import eval_mode, remember_modes, written_tensors
+from hookfit.tensors.rng import Generators
 from hookfit.tensors.trees import leaves
 from hookfit.values.state import State
 
@@ -73,7 +76,7 @@ class Trial(ExitStack):
     def __enter__(self) -> "Trial":
         try:
             self._devices = {self._device}
-            self.enter_context(rng.forked((self._device,)))
+            self.enter_context(Generators(devices=[self._device]).kept())
             self.keep(*self._objects)
             if self._writes is not None:
                 self.callback(self._writes.undo)
@@ -86,8 +89,8 @@ class Trial(ExitStack):
 
     def keep(self, *objects: object) -> None:
         """Also put these back, as they are now. It is for objects that the trial itself finds."""
-        for each in objects:
-            self._keep(each, _DEPTH)
+        for root in objects:
+            self._keep(root, _DEPTH)
 
     def eval(self, *modules: nn.Module) -> None:
         """Put modules in eval mode for the rest of the trial, as validation does."""
@@ -104,10 +107,9 @@ class Trial(ExitStack):
         inside: Sequence[object] = ()
         if isinstance(value, nn.Module):
             inside = self._keep_module(value)
-        elif isinstance(value, _generator_kinds()):
+        elif isinstance(value, generator_kinds()):
             if not isinstance(value, random.SystemRandom):
-                named = {"": value}
-                self.callback(rng.restore_generators, rng.capture_generators(named), named)
+                self.enter_context(Generators({"": value}).kept())
         elif isinstance(value, (list, dict, set, deque, tuple)):
             if len(value) <= _MOST_COPIED and not isinstance(value, tuple):
                 self._keep_items(value)
@@ -115,7 +117,7 @@ class Trial(ExitStack):
                 inside = list(value.values() if isinstance(value, dict) else value)
         elif isinstance(value, FunctionType):
             if not _is_library(value.__module__):
-                variables = Variables(value)
+                variables = OuterVariables(value)
                 self.callback(_restore_variables, value, dict(variables))
                 inside = list(variables.values())
         elif isinstance(value, MethodType):
@@ -127,25 +129,27 @@ class Trial(ExitStack):
                 self.callback(value.__setitem__, ..., value.copy())
         elif isinstance(getattr(value, "__dict__", None), dict) and not _is_shared(value):
             inside = self._keep_object(value)
-        for each in inside:
-            self._keep(each, depth - 1)
+        for inner in inside:
+            self._keep(inner, depth - 1)
 
     def _keep_object(self, value: object) -> list[object]:
         self._keep_items(vars(value))
         if isinstance(value, DataLoader):
-            value._iterator = None  # Persistent workers would go on from where the trial left them.
+            forget_workers(value)  # Persistent ones would go on from where the trial left them.
         if isinstance(value, Optimizer):
             groups = [group["params"] for group in value.param_groups]
-            for each in leaves([groups, value.state]):
-                if isinstance(each, Tensor):
-                    self._keep_tensor(each, is_weight=True)
-            for each in (*value.param_groups, *value.state.values()):
-                self._keep(each, _DEPTH)
+            for leaf in leaves([groups, value.state]):
+                if isinstance(leaf, Tensor):
+                    self._keep_tensor(leaf, is_weight=True)
+            for holder in (*value.param_groups, *value.state.values()):
+                self._keep(holder, _DEPTH)
         return list(vars(value).values())
 
     def _keep_module(self, root: nn.Module) -> list[object]:
         """Return the values of the attributes that are not torch's own."""
-        modules = [each for each in root.modules() if each is root or id(each) not in self._seen]
+        modules = [
+            module for module in root.modules() if module is root or id(module) not in self._seen
+        ]
         others: list[object] = []
         for module in modules:
             self._seen[id(module)] = module
@@ -160,7 +164,7 @@ class Trial(ExitStack):
                 if parameter is not None:
                     self._keep_tensor(parameter, is_weight=True)
         # BatchNorm's kernels do not declare that they write, so buffers are always copied.
-        self.enter_context(buffers_kept([each for each in modules if len(each._buffers)]))
+        self.enter_context(buffers_kept([module for module in modules if len(module._buffers)]))
         self.callback(remember_modes([root]))
         return others
 
@@ -177,7 +181,7 @@ class Trial(ExitStack):
             return
         if not tensor.is_cpu and tensor.device not in self._devices:
             self._devices.add(tensor.device)
-            self.enter_context(rng.forked((tensor.device,)))
+            self.enter_context(Generators(devices=[tensor.device]).kept())
         data, values = tensor.data, None
         if is_weight and not self._copies_weights:
             pass
@@ -217,11 +221,6 @@ class _CopyOnWrite(TorchDispatchMode):
             target.data.copy_(values)
 
 
-def _generator_kinds() -> tuple[type, ...]:
-    numpy = sys.modules.get("numpy.random")
-    return torch.Generator, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ())
-
-
 def _is_library(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
     return package in sys.stdlib_module_names or package in ("torch", "numpy")
@@ -252,7 +251,7 @@ def _restore_items(container: Any, items: Any) -> None:
 
 
 def _restore_variables(function: FunctionType, values: Mapping[str, object]) -> None:
-    variables = Variables(function)
+    variables = OuterVariables(function)
     for name, value in values.items():
         if variables.get(name, _MISSING) is not value:
             variables[name] = value

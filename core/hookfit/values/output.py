@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -59,3 +59,25 @@ class Output:
     def replace(self, **changes: Any) -> "Output":
         """A copy with some fields changed: `output.replace(loss=output.loss + penalty)`."""
         return Output(**{**self.__dict__, **changes})
+
+
+class Share(NamedTuple):
+    """How much a batch counts in a step that has several batches. `on_split_loss` gets it.
+
+    A count is a tensor where reading it would make the host wait for the device.
+
+    Attributes:
+        place: The batch's place among this process's batches of the step, from 0.
+        samples: Its samples. A batch that only keeps the processes in step has none.
+        weight: How many items its loss is taken to be a mean over.
+        scored: How many of its targets count. Unlike `weight`, this ignores class weights.
+        is_guess: Whether batches are weighed by their samples, for want of anything better.
+        ends_epoch: Whether the step is known to be its epoch's last.
+    """
+
+    place: int
+    samples: int
+    weight: Tensor | float
+    scored: Tensor | float
+    is_guess: bool
+    ends_epoch: bool

@@ -1,6 +1,7 @@
 """The State: a run as hooks and callers see it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TextIO, TypeVar
@@ -23,16 +24,24 @@ else:
     M = TypeVar("M", bound=nn.Module, covariant=True)
 
 
-class _Life(Protocol):
-    """What the methods of a State need from the engine."""
+class _Engine(Protocol):
+    """What the methods of a State need from the engine. `engine/run.py` has it as `Link`."""
 
+    arguments: Mapping[str, Any]
     inexact: list[str]
+
+    @property
+    def step_weight(self) -> Number: ...
 
     def add_cleanup(self, cleanup: Callable[[], object]) -> None: ...
 
     def log(self, split: Split, name: str, value: Number, weight: Number) -> None: ...
 
     def print(self, text: str, file: TextIO | None, summary: bool) -> None: ...
+
+    def progress_bar(
+        self, title: str, total: int | None
+    ) -> AbstractContextManager[Callable[[int], None]]: ...
 
     def check_finite(self, name: str, value: Number) -> None: ...
 
@@ -54,6 +63,7 @@ class State(Generic[M]):
         forward: `forward(model, batch) -> Output`, without any plugin around it.
         loss: `loss(prediction, target)`, or None where the caller gave `forward=`.
         device: Where batches are moved to.
+        devices: `device`, and then every other accelerator that holds a part of the model.
         world: The processes of the run.
         hooks: Calls hooks by name, custom ones too: `state.hooks.on_thing(state=state)`.
         settings: The run's plain arguments, such as `accumulate` and `batch_size`, and
@@ -92,6 +102,7 @@ class State(Generic[M]):
     forward: Callable[[nn.Module, Batch], Output]
     loss: LossFunction | None
     device: torch.device
+    devices: tuple[torch.device, ...]
     world: World
     hooks: Any
     settings: Mapping[str, Any]
@@ -114,7 +125,7 @@ class State(Generic[M]):
     history: tuple[Record, ...] = ()
     resumed: bool = False
     stop_reason: str | None = None
-    _life: _Life
+    _engine: _Engine
 
     @property
     def training(self) -> bool:
@@ -127,16 +138,29 @@ class State(Generic[M]):
 
         They are known by `on_fit_start`, except for those that the data gives at the first step.
         """
-        return tuple(self._life.inexact)
+        return tuple(self._engine.inexact)
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """The keyword arguments of `fit` by name, except `resume`. Empty once the run has ended."""
+        return self._engine.arguments
+
+    @property
+    def step_weight(self) -> Number:
+        """From `on_gradients` on: how many items the step's loss is a mean over, in all processes.
+
+        It is a tensor where the items were counted on the device.
+        """
+        return self._engine.step_weight
 
     def parameters(self) -> list[Tensor]:
         """Every parameter that an optimizer holds, plugins' modules included, each once."""
-        groups = (group for each in self.optimizers for group in each.param_groups)
-        return list({id(each): each for group in groups for each in group["params"]}.values())
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        return list({id(p): p for group in groups for p in group["params"]}.values())
 
     def add_cleanup(self, cleanup: Callable[[], object]) -> None:
         """Call `cleanup()` when the run ends, however it ends. The last one added runs first."""
-        self._life.add_cleanup(cleanup)
+        self._engine.add_cleanup(cleanup)
 
     def log(self, name: str, value: Number, weight: Number = 1) -> None:
         """Report a number. Records hold its weighted mean as `train/<name>` or `val/<name>`.
@@ -144,7 +168,7 @@ class State(Generic[M]):
         Call it during a step or a validation batch. For a mean over the same items as the loss,
         pass `weight=output.weight`. A tensor is not read here, so the host does not wait.
         """
-        self._life.log(self.split, name, value, weight)
+        self._engine.log(self.split, name, value, weight)
 
     def check_finite(self, name: str, value: Number) -> None:
         """From `on_gradients`: stop before the update if this scalar is NaN or infinite.
@@ -152,7 +176,7 @@ class State(Generic[M]):
         It is read together with the step's loss, so it adds no wait for the device. The error is
         a `NonFiniteLossError` that says `name`. With `check_finite=False` nothing is checked.
         """
-        self._life.check_finite(name, value)
+        self._engine.check_finite(name, value)
 
     def read_scalars(self, *values: Tensor) -> list[float]:
         """From `on_gradients`: the values of these scalar tensors, in place of `.item()` on each.
@@ -160,7 +184,7 @@ class State(Generic[M]):
         The host waits for the device once, and reads the step's loss too. So `check_finite`
         needs no second wait, unless a later hook gives it another tensor.
         """
-        return self._life.read_scalars(values)
+        return self._engine.read_scalars(values)
 
     def print(self, text: str, *, file: TextIO | None = None, summary: bool = False) -> None:
         """Print above the progress bar, on rank 0 only.
@@ -168,7 +192,20 @@ class State(Generic[M]):
         With `summary=True`, from `on_record`, the text replaces the engine's line for that record.
         """
         if self.world.rank == 0:
-            self._life.print(text, file, summary)
+            self._engine.print(text, file, summary)
+
+    def progress_bar(
+        self, title: str, total: int | None
+    ) -> AbstractContextManager[Callable[[int], None]]:
+        """Show a pass over `total` batches on the run's bar, through the function that it gives.
+
+        Example:
+            with state.progress_bar("Calibrating", len(loader)) as show:
+                for done, (x, _) in enumerate(loader, 1):
+                    state.model(x)
+                    show(done)
+        """
+        return self._engine.progress_bar(title, total)
 
     def __repr__(self) -> str:
         return (

@@ -72,4 +72,9 @@ Plugins: TypeAlias = Iterable[PluginLike] | PluginLike
 
 
 def has_state(value: object) -> TypeGuard[Stateful]:
+    """Whether `value` has both `state_dict` and `load_state_dict`.
+
+    Example:
+        saved = loader.state_dict() if has_state(loader) else None
+    """
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))

@@ -10,21 +10,14 @@ from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import hookfit
-from hookfit.toolkit import run_command
 from hookfit_devkit.scaffold import write_project
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the `hookfit` command. The script that version 0.1.0 installed calls this."""
-    own = {"plugins": list_plugins, "hooks": list_hooks, "new": new_project}
-    return run_command(arguments, own)
-
-
 def list_plugins(arguments: list[str]) -> None:
-    """List the installed plugins."""
+    """List the built-in and the installed plugins."""
     parser = argparse.ArgumentParser("hookfit plugins", description=list_plugins.__doc__)
     parser.parse_args(arguments)
-    print(describe_plugins())
+    print(f"{describe_builtin()}\n\n{describe_plugins()}")
 
 
 def list_hooks(arguments: list[str]) -> None:
@@ -48,26 +41,36 @@ def new_project(arguments: list[str]) -> None:
     )
 
 
+def describe_builtin() -> str:
+    rows = [("BUILT IN", "SWITCH OFF WITH", "PURPOSE")]
+    rows += [(x.name, f"no:{x.name}", _purpose(x.target)) for x in hookfit.builtin_plugins()]
+    return _table(rows)
+
+
 def describe_plugins() -> str:
     found = hookfit.installed_plugins()
     if not found:
         return "No plugin is installed. `hookfit new NAME` starts one."
     offers = Counter(each.name for each in found)
     rows = [("NAME", "DISTRIBUTION", "VERSION", "PURPOSE")]
-    for each in found:
-        clash = "CLASH: this name is offered twice. " if offers[each.name] > 1 else ""
-        rows.append((each.name, each.distribution, each.version, clash + _purpose(each)))
+    for name, distribution, version, target in found:
+        clash = "CLASH: this name is offered twice. " if offers[name] > 1 else ""
+        rows.append((name, distribution, version, clash + _purpose(target)))
+    return _table(rows)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _purpose(found: hookfit.InstalledPlugin) -> str:
+def _purpose(target: str) -> str:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # Keep what an import prints out of the table.
-            target = EntryPoint(found.name, found.target, "hookfit").load()
+            loaded = EntryPoint("", target, "hookfit").load()
     except (Exception, SystemExit) as error:
         return f"BROKEN: {type(error).__name__}: {_first_paragraph(str(error))}"
-    return _first_paragraph(target.__doc__ or "")
+    return _first_paragraph(loaded.__doc__ or "")
 
 
 def describe_hooks() -> str:

@@ -1,5 +1,6 @@
 """A share of the model, its gradients and its optimizer state in each process."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Generator
 from functools import partial
@@ -12,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from hookfit import Output, State, UsageError, hookimpl
 from hookfit.toolkit import is_sharded, records_arguments, uncompiled
-from hookfit_distributed import gloo_threads, out_of_memory
+from hookfit_distributed import gloo_threads
 from hookfit_distributed.blocks import find_blocks
 from hookfit_distributed.parallel import Parallel, Session, Shard
 
@@ -115,18 +116,7 @@ class FSDP(Parallel):
         return "FSDP"
 
     def _after_out_of_memory(self, state: State) -> None:
-        root = _root(state.model)
-        if not hasattr(root, "reset_iter_state"):
-            reason = "and in this version of torch, FSDP cannot recover from an error"
-            raise out_of_memory.cannot_try_again(state, reason)
-        root.reset_iter_state()
-        # That call leaves the gradients that were accumulated on the gathered parameters.
-        for fsdp_state in root._get_fsdp_state()._state_ctx.all_states:
-            for group in fsdp_state._fsdp_param_groups:
-                for parameter in group.fsdp_params:
-                    parameter.unsharded_accumulated_grad = None
-                    if hasattr(parameter, "_unsharded_param"):
-                        parameter._unsharded_param.grad = None
+        _forget_failed_pass(_root(state.model))
 
     # Outermost, so that the parameters are gathered for other plugins' additions to the loss too.
     @hookimpl(wrapper=True, tryfirst=True)
@@ -163,6 +153,23 @@ def _check_optimizers(state: State) -> None:
                 )
 
 
+def _forget_failed_pass(root: Any) -> None:
+    """Reset FSDP, and drop the gradients that its reset leaves on the gathered parameters.
+
+    Each private name is read before it is set. One that torch has changed then raises an
+    AttributeError, and no stale gradient reaches the next try.
+    """
+    root.reset_iter_state()
+    for fsdp_state in root._get_fsdp_state()._state_ctx.all_states:
+        for group in fsdp_state._fsdp_param_groups:
+            for parameter in group.fsdp_params:
+                if parameter.unsharded_accumulated_grad is not None:
+                    parameter.unsharded_accumulated_grad = None
+                read_gathered = type(parameter).unsharded_param.fget
+                with contextlib.suppress(AttributeError):  # It has never been gathered.
+                    read_gathered(parameter).grad = None
+
+
 def _allow_thawing(root: Any) -> None:
     """Make FSDP's first call while the frozen parameters require gradients.
 
@@ -183,7 +190,10 @@ def _allow_thawing(root: Any) -> None:
 
 
 def _keep_shards_on_cpu(root: Any) -> None:
-    """For CPU offload: make `.to()` skip the shards, as the engine moves the model next."""
+    """For CPU offload: make `.to()` skip the shards, as the engine moves the model next.
+
+    If `.to()` ever stops calling `_apply`, the shards move, and FSDP's own error says so.
+    """
 
     def apply(move: Callable[[Tensor], Tensor], recurse: bool = True) -> object:
         return type(root)._apply(

@@ -17,7 +17,13 @@ from torch.utils.hooks import RemovableHandle
 from hookfit import State
 from hookfit.toolkit import is_sharded
 from hookfit_distributed.group import Membership
-from hookfit_distributed.reducer import Reducer, after_reducer, has_reentrant_checkpoint
+from hookfit_distributed.reducer import (
+    Reducer,
+    after_reducer,
+    forget_failed_pass,
+    has_reentrant_checkpoint,
+    is_available,
+)
 
 
 class Gradients:
@@ -61,6 +67,14 @@ class Gradients:
         self._owes_count = False  # Whether this last backward pass has yet to call _clear_unused.
         self.is_averaging = False  # It stays set if the work after the last backward pass fails.
 
+    @property
+    def has_parameters(self) -> bool:
+        """Whether any parameter's gradient is this object's to average."""
+        return any(map(self._is_ours, self._module_parameters + self._optimizer_parameters()))
+
+    def _is_ours(self, parameter: Tensor) -> bool:
+        return id(parameter) not in self._left_out and not is_sharded(parameter)
+
     def before_backward(self, loss: Tensor, last: bool) -> None:
         """`last` says whether this backward pass completes the step's gradients."""
         # Parameters may be thawed, added or given their shapes at any step.
@@ -86,7 +100,7 @@ class Gradients:
     def finish_failed_backward(self) -> None:
         """Send zeros for the gradients that the other processes still wait for."""
         for wrapper in self.wrappers:
-            wrapper.reducer._reset_state()
+            forget_failed_pass(wrapper)
         if not self._in_last_backward:
             return
         if self._reducer is None:  # There may have been no memory for its buckets.
@@ -153,14 +167,15 @@ class Gradients:
 
     def _rebuild(self, trainable: list[Tensor], loss: Tensor) -> None:
         self._remove_parameter_hooks()
-        kept = {id(p): p for p in trainable if id(p) not in self._left_out and not is_sharded(p)}
+        kept = {id(p): p for p in trainable if self._is_ours(p)}
         self._trained = trained = list(kept.values())
         self._parameter_hooks = [
             p.register_post_accumulate_grad_hook(self._on_gradient) for p in trained
         ]
         one_device_type = len({p.device.type for p in trained}) == 1
+        suits_reducer = one_device_type and not has_reentrant_checkpoint(loss)
         self._uses_reducer = bool(trained) and all(
-            self._members.gather(one_device_type and not has_reentrant_checkpoint(loss))
+            self._members.gather(suits_reducer and is_available(self._members))
         )
 
     def _average(self, parameters: Sequence[Tensor]) -> None:

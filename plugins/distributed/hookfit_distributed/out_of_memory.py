@@ -7,6 +7,8 @@ in shape. They find that out through the store, because their process group may 
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -36,6 +38,19 @@ def require_all_processes(state: State, cause: str, timeout_s: float) -> None:
             store.add(key, -1)
             raise cannot_try_again(state, f"and the other processes wait for it inside {cause}")
         time.sleep(_POLL_S)
+
+
+@contextmanager
+def recovering(state: State) -> Iterator[None]:
+    """A context for undoing a failed pass, which takes private names of torch.
+
+    There is no public way. So if one of the names is gone, the run ends with advice.
+    """
+    try:
+        yield
+    except AttributeError as error:
+        reason = "and hookfit cannot undo a failed pass in this version of torch"
+        raise cannot_try_again(state, reason) from error
 
 
 def cannot_try_again(state: State, reason: str) -> HookfitError:

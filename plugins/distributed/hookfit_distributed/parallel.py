@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import Batch, State, UsageError, World, hookimpl
-from hookfit.toolkit import check_number, is_sharded
+from hookfit.toolkit import check_number, is_sharded, warn_inexact
 from hookfit_distributed import out_of_memory, randomness
 from hookfit_distributed.checksum import checksum
 from hookfit_distributed.gradients import Gradients
@@ -30,6 +30,7 @@ class Session:
         self.sharding = Sharding()
         self.gradients: Gradients | None = None
         self.succeeded = False
+        self.was_in_saved_run = False  # Whether the snapshot had this plugin's (empty) state.
         # The global generators that had the same state in every process before the run.
         self._equal_before: dict[str, Any] = {}
 
@@ -151,6 +152,26 @@ class Parallel:
             session.gradients = Gradients(state, session.members, self.bucket_mb)
             session.reseed_by_rank(state.device)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing. That a snapshot has it shows that a release after 0.2.0 took the snapshot."""
+        return {}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for session in self._sessions.values():
+            session.was_in_saved_run = True
+
+    @hookimpl
+    def on_fit_start(self, state: State) -> None:
+        session = self._session(state)
+        if session is None or not state.resumed or state.inexact or session.was_in_saved_run:
+            return
+        # Two processes have only one addition, so its order cannot differ.
+        if state.world.size > 2 and session.gradients and session.gradients.has_parameters:
+            warn_inexact(
+                "it was saved by hookfit 0.2.0 or earlier, which added the gradients of three "
+                "or more processes in another order. Only the rounding differs."
+            )
+
     # Outermost, so that a backward pass made by another wrapper is averaged too.
     @hookimpl(wrapper=True, tryfirst=True)
     def run_backward(self, state: State, loss: Tensor) -> Generator[None, None, None]:
@@ -167,7 +188,9 @@ class Parallel:
     # First, because the other processes may be waiting for this one's gradients.
     @hookimpl(tryfirst=True)
     def on_out_of_memory(self, state: State) -> None:
-        if session := self._session(state):
+        if not (session := self._session(state)):
+            return
+        with out_of_memory.recovering(state):
             if cause := self._talks_in_passes(state, session):
                 out_of_memory.require_all_processes(state, cause, self.timeout_s)
             self._after_out_of_memory(state)

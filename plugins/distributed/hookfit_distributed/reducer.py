@@ -9,6 +9,9 @@
 
 So the reducer is built here with fixed buckets, and expects a gradient for every parameter. A
 parameter that the backward pass does not reach is given a gradient of zeros.
+
+All of that rests on private names of torch, which stand in this file. `is_available` tries them.
+Without them, the gradients are averaged after the backward pass, which is slower.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
 
 from hookfit_distributed.group import Membership
 from hookfit_distributed.swapping import Swapper, can_swap
@@ -41,14 +45,8 @@ class Reducer:
         bucket_mb: float | None,
     ) -> None:
         self._parameters = parameters
-        self._sparse = {id(p) for p, each in zip(parameters, sparse, strict=True) if each}
+        self._sparse = {id(p) for p, is_sparse in zip(parameters, sparse, strict=True) if is_sparse}
         self._nodes = [get_gradient_edge(p).node for p in parameters]
-        # Release 0.1.0 had one more element in a bucket. With three or more processes, a bucket's
-        # length decides the order of the additions, so this keeps the results of its runs.
-        # Two processes have only one addition, and are spared the padding's backward pass.
-        self._padding = [parameters[0].new_zeros(1).requires_grad_()] if members.size > 2 else []
-        self._awaits_padding = False
-        parameters, sparse = parameters + self._padding, sparse + [False] * len(self._padding)
         sizes = _DEFAULT_BUCKET_BYTES if bucket_mb is None else [int(bucket_mb * _MIB)]
         buckets, limits = dist._compute_bucket_assignment_by_size(parameters, sizes, sparse)  # type: ignore[attr-defined]
         group = members.group_for(parameters[0].device)
@@ -64,7 +62,6 @@ class Reducer:
         # That never happens here, so the notes must be dropped.
         self._reducer._reset_state()
         self._reducer.prepare_for_backward([])
-        self._awaits_padding = True
 
     def unreached(self) -> list[Tensor]:
         """The parameters that the running backward pass will not reach. Call it from a hook."""
@@ -75,10 +72,8 @@ class Reducer:
 
     def add_zeros(self, parameters: Sequence[Tensor]) -> None:
         """Add zeros to these parameters' gradients, so that the reducer stops waiting for them."""
-        parameters = [*parameters, *self._padding] if self._awaits_padding else parameters
         if parameters:
             torch.autograd.backward(parameters, [self._zeros(p) for p in parameters])
-        self._awaits_padding = False
 
     def _zeros(self, parameter: Tensor) -> Tensor:
         if id(parameter) not in self._sparse:
@@ -96,6 +91,30 @@ def after_reducer(callback: Callable[[], None]) -> None:
     engine = torch.autograd.Variable._execution_engine
     # The reducer queues its own callback later in this pass. Queueing twice gets behind it.
     engine.queue_callback(lambda: engine.queue_callback(callback))
+
+
+def is_available(members: Membership) -> bool:
+    """Whether this torch has all that `Reducer` and `after_reducer` call. It sends nothing."""
+    parameter = torch.zeros(1, device="cpu", requires_grad=True)
+
+    def during_backward(gradient: Tensor) -> None:
+        reducer.unreached()
+        after_reducer(lambda: None)
+
+    try:
+        reducer = Reducer([parameter], [False], members, bucket_mb=None)
+        reducer.start()
+        reducer.close()
+        parameter.register_hook(during_backward)
+        parameter.backward()
+    except (AttributeError, TypeError):
+        return False
+    return True
+
+
+def forget_failed_pass(wrapper: DistributedDataParallel) -> None:
+    """Let the caller's own wrapper start again after an error in its forward or backward pass."""
+    wrapper.reducer._reset_state()
 
 
 def has_reentrant_checkpoint(loss: Tensor) -> bool:

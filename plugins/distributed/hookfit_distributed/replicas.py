@@ -84,10 +84,21 @@ class Replicas:
                 # Autograd does not see writes to .data, so a pending backward pass still works.
                 by_device.setdefault(each.device, []).append(each.data)
         for device, held in by_device.items():
-            group = self._members.group_for(device)
-            with gloo_threads.until_released(held):
-                dist._broadcast_coalesced(group, held, _BUCKET_BYTES, 0)  # type: ignore[attr-defined]
+            _copy_from_rank_0(held, self._members.group_for(device))
 
     def close(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+
+
+def _copy_from_rank_0(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
+    """torch's private call sends many tensors in one message. The public one takes one for each."""
+    if hasattr(dist, "_broadcast_coalesced"):
+        with gloo_threads.until_released(tensors):
+            dist._broadcast_coalesced(group, tensors, _BUCKET_BYTES, 0)
+        return
+    for tensor in tensors:
+        contiguous = tensor.contiguous()
+        with gloo_threads.until_released([contiguous]):
+            dist.broadcast(contiguous, group=group, group_src=0)
+        tensor.copy_(contiguous)

@@ -19,7 +19,7 @@ from hookfit import (
     plugin,
     preserve_rng,
 )
-from hookfit.toolkit import Trial, check_number, is_sharded
+from hookfit.toolkit import Trial, check_number, is_sharded, traits_of
 from hookfit_doctor.doctor import Doctor
 from hookfit_doctor.findings import Check, Findings
 
@@ -103,7 +103,7 @@ def _only_reports(given: object) -> bool:
         for name in names
         if getattr(given, name, None) or getattr(given, "__name__", "") == name
     }
-    if "get_snapshot" in hooks or getattr(given, "reports_only", False):
+    if "get_snapshot" in hooks or traits_of(given).reports_only:
         return True
     return bool(hooks & _REPORTING_HOOKS) and hooks <= _REPORTING_HOOKS | _NEUTRAL_HOOKS
 

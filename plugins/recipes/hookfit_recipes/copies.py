@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map, tree_map_only
 
 from hookfit import State
-from hookfit.toolkit import is_sharded, plain_name
+from hookfit.toolkit import is_sharded, plain_name, traits_of
 from hookfit_recipes.live import Place, overwrite
 
 
@@ -29,7 +29,7 @@ class Trained:
         self.followers = {
             name: plugin
             for name, plugin in state.hooks.plugins.items()
-            if getattr(plugin, "follows_weights", False)
+            if traits_of(plugin).follows_weights
         }
         self.counters: set[str] = set()
         self._roots = {"model": state.model} | {f"modules.{k}": v for k, v in state.modules.items()}

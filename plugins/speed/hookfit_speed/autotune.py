@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 
-from hookfit import Batch, Hooks, Output, ResumeError, State, UsageError, describe, hookimpl
+from hookfit import Batch, Hooks, Output, ResumeError, State, UsageError, hookimpl
 from hookfit.toolkit import (
     check_flag,
     check_listed_once,
@@ -293,11 +293,7 @@ def _obstacle(state: State) -> str | None:
 
 def _reads_predictions(state: State) -> bool:
     """Whether anything gets the predictions of training batches. A copy of large logits is slow."""
-    plugins = state.hooks.plugins.items()
-    has_hook = any(
-        hasattr(each, "on_batch_end") or name == "on_batch_end" for name, each in plugins
-    )
-    return has_hook or bool(describe(state)["arguments"].get("metrics"))
+    return bool(state.hooks.plugins_with("on_batch_end") or state.arguments["metrics"])
 
 
 def _as_usual(tensor: Tensor) -> Tensor:

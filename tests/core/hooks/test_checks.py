@@ -1,7 +1,6 @@
 import pytest
 
 from hookfit import PluginError, fit, hookimpl, hookspec
-from hookfit.hooks.rules import RULES
 from reference import HOOKS, assert_same_weights, make_batches, make_model
 
 
@@ -93,18 +92,8 @@ def test_transform_record_must_return_the_whole_record():
         fit(make_model(), make_batches(4), plugins=[plugin], progress=False)
 
 
-def test_every_hook_has_a_rule():
-    assert list(RULES) == HOOKS
-
-
-def test_a_method_may_have_the_name_of_a_hook_that_came_after_the_first_release():
-    class Sampler:
-        def run_inference(self, model):
-            self.shape = model(make_batches(4)[0][0]).shape
-
-        @hookimpl
-        def on_epoch_end(self, state):
-            self.run_inference(state.model)
-
-    fit(make_model(), make_batches(4), plugins=[sampler := Sampler()], progress=False)
-    assert sampler.shape == (4, 3)
+@pytest.mark.parametrize("hook", HOOKS)
+def test_a_forgotten_hookimpl_is_an_error_for_every_hook(hook):
+    plugin = notify(hook, lambda self: None, marked=False)
+    with pytest.raises(PluginError, match=f"has '{hook}' without @hookimpl"):
+        fit(make_model(), make_batches(4), plugins=[plugin], progress=False)

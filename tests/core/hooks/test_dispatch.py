@@ -47,15 +47,18 @@ def test_the_exact_sequence_of_hooks():
     options = {"accumulate": 2, "log_every_steps": 2, "val_every_steps": 1}
     train(tracers(log), make_batches(4, 4, 4), val=make_batches(4), **options)
     forward = "transform_batch <run_forward run_forward>"
-    batch = f"{forward} <run_backward run_backward> on_batch_end"
+    backward = "<run_backward run_backward> on_batch_end"
+    batch, one_of_two = f"{forward} {backward}", f"{forward} on_split_loss {backward}"
     update = "on_gradients <run_optimizer run_optimizer> on_step_end"
-    record, boundary = "transform_record on_record", "get_stop_reason on_save_point"
-    validation = f"<run_validation {forward} on_batch_end {record} run_validation>"
+    record = "<run_record transform_record on_record run_record>"
+    boundary = "get_stop_reason on_save_point"
+    validation = f"""<run_pause <run_validation
+        {forward} on_batch_end {record} run_validation> run_pause>"""
     expected = f"""
-        get_world transform_model get_modules transform_data transform_data
+        get_world transform_model get_modules transform_data transform_feed transform_data
         on_fit_setup get_snapshot on_fit_start
         on_epoch_start
-        {batch} {batch} {update} {validation} {boundary}
+        {one_of_two} {one_of_two} {update} {validation} {boundary}
         {batch} {update} {record} {boundary}
         {validation} on_epoch_end {boundary}
         on_fit_end
@@ -67,9 +70,10 @@ def test_the_exact_sequence_of_hooks():
 def test_inference_fires_no_setup_record_or_save_hook(function):
     log = []
     function(make_model(), make_batches(4), plugins=tracers(log), progress=False)
-    expected = """get_world transform_model transform_data <run_validation
-        transform_batch <run_forward run_forward> on_batch_end run_validation>"""
-    assert log == expected.split()
+    work = "<run_validation transform_batch <run_forward run_forward> on_batch_end run_validation>"
+    if function is evaluate:
+        work = f"<run_pause {work} run_pause>"
+    assert log == f"get_world transform_model transform_data {work}".split()
 
 
 def test_what_state_says_inside_a_window():

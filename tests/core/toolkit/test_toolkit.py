@@ -85,12 +85,6 @@ def test_a_run_keeps_its_id_over_a_resume_and_no_other_has_it():
     assert run(2, snapshot(first)).run_id == first.run_id != run(1).run_id
 
 
-def test_a_snapshot_without_an_id_gets_the_same_one_each_time():
-    released = {**snapshot(run(1)), "version": 1}
-    del released["run_id"]
-    assert run(2, released).run_id == run(3, released).run_id != ""
-
-
 def test_same_run_tells_runs_and_branches_apart():
     trunk = run(1)
     saved = snapshot(trunk)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hookfit
-from hookfit_devkit.command import main
+from hookfit.toolkit import run_command
 from reference import HOOKS, make_batches, make_model
 
 
@@ -26,15 +26,26 @@ def install(tmp_path, monkeypatch):
     return write
 
 
-def table(capsys):
-    assert main(["plugins"]) == 0
-    return [re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()]
+def tables(capsys):
+    """Those of the built-in plugins and of the installed ones."""
+    assert run_command(["plugins"]) == 0
+    printed = capsys.readouterr().out.split("\n\n")
+    return [[re.split(r"  +", line) for line in table.splitlines()] for table in printed]
+
+
+def test_plugins_lists_the_built_in_ones_and_how_to_switch_them_off(capsys):
+    header, *rows = tables(capsys)[0]
+    assert header == ["BUILT IN", "SWITCH OFF WITH", "PURPOSE"]
+    names, switches, purposes = zip(*rows, strict=True)
+    assert {"audit", "splits", "changes", "no-trace", "exact-data"} <= set(names)
+    assert not any("BROKEN" in purpose for purpose in purposes)
+    assert not hookfit.fit(make_model(), make_batches(4), plugins=list(switches)).hooks.builtin
 
 
 def test_plugins_lists_all_with_their_purpose(install, capsys):
     source = 'print("hi")\nclass Plugin:\n    """Say a\n    word.\n\n    More."""'
     install("talker", "talk", source)
-    header, *rows = table(capsys)
+    header, *rows = tables(capsys)[1]
     assert header == ["NAME", "DISTRIBUTION", "VERSION", "PURPOSE"]
     assert [row[0] for row in rows] == [each.name for each in hookfit.installed_plugins()]
     assert ["talk", "talker", "1.2", "Say a word."] in rows
@@ -45,7 +56,7 @@ def test_plugins_marks_the_broken_and_goes_on(install, capsys):
     install("quitter", "b", "raise SystemExit('no licence')")
     install("hollow", "c", "")
     install("rival", "csv", "class Plugin: ...")
-    purposes = {row[1]: row[-1] for row in table(capsys)}
+    purposes = {row[1]: row[-1] for row in tables(capsys)[1]}
     assert purposes["needy"] == "BROKEN: ModuleNotFoundError: No module named 'absent_dependency'"
     assert purposes["quitter"] == "BROKEN: SystemExit: no licence"
     assert purposes["hollow"].startswith("BROKEN: AttributeError")
@@ -53,7 +64,7 @@ def test_plugins_marks_the_broken_and_goes_on(install, capsys):
 
 
 def test_hooks_come_in_the_order_of_a_real_run(capsys):
-    assert main(["hooks"]) == 0
+    assert run_command(["hooks"]) == 0
     printed = capsys.readouterr().out
     assert "on_record(state, record)\n    A record is final." in printed
     called = []
@@ -76,7 +87,7 @@ def test_hooks_come_in_the_order_of_a_real_run(capsys):
         wrapper = hook.startswith("run_")
         return hookfit.hookimpl(specname=hook, wrapper=wrapper)(wrap if wrapper else call)
 
-    batches = make_batches(4)
+    batches = make_batches(4, 4)
     model = make_model()
 
     def run_out_once(gradient):
@@ -84,7 +95,7 @@ def test_hooks_come_in_the_order_of_a_real_run(capsys):
             raise torch.OutOfMemoryError
 
     next(model.parameters()).register_hook(run_out_once)
-    hookfit.fit(model, batches, val=batches, plugins=list(map(noting, HOOKS)))
+    hookfit.fit(model, batches, val=batches, accumulate=2, plugins=list(map(noting, HOOKS)))
     # These two come after every step as well. They are listed where the epoch calls them.
     order = [*dict.fromkeys(called)]
     for hook in ("get_stop_reason", "on_save_point"):
@@ -94,8 +105,8 @@ def test_hooks_come_in_the_order_of_a_real_run(capsys):
 
 
 def test_without_a_command_it_shows_help(capsys):
-    assert main([]) == 0
-    assert re.search("plugins.*hooks.*new", capsys.readouterr().out)
+    assert run_command([]) == 0
+    assert re.search("hooks.*new.*plugins", capsys.readouterr().out)
 
 
 @pytest.mark.slow

@@ -10,8 +10,8 @@ from torch import nn
 
 import hookfit
 from hookfit import installed_plugins, plugin
-from hookfit.hooks.arguments import plugin_arguments
 from hookfit.hooks.installing import first_party_folders
+from hookfit.toolkit import plugin_arguments
 from hookfit_devkit import check_plugin
 from hookfit_devkit.command import describe_plugins
 from reference import ROOT, make_loader

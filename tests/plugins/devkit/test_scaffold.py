@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hookfit_devkit.command import main
+from hookfit.toolkit import run_command
 
 
 def python(*arguments, **options):
@@ -18,7 +18,7 @@ def python(*arguments, **options):
 
 @pytest.mark.slow
 def test_a_new_project_installs_and_passes_its_own_tests(tmp_path, capsys):
-    assert main(["new", "my-demo"]) == 0
+    assert run_command(["new", "my-demo"]) == 0
     assert 'plugins=["my-demo"]' in capsys.readouterr().out
     target = tmp_path / "installed"
     offline = "--no-deps", "--no-build-isolation", "--no-index"
@@ -34,7 +34,7 @@ def test_a_new_project_installs_and_passes_its_own_tests(tmp_path, capsys):
     [("x", "X"), ("top-5", "Top5"), ("none", "NonePlugin"), ("state", "StatePlugin")],
 )
 def test_any_good_name_gives_working_code(name, title):
-    assert main(["new", name]) == 0
+    assert run_command(["new", name]) == 0
     (source,) = Path(f"hookfit-{name}").glob("*/__init__.py")
     assert runpy.run_path(source)[title](decay=0.5).decay == 0.5
     files = [path for path in Path().rglob("*") if path.is_file()]
@@ -59,7 +59,7 @@ def test_any_good_name_gives_working_code(name, title):
     ],
 )
 def test_a_bad_name_is_refused(name, advice, capsys):
-    assert main(["new", name]) == 1
+    assert run_command(["new", name]) == 1
     assert advice in capsys.readouterr().err
     assert not [*Path().iterdir()]
 
@@ -67,7 +67,7 @@ def test_a_bad_name_is_refused(name, advice, capsys):
 @pytest.mark.parametrize("make", [Path.mkdir, Path.touch, lambda path: path.symlink_to("nowhere")])
 def test_nothing_is_overwritten(make, capsys):
     make(Path("hookfit-demo"))
-    assert main(["new", "demo"]) == 1
+    assert run_command(["new", "demo"]) == 1
     assert "hookfit-demo exists already" in capsys.readouterr().err
     assert os.listdir() == ["hookfit-demo"] and not [*Path().glob("*/*")]
 
@@ -77,6 +77,6 @@ def test_a_failed_write_leaves_no_half_project(monkeypatch, capsys):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(Path, "write_text", full_disk)
-    assert main(["new", "demo"]) == 1
+    assert run_command(["new", "demo"]) == 1
     assert "No space left" in capsys.readouterr().err
     assert not [*Path().iterdir()]

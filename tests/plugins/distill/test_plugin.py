@@ -159,7 +159,7 @@ def test_the_teacher_is_left_as_it_was():
     assert len(calls) == 6 and not any(mode or output.requires_grad for mode, output in calls)
     assert torch.equal(calls[0][1], calls[3][1])
     saved = snapshot(state)
-    assert saved["modules"] == {} and saved["processes"][0]["objects"] == {"Distill": {}}
+    assert saved["modules"] == {} and saved["processes"][0]["objects"]["Distill"] == {}
 
 
 def test_validation_is_the_tasks_alone():

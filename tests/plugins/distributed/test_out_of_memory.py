@@ -14,6 +14,7 @@ from plugins.distributed.ranks import (
 )
 from small_memory import SmallMemory, limited_model, partly_ignored
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
 from hookfit import SkipStep, hookimpl, predict
@@ -75,6 +76,7 @@ def test_predictions_keep_their_order():
     torch.testing.assert_close(found, limited_model()(joined(data)[0]))
 
 
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="FSDP cannot recover")
 @on_ranks(2)
 def test_fsdp_where_all_processes_run_out():
     for where in PLACES:

@@ -154,3 +154,22 @@ def test_a_plugin_that_only_reports_may_come_and_go_without_a_warning():
     for before, after in itertools.permutations([[Tally()], []]):
         state = quiet_fit(make_model(), make_loader(), *before)
         assert quiet_fit(make_model(), make_loader(), *after, epochs=2, resume=state).step == 10
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "is_told"), [("ddp", 3, True), ("ddp", 2, False), ("fsdp", 3, False)]
+)
+@on_ranks()
+def test_a_run_whose_rounding_has_changed_since_it_was_saved_is_told(kind, size, is_told):
+    def run(**options):
+        return quiet_fit(make_model(), make_batches(4, 4, 4), kind, **options)
+
+    torch.distributed.init_process_group("gloo")
+    saved = snapshot(run())
+    assert not run(epochs=2, resume=saved).inexact
+    saved["plugins"].clear()  # Up to 0.2.0, these plugins had no state.
+    if is_told:
+        with pytest.warns(ResumeWarning, match="three or more processes in another order"):
+            assert run(epochs=2, resume=saved).inexact
+    else:
+        assert not run(epochs=2, resume=saved).inexact

@@ -79,7 +79,7 @@ def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(kind):
         return output.replace(loss=output.loss * 1e30) if state.world.rank == 1 else output
 
     amp, model = AMP("fp16", init_scale=8.0), make_model()
-    quiet_fit(model, make_loader(16), parallel(kind), amp, run_forward)
+    quiet_fit(model, make_loader(16), parallel(kind), amp, run_forward, "no:audit")
     assert amp.scale == 2
     assert_close(model, make_model(), atol=0)
 

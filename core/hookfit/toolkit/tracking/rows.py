@@ -59,7 +59,7 @@ class Rows:
     ) -> list[TrackerRow]:
         """The rows of everything that a snapshot holds, in the order in which they were made."""
         records = [*map(json.loads, step_records), *history]
-        return [self.add(each) for each in sorted(records, key=lambda each: each["step"])]
+        return [self.add(record) for record in sorted(records, key=lambda record: record["step"])]
 
     def trim(self, unsent: int) -> None:
         """Keep the unsent records and some more: a client may lose what it has accepted."""

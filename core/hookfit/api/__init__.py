@@ -1,0 +1,1 @@
+"""The public functions, and the set-up that joins the conventions to the engine."""

@@ -1,0 +1,1 @@
+"""The built-in plugin `changes`. Start with `plugin.py`."""

@@ -1,0 +1,1 @@
+"""The built-in plugin `no-trace`. Start with `plugin.py`."""

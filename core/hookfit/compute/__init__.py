@@ -1,1 +1,0 @@
-"""The forward pass, batch weights, optimizers, and agreement between processes."""

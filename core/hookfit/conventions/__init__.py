@@ -1,0 +1,1 @@
+"""How `fit`'s arguments are read: batches, losses, optimizers and metrics. None knows the Run."""

@@ -1,0 +1,149 @@
+"""Metrics: functions of one batch, and objects that see a whole validation set."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeGuard, cast
+
+import torch
+from torch import Tensor
+
+from hookfit.conventions.accuracy import accuracy
+from hookfit.conventions.objective import Objective
+from hookfit.conventions.pooling import Pool
+from hookfit.conventions.scores import AccuracyRule, Unambiguous
+from hookfit.report.terms import Term, scalar
+from hookfit.values.errors import UsageError
+from hookfit.values.output import Output
+from hookfit.values.types import BatchMetric, MetricsLike, Number, SetMetric, Tree
+from hookfit.values.world import World
+
+
+class Metrics:
+    """The `metrics` argument, split into batch functions and whole-set objects."""
+
+    def __init__(self, metrics: MetricsLike | None, objective: Objective) -> None:
+        if _is_whole_set(metrics) and hasattr(metrics, "keys"):
+            metrics = {"": metrics}
+        elif not isinstance(metrics, Mapping | None):
+            raise UsageError(
+                f"metrics= is a {type(metrics).__name__}. Name each: metrics={{'acc': accuracy}}."
+            )
+        self.of_batches: dict[str, BatchMetric] = {}
+        self.of_sets: dict[str, SetMetric] = {}
+        self._objective = objective
+        self.accuracy_rule = AccuracyRule(objective.traits)
+        for name, metric in (metrics or {}).items():
+            if name == "loss" or not isinstance(name, str):
+                raise UsageError(f"metrics= has the name {name!r}. Use a string other than 'loss'.")
+            if isinstance(metric, type) or not (callable(metric) or _is_whole_set(metric)):
+                raise UsageError(
+                    f"metrics[{name!r}] is {metric!r}. Give a function (prediction, target), "
+                    "or an instance of a torchmetrics metric."
+                )
+            if _is_whole_set(metric):
+                self.of_sets[name] = metric
+            else:
+                self.of_batches[name] = cast(BatchMetric, metric)
+        self.names = {*self.of_batches, *self.of_sets}
+
+    def move_to(self, device: torch.device) -> None:
+        for metric in (*self.of_batches.values(), *self.of_sets.values()):
+            if isinstance(metric, torch.nn.Module):
+                metric.to(device)
+
+    def measure(self, output: Output, count: Number) -> list[Term]:
+        """The batch functions' values, each a mean over `count` items unless it has its own."""
+        if output.target is None and not (
+            self._objective.has_own_forward or self._objective.lacks_labels
+        ):
+            return []  # A plugin supplied the loss of an unlabelled batch.
+        self._check_comparable(output)
+        terms: list[Term] = []
+        for name, metric in self.of_batches.items():
+            if metric is accuracy:  # It leaves out ignored targets, so it has its own count.
+                if output.target is None:
+                    raise UsageError("accuracy needs a target. Return Output(..., target=y).")
+                terms.append((name, *self.accuracy_rule.count_right(output), True))
+                continue
+            with torch.no_grad():
+                result = metric(_without_graph(output.prediction), output.target)
+            what = f"The result of metrics[{name!r}]"
+            value, items = result if type(result) is tuple and len(result) == 2 else (result, None)
+            own_count = count if items is None else scalar(items, f"The count in {what.lower()}")
+            terms.append((name, scalar(value, what), own_count, False))
+        return terms
+
+    def reset(self, world: World, device: torch.device) -> None:
+        classifying = [of_set for of_set in self.of_sets.values() if _classifies(of_set, all)]
+        others = [of_set for of_set in self.of_sets.values() if not _classifies(of_set, all)]
+        self._classes_first = any(_classifies(of_set, any) for of_set in self.of_sets.values())
+        self._classifying = Pool(classifying, world, device)
+        self._others = Pool(others, world, device)
+        self._unambiguous = Unambiguous() if classifying else None
+
+    def update(self, output: Output) -> None:
+        if not self.of_sets:
+            return
+        self._check_comparable(output)
+        prediction, target = _without_graph(output.prediction), output.target
+        # torchmetrics' classification metrics expect (N, C, ...). Its Perplexity does not.
+        if output.class_dim == -1 and prediction.ndim > 2 and self._classes_first:
+            prediction = prediction.movedim(-1, 1)
+        if self._unambiguous:
+            for pair in self._unambiguous.add(prediction, target):
+                self._classifying.update(*pair)
+        self._others.update(prediction, target)
+
+    def compute(self, world: World) -> dict[str, float]:
+        if self._unambiguous:
+            for pair in self._unambiguous.finish(world):
+                self._classifying.update(*pair)
+        self._classifying.join()
+        self._others.join()
+        del self._classifying, self._others  # They may hold the whole set's predictions.
+        values: dict[str, float] = {}
+        for name, metric in self.of_sets.items():
+            values |= _flattened(name, metric.compute())
+        return values
+
+    def _check_comparable(self, output: Output) -> None:
+        if output.target is None and self._objective.lacks_labels:
+            raise UsageError(
+                "metrics= needs a target, but this batch has no 'labels'. Pass forward=, and "
+                "return hookfit.Output(loss, prediction=..., target=...) from it."
+            )
+        if output.prediction is None:
+            raise UsageError(
+                "metrics= needs a prediction, but the forward pass gave only a loss. Have forward= "
+                "return hookfit.Output(loss, prediction=..., target=...), or the model its logits."
+            )
+
+
+def _without_graph(prediction: Tree) -> Tree:
+    return prediction.detach() if isinstance(prediction, Tensor) else prediction
+
+
+def _flattened(key: str, result: object) -> dict[str, float]:
+    """A set metric's result by record key. Values by class become `f1/0`, `f1/1` and so on."""
+    if isinstance(result, Mapping):
+        parts = list(result.items())
+    elif getattr(result, "ndim", 0) and math.prod(getattr(result, "shape", ())) > 1:
+        parts = list(enumerate(cast(Tensor, result).tolist()))
+    elif isinstance(result, list) and all(isinstance(item, (int, float)) for item in result):
+        parts = list(enumerate(result))
+    else:
+        return {key: float(scalar(result, f"The result of metrics[{key!r}]"))}
+    flat = (_flattened(f"{key}/{name}".strip("/"), value) for name, value in parts)
+    return {name: value for item in flat for name, value in item.items()}
+
+
+def _classifies(metric: SetMetric, quantifier: Callable[[Iterable[bool]], bool]) -> bool:
+    """Whether `any` or `all` of the metrics in it are torchmetrics' classification metrics."""
+    modules = metric.modules() if isinstance(metric, torch.nn.Module) else ()
+    kinds = [type(module).__mro__ for module in modules if not list(module.children())]
+    origins = [" ".join(base.__module__ for base in bases) for bases in kinds]
+    return bool(origins) and quantifier("torchmetrics.classif" in origin for origin in origins)
+
+
+def _is_whole_set(metric: object) -> TypeGuard[SetMetric]:
+    return all(hasattr(metric, method) for method in ("update", "compute", "reset"))

@@ -1,0 +1,113 @@
+"""The arguments `metrics`, `val_metrics` and `val_predict`, as the loop's one `Scorer`."""
+
+import torch
+from torch import Tensor, nn
+
+from hookfit.conventions.metrics import Metrics
+from hookfit.conventions.objective import Objective
+from hookfit.engine.contracts import Size
+from hookfit.report.keys import MetricNames
+from hookfit.report.terms import TOKENS, Term, check_unused, scalar, to_number
+from hookfit.values.errors import UsageError
+from hookfit.values.output import Output
+from hookfit.values.state import State
+from hookfit.values.types import Batch, MetricsLike, PredictFunction
+
+
+class Scorer:
+    """Says what each batch adds to the means. `engine/contracts.py` describes its methods."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        metrics: MetricsLike | None,
+        val_metrics: MetricsLike | None,
+        val_predict: PredictFunction | None,
+    ) -> None:
+        self._shared, self._val_only = Metrics(metrics, objective), Metrics(val_metrics, objective)
+        self._val_predict = val_predict
+        if both := self._shared.names & self._val_only.names:
+            raise UsageError(f"metrics= and val_metrics= both have {min(both)!r}. Rename one.")
+        if val_predict is not None and not self._val_only.names:
+            raise UsageError("val_predict= would be ignored: it feeds val_metrics=. Pass both.")
+        of_sets = [*self._shared.of_sets, *self._val_only.of_sets]
+        of_batches = [*self._shared.of_batches, *self._val_only.of_batches]
+        self.names = MetricNames(list(self._shared.of_batches), of_batches + of_sets, of_sets)
+        self.needs_predictions = bool(self._shared.of_batches)
+        self._ignore_index = objective.traits.ignore_index
+        self._may_count_tokens = True  # Until a batch has shown that its targets are not tokens.
+
+    def refuse_whole_set_metrics(self) -> None:
+        """Call this if there is no validation data."""
+        for name in self._shared.of_sets:
+            raise UsageError(
+                f"metrics[{name!r}] would be ignored: it is computed over a validation set. "
+                "Pass val=, or use a function (prediction, target)."
+            )
+
+    def move_to(self, device: torch.device) -> None:
+        for metrics in (self._shared, self._val_only):
+            metrics.move_to(device)
+
+    def without_prediction(self, output: Output) -> Output:
+        if self._may_count_tokens:
+            self._may_count_tokens = _has_tokens(output)
+        return Output(output.loss, None, output.target, output.logs, output.reduction)
+
+    def measure(self, output: Output, size: Size) -> list[Term]:
+        weight, is_sum = size.weight, output.reduction == "sum"
+        terms = [("loss", to_number(output.loss), weight, is_sum)]  # type: ignore[arg-type]
+        for name, value in output.logs.items():
+            check_unused(name, self._shared.names, "Output.logs")
+            terms.append((name, scalar(value, f"Output.logs[{name!r}]"), weight, is_sum))
+        if self._may_count_tokens:
+            self._may_count_tokens = _has_tokens(output)
+        if self._may_count_tokens:
+            terms.append((TOKENS, to_number((output.target != self._ignore_index).sum()), 1, True))
+        if self._shared.of_batches:
+            terms += self._shared.measure(output, size.scored)
+        return terms
+
+    def review(self) -> None:
+        self._shared.accuracy_rule.review()
+
+    def start_set(self, state: State) -> None:
+        for metrics in (self._shared, self._val_only):
+            metrics.reset(state.world, state.device)
+
+    def output_for_metrics(self, model: nn.Module, batch: Batch, output: Output) -> Output:
+        if self._val_predict is None:
+            return output
+        result = self._val_predict(model, batch)
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise UsageError(
+                f"val_predict= returned a {type(result).__name__}. Return (prediction, target)."
+            )
+        return Output(output.loss, *result)
+
+    def score(self, output: Output, for_metrics: Output, size: Size) -> list[Term]:
+        terms = self.measure(output, size)
+        self._shared.update(output)
+        if self._val_only.of_batches:
+            count = size.samples if self._val_predict else size.scored
+            terms += self._val_only.measure(for_metrics, count)
+        self._val_only.update(for_metrics)
+        return terms
+
+    def end_set(self, state: State) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        for metrics in (self._shared, self._val_only):
+            scores |= metrics.compute(state.world)
+            metrics.accuracy_rule.review()
+        return scores
+
+
+def _has_tokens(output: Output) -> bool:
+    """Targets are tokens if they are sequences of class indices, each with its own scores."""
+    target = output.target
+    if not isinstance(target, Tensor) or (target.ndim, target.dtype) != (2, torch.int64):
+        return False
+    if output.prediction is None:
+        return True
+    shape = getattr(output.prediction, "shape", ())
+    return len(shape) == 3 and target.shape in (shape[:2], shape[::2])

@@ -1,0 +1,40 @@
+"""The batches of one optimizer step."""
+
+from collections.abc import Callable
+
+from hookfit.engine.contracts import Size
+from hookfit.values.types import Batch, Number
+
+
+class Window:
+    """The batches that are accumulated into one update, and how much each of them counts.
+
+    `Peers.share` turns the totals into totals over all processes. It may also append padding:
+    batches of weight 0 that let this process make as many backward passes as the others.
+
+    Attributes:
+        fetched: How many batches were taken from the data, in the process that took the most.
+        real: How many of the batches are not padding.
+        samples: The total of samples.
+        weight: The total of the items that the loss is a mean over.
+        processes: How many processes average their gradients.
+    """
+
+    __slots__ = ("batches", "fetched", "processes", "real", "samples", "sizes", "weight")
+
+    def __init__(self, batches: list[Batch], sizes: list[Size], fetched: int) -> None:
+        self.batches, self.sizes, self.fetched = batches, sizes, fetched
+        self.real, self.processes = len(batches), 1
+        self.samples = 0
+        self.weight: Number = 0
+        for size in sizes:
+            self.samples += size.samples
+            self.weight = self.weight + size.weight
+
+
+def counted(fetched: list[Batch], size_of: Callable[[Batch], Size]) -> Window:
+    """The window of batches as they came from the data."""
+    batches = fetched
+    if len(fetched) > 1:  # A collate function returns None for a batch that it cannot use.
+        batches = [batch for batch in fetched if batch is not None] or fetched
+    return Window(batches, list(map(size_of, batches)), len(fetched))

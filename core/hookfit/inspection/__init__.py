@@ -1,0 +1,1 @@
+"""Looking inside a program: its attributes, closures, buffers and autograd graphs."""
