@@ -2,13 +2,14 @@
 
 import inspect
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hookfit.api.options import Options
 from hookfit.conventions.config import read_config
@@ -17,7 +18,7 @@ from hookfit.conventions.places import resolve_device, resolve_run_dir
 from hookfit.conventions.scoring import Scorer
 from hookfit.engine.ending import end
 from hookfit.engine.peers import Alone, Lockstep, Peers
-from hookfit.engine.run import Link, Session, link_of
+from hookfit.engine.run import Link, Session
 from hookfit.hooks.dispatch import Dispatch, Hooks
 from hookfit.hooks.implementations import Function, warn_of_unlisted_hooks
 from hookfit.report.meter import Meter
@@ -50,7 +51,11 @@ def open_session(
     An error, here or inside the `with` block, ends the session again.
     """
     training, device_was_given = split == "train", options["device"] is not None
-    dispatch = Dispatch(options["plugins"], _own_work(device_was_given))
+    dispatch = Dispatch(options["plugins"])
+    dispatch.set_own_work(
+        transform_model=partial(_move_model, device_was_given),
+        run_forward=lambda state, model, batch: state.forward(model, batch),
+    )
     for argument, given in objective.given.items():
         warn_of_unlisted_hooks(argument, given, dispatch.plugins.values())
     world = _find_world(dispatch, training)
@@ -119,24 +124,9 @@ def _must_move(model: nn.Module, device: torch.device, device_was_given: bool) -
     return device_was_given or (first is not None and first.device != device)
 
 
-def _own_work(device_was_given: bool) -> dict[str, Function]:
-    """What the engine itself does in a hook. Plugins come before it, after it or around it."""
-
-    def move_model(state: State, model: nn.Module) -> None:
-        if _must_move(state.model, state.device, device_was_given):
-            model.to(state.device)
-
-    def step_optimizers(state: State, closure: Callable[[], Tensor] | None) -> None:
-        run = link_of(state).run
-        assert run is not None
-        run.updater.step(closure)
-
-    return {
-        "transform_model": move_model,
-        "run_forward": lambda state, model, batch: state.forward(model, batch),
-        "run_backward": lambda state, loss: loss.backward(),
-        "run_optimizer": step_optimizers,
-    }
+def _move_model(device_was_given: bool, state: State, model: nn.Module) -> None:
+    if _must_move(state.model, state.device, device_was_given):
+        model.to(state.device)
 
 
 def _find_world(dispatch: Dispatch, training: bool) -> World:

@@ -70,12 +70,17 @@ def set_up(model: nn.Module, data: Data | None, options: Options) -> State:
         state = advance(state, optimizers=optimizers)
         start_training([model, session.model, *state.modules.values()])
 
+        updater = Updater(optimizers, hooked="run_optimizer" in session.dispatch.implemented)
+        session.dispatch.set_own_work(
+            run_backward=lambda state, loss: loss.backward(),
+            run_optimizer=lambda state, closure: updater.step(closure),
+        )
         plan = _make_plan(options)
         feed = None if batches is None else new_feed(session, state, batches, is_borrowed=False)
         link.run = run = Run(
             **vars(session),
             plan=plan,
-            updater=Updater(optimizers, hooked="run_optimizer" in session.dispatch.implemented),
+            updater=updater,
             val=transform_sets(session, replace(state, split="val"), val),
             cursor=Cursor(feed, state.world, may_replay=plan.restore.replay),
             step_values=link.step_values,

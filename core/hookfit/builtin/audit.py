@@ -1,5 +1,6 @@
 """The built-in plugin `audit`."""
 
+import math
 import sys
 import warnings
 from collections.abc import Generator
@@ -139,5 +140,7 @@ def _not_finite(state: State) -> list[Tensor]:
     """The trainable parameters that hold NaN or infinity."""
     trainable = [p for p in state.parameters() if p.requires_grad and not is_lazy(p)]
     readable = [p for p in trainable if not p.is_meta and p.layout == torch.strided]
-    are_finite = state.read_scalars(*(local(p).isfinite().all() for p in readable))
-    return [p for p, is_finite in zip(readable, are_finite, strict=True) if not is_finite]
+    # A sum is quick and needs no memory. It may overflow, so it only narrows the search down.
+    sums = state.read_scalars(*(local(p).sum().abs() for p in readable))
+    suspects = [p for p, total in zip(readable, sums, strict=True) if not math.isfinite(total)]
+    return [p for p in suspects if not local(p).isfinite().all()]

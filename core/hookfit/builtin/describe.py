@@ -201,11 +201,10 @@ def _data_in_words(data: Data) -> str:
 
 
 def _optimizer(optimizer: Optimizer) -> Plain:
-    groups = [
-        {key: as_plain(group[key], key) for key in group if key not in ("params", "param_names")}
-        | {"parameters": _count(group["params"])}
-        for group in optimizer.param_groups
-    ]
+    groups = []
+    for group in optimizer.param_groups:
+        settings = {key: group[key] for key in group if key not in ("params", "param_names")}
+        groups.append(as_plain(settings) | {"parameters": _count(group["params"])})
     return {"class": type(optimizer).__name__, "groups": groups}
 
 

@@ -37,7 +37,6 @@ class Dispatch:
 
     Args:
         plugins: The caller's argument.
-        own_work: The engine's own part in a hook, by the hook's name.
 
     Attributes:
         plugins: The listed plugins by name.
@@ -48,7 +47,7 @@ class Dispatch:
         replaced: Those of them in which a plugin replaces the engine's own work.
     """
 
-    def __init__(self, plugins: Plugins, own_work: Mapping[str, Function]) -> None:
+    def __init__(self, plugins: Plugins) -> None:
         self.plugins, off_switches = name_plugins(plugins)
         self.builtin = build_builtin(off_switches)
         prefixed = {BUILTIN + name: plugin for name, plugin in self.builtin.items()}
@@ -65,7 +64,7 @@ class Dispatch:
         self.replaced = {hook for hook in self.implemented if self._is_replaced(hook)}
 
         self.skips = Skips()
-        self._own_work = own_work
+        self._own_work: dict[str, Function] = {}
         self._interceptors: list[Interceptor] = []
         self.call = SimpleNamespace()
         self._wrappers: dict[str, list[Function]] = {}  # By hook, the outermost first.
@@ -87,6 +86,12 @@ class Dispatch:
     def plugins_with(self, *hooks: str) -> list[str]:
         names = {found.plugin for hook in hooks for found in self._implementations[hook]}
         return [name for name in self.plugins if name in names]
+
+    def set_own_work(self, **by_hook: Function) -> None:
+        """Say what the engine itself does in these hooks. Plugins come before, after or around."""
+        self._own_work |= by_hook
+        for hook in by_hook:
+            self._build(hook)
 
     def around(self, hook: str, state: State, work: Callable[[], object]) -> None:
         """Do `work` inside the wrappers of a `run_` hook."""

@@ -57,6 +57,8 @@ class NoTrace:
         self._used_in_training: set[str] = set()
         self._find_generators()
         self._states_after_pause = self._generators.capture()
+        if not state.hooks.plugins_with("run_record", "transform_record", "on_record"):
+            state.hooks.retire(self, "run_record")
         return result
 
     @hookimpl(wrapper=True, tryfirst=True)
@@ -83,8 +85,6 @@ class NoTrace:
     @hookimpl(wrapper=True, tryfirst=True)
     def run_record(self, state: State) -> Wrapper:
         self._after_batches.close()  # Record hooks get the model and data as training left them.
-        if not state.hooks.plugins_with("transform_record", "on_record"):
-            return (yield)
         with self._generators_kept(state, {}), self._buffers.kept_from_hooks():
             return (yield)
 

@@ -30,6 +30,8 @@ class Splits:
         self._is_due = False
         self._must_be_readable = False  # Whether a loss that cannot be read deserves a warning.
         self._unjudged: dict[int, dict[int, Reading]] = {}  # By step, and then by batch.
+        if state.world.size == 1 and all(device.type == "cpu" for device in state.devices):
+            state.hooks.retire(self, "run_record")  # Each step can be judged at once.
 
     @hookimpl
     def on_split_loss(self, state: State, output: Output, share: Share) -> None:
@@ -101,7 +103,7 @@ def _reading_of(output: Output, share: Share) -> Reading | None:
 
 def _is_on_device(reading: Reading) -> bool:
     numbers = [reading.weight, *(number for term in reading.terms for number in term)]
-    return any(isinstance(number, Tensor) for number in numbers)
+    return any(isinstance(number, Tensor) and not number.is_cpu for number in numbers)
 
 
 def _on_host(reading: Reading) -> Reading:
