@@ -45,7 +45,7 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a model as validation does. The arguments are those of `fit`, and `data` is like `val`.
 
-    The model's modes and the random number generators are left as they were.
+    The model's modes are left as they were. So are the random generators, by `no-trace`.
 
     Example:
         evaluate(model, test_loader, metrics={"acc": accuracy})  # {"loss": 0.08, "acc": 0.98}

@@ -98,7 +98,7 @@ def open_session(
         )
         yield session, state
     except BaseException as error:
-        end(link, error)
+        end(link, error)  # This raises the error again.
 
 
 def _prepare_model(

@@ -26,7 +26,7 @@ from hookfit.engine.start import start
 from hookfit.engine.updater import Updater
 from hookfit.engine.validation import transform_sets
 from hookfit.report.keys import RecordKeys
-from hookfit.tensors.modes import remember_modes, start_training
+from hookfit.tensors.modes import remember_modes, set_train_mode
 from hookfit.tensors.rng import devices_in_use
 from hookfit.values.errors import PluginError, UsageError, noting_inexact
 from hookfit.values.record import Record
@@ -68,7 +68,7 @@ def set_up(model: nn.Module, data: Data | None, options: Options) -> State:
         optimizers = _make_optimizers(objective, state, options["optimizer"], original_parameters)
         del original_parameters  # If a plugin has sharded the model, this frees the whole weights.
         state = advance(state, optimizers=optimizers)
-        start_training([model, session.model, *state.modules.values()])
+        set_train_mode([model, session.model, *state.modules.values()])
 
         updater = Updater(optimizers, hooked="run_optimizer" in session.dispatch.implemented)
         session.dispatch.set_own_work(

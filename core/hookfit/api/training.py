@@ -10,7 +10,7 @@ from hookfit.api.setup import new_feed, set_up
 from hookfit.engine.ending import end
 from hookfit.engine.loop import run_epoch, run_step
 from hookfit.engine.run import Run, between_steps, link_of
-from hookfit.engine.window import counted
+from hookfit.engine.window import make_window
 from hookfit.values.errors import UsageError, noting_inexact
 from hookfit.values.state import State
 from hookfit.values.types import Batch, Data
@@ -94,7 +94,7 @@ def fit(model: M, data: Data, **options: "Unpack[Options]") -> State[M]:
         while state.stop_reason is None:
             state = train_epoch(state)
     except BaseException as error:
-        finish(state, error)
+        finish(state, error)  # This raises the error again.
     return finish(state)
 
 
@@ -143,7 +143,7 @@ def train_step(state: State[M], *micro_batches: Batch) -> State[M]:
         state = finish(state)
     """
     run, latest = _go_on(state, "train_step")
-    window = run.peers.share(counted(list(micro_batches), run.objective.size_of), [])
+    window = run.peers.total_and_pad(make_window(list(micro_batches), run.objective.size_of), [])
     if not window.batches:
         raise UsageError("train_step() got no batch. Call it as train_step(state, batch).")
     accumulate = run.plan.accumulate
@@ -152,7 +152,7 @@ def train_step(state: State[M], *micro_batches: Batch) -> State[M]:
             f"accumulate={accumulate} would be ignored: train_step() makes a step of the "
             "batches that it is given. Pass them together: train_step(state, first, second)."
         )
-    with run.life.working():
+    with run.life.working(), noting_inexact(link_of(state).inexact):
         return cast("State[M]", run_step(run, latest, window))
 
 

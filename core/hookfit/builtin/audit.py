@@ -4,6 +4,7 @@ import math
 import sys
 import warnings
 from collections.abc import Generator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +18,16 @@ from hookfit.toolkit import advisory, local, plain_name, sample_weights
 class Audit:
     """Say so if a run trains nothing, or ends with NaN or infinity in its weights."""
 
+    def __init__(self) -> None:
+        self._updates = 0
+        self._has_counted_items = self._has_seen_gradients = False
+        self._idle: list[Optimizer] = []  # Those that have not had a gradient yet.
+        self._first_weights: list[str] | None = None
+
     # Outermost, so that it starts after every other plugin has set the weights.
     @hookimpl(wrapper=True, tryfirst=True)
     def on_fit_start(self, state: State) -> Generator[None, object, object]:
-        self._first_step, self._updates = state.step, 0
-        self._has_counted_items = False
-        self._idle = list(state.optimizers)  # Those that have not had a gradient yet.
-        self._first_weights: list[str] | None = None
+        self._first_step, self._idle = state.step, list(state.optimizers)
         result = yield
         with advisory(state, "The audit of the weights"):
             self._began_not_finite = set(map(id, _not_finite(state)))  # A mask may hold -inf.
@@ -37,7 +41,8 @@ class Audit:
         weight = state.step_weight
         self._has_counted_items |= isinstance(weight, Tensor) or weight > 0
         self._idle = [optimizer for optimizer in self._idle if not _has_gradient(optimizer)]
-        if not self._updates:
+        if not self._has_seen_gradients:
+            self._has_seen_gradients = True
             with advisory(state, "The audit of the loss's parameters"):
                 _warn_of_untrained_loss(state)
         return result
@@ -57,10 +62,13 @@ class Audit:
                 "Check that not all targets are ignored (-100), and what weight= returns."
             )
 
-    # Last, since another plugin may load other weights as the run ends.
+    # As the first cleanup, since any plugin's `on_fit_end` may still load other weights.
     @hookimpl(trylast=True)
-    def on_fit_end(self, state: State, error: BaseException | None) -> None:
-        if error is not None or self._first_weights is None or state.step == self._first_step:
+    def on_fit_end(self, state: State) -> None:
+        state.add_cleanup(partial(self._audit_weights, state))
+
+    def _audit_weights(self, state: State) -> None:
+        if state.failed or self._first_weights is None or state.step == self._first_step:
             return
         # A part of a run may rightly leave an optimizer idle, so judge only a whole one.
         is_whole = not state.resumed and state.stop_reason in ("epochs", "steps")

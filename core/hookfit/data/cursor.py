@@ -94,7 +94,7 @@ class Cursor:
     def end_epoch(self) -> None:
         self._feed.close()
         if not self.position:
-            raise one_shot_error("data") if self._feed.passes > 1 else empty_error("data")
+            raise one_shot_error("data") if self._feed.passes_opened > 1 else empty_error("data")
 
     def close(self) -> None:
         for feed in (self.feed, self.default):

@@ -16,36 +16,42 @@ class Feed:
 
     A resume reads the pass again up to its place, and trusts that it gets the same batches. The
     built-in plugin `exact-data` returns a subclass from `transform_feed`, which makes sure of that.
+    A feed of your own takes the place of that one, so it needs "no:exact-data". To watch or change
+    the batches, use `transform_data`.
 
     Args:
         given: The data before `transform_data`.
         data: The data after it, which is what gets iterated.
         devices: `state.devices`.
         is_borrowed: Whether the data was given to `train_epoch`, which may get other data next.
+            This class has no use for it, but a subclass that compares batches does.
 
     Attributes:
-        passes: How many passes have been opened.
+        passes_opened: How many passes have been opened.
         taken: How many batches this pass has yielded.
         latest: The batches that `take` last returned in this pass.
         batches: The rest of this pass.
         global_generators: Those of torch, the devices, Python and NumPy.
 
     Example:
-        class Echo(Feed):
-            def take(self, count):
-                print(f"From batch {self.taken}")
-                return super().take(count)
+        class ListFeed(Feed):
+            def catch_up(self, state, saved, *, in_epoch, may_replay):
+                self.open()
+                self.taken = saved["taken"]
+                self.batches = iter(self.data[self.taken :])
 
         @hookimpl
         def transform_feed(state, feed):
-            return Echo(feed.given, feed.data, state.devices, feed.is_borrowed)
+            return ListFeed(feed.given, feed.data, state.devices, feed.is_borrowed)
+
+        fit(model, batches, plugins=[transform_feed, "no:exact-data"])
     """
 
     def __init__(
         self, given: Batches, data: Batches, devices: Sequence[torch.device], is_borrowed: bool
     ) -> None:
         self.given, self.data, self.is_borrowed = given, data, is_borrowed
-        self.passes = self.taken = 0
+        self.passes_opened = self.taken = 0
         self.latest: list[Batch] = []
         self.batches: Iterator[Batch] = iter(())
         self.global_generators = Generators(devices=devices)
@@ -60,7 +66,7 @@ class Feed:
     def open(self) -> None:
         """Start a pass."""
         self._pass_starts = [{"rng": self.global_generators.capture()}]  # They decide a shuffle.
-        self.passes, self.taken, self.latest = self.passes + 1, 0, []
+        self.passes_opened, self.taken, self.latest = self.passes_opened + 1, 0, []
         self.batches = iterate(self.data)
 
     def take(self, count: int) -> list[Batch]:
@@ -73,7 +79,10 @@ class Feed:
         return batches
 
     def undo_failed_take(self) -> bool:
-        """After an error in `take`, go back to before it. Return whether a resume can go on."""
+        """After an error in `take`, undo what it did. Return whether a snapshot would be right.
+
+        It would not in a pass's first window: `on_epoch_start` has run, but no step has.
+        """
         return self.taken > 0
 
     def close(self) -> None:
@@ -81,7 +90,10 @@ class Feed:
         self.batches = iter(())
 
     def state_dict(self) -> StateDict:
-        """The place in the data. A subclass may add to these keys."""
+        """The place in the data. "passes" has the generators as the latest pass started.
+
+        A subclass may add keys, and list earlier passes too.
+        """
         return {"taken": self.taken, "passes": self._pass_starts}
 
     def catch_up(self, state: State, saved: StateDict, *, in_epoch: bool, may_replay: bool) -> None:

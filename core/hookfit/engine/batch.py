@@ -1,4 +1,4 @@
-"""The way of one batch through the model. Whole batches, pieces and closures all take it."""
+"""The path of one batch through the model. Whole batches, pieces and closures all take it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hookfit.engine.contracts import Size
 from hookfit.engine.run import Run, Session
-from hookfit.engine.window import Window, counted
+from hookfit.engine.window import Window, make_window
 from hookfit.tensors.trees import map_tensors, to_device
 from hookfit.values.errors import UsageError
 from hookfit.values.output import Output, Share
@@ -29,26 +29,26 @@ def train_on_batch(
     batch: Batch,
     window: Window,
     index: int,
-    counts: bool,
+    is_measured: bool,
     meet_others: MeetOthers = None,
 ) -> Tensor:
     """Add a prepared batch's gradients, and return its share of the step's loss.
 
     Args:
         index: The batch's place in the window.
-        counts: Whether the means and `on_batch_end` get the batch. They pass by padding, and a
-            batch that they have had before.
+        is_measured: Whether the means and `on_batch_end` get the batch. They get no padding, and
+            no batch for a second time.
     """
     output = _forward(run, state, batch, window, meet_others)
     if not run.keeps_predictions:
         output = run.scorer.without_prediction(output)
     loss = _backward(run, state, output, window, index)
     size = window.sizes[index]
-    terms = run.scorer.measure(output, size) if counts else []
+    terms = run.scorer.measure(output, size) if is_measured else []
     if meet_others:
         meet_others()
     run.step_values.measured += terms
-    if counts and "on_batch_end" in run.dispatch.implemented:
+    if is_measured and "on_batch_end" in run.dispatch.implemented:
         output, loss = detached(output, size.weight), loss.detach()  # This frees the graph.
         run.call.on_batch_end(state, batch, output)
     return loss
@@ -95,8 +95,8 @@ def _settle_labels(session: Session, state: State, window: Window) -> None:
     objective = session.objective
     objective.labels.adopt(state.world.gather(objective.labels.finding))
     if not objective.has_own_weights:
-        again = counted(window.batches[: window.real], objective.size_of)
-        session.peers.share(again, window.batches)
+        again = make_window(window.batches[: window.real], objective.size_of)
+        again = session.peers.total_and_pad(again, window.batches)
         window.sizes, window.weight = again.sizes, again.weight
 
 
@@ -124,7 +124,8 @@ def _backward(run: Run, state: State, output: Output, window: Window, index: int
 def _share(run: Run, state: State, window: Window, index: int) -> Share:
     cursor = run.cursor
     ends_epoch = state.in_epoch and cursor.position + window.fetched == cursor.batches_per_epoch
-    return Share(index, *window.sizes[index], run.objective.guesses_weights, ends_epoch)
+    samples, weight, scored = window.sizes[index]
+    return Share(index, samples, weight, scored, run.objective.guesses_weights, ends_epoch)
 
 
 def _scaled(loss: Tensor, reduction: str, weight: Number, window: Window) -> Tensor:

@@ -42,7 +42,7 @@ class Closure:
         run.updater.zero_grad()
         self._losses = []
         for index, (state, batch) in enumerate(self._batches):
-            self._keep(train_on_batch(run, state, batch, self._window, index, counts=False))
+            self._keep(train_on_batch(run, state, batch, self._window, index, is_measured=False))
         run.call.on_gradients(state)
 
     def _keep(self, loss: Tensor) -> None:

@@ -24,16 +24,18 @@ class Size(NamedTuple):
 
 
 class Labels(Protocol):
-    """How the model scores its labels, as whether it shifts them. That decides how many count.
+    """How a model that computes its own loss uses its labels. That decides how many count.
 
-    It is a guess until a forward pass has been seen.
+    A causal language model shifts them, so that the first of each row is never scored. Only a
+    forward pass shows whether it does. So the first window is weighed by a guess, and weighed again
+    once a pass has been seen. A snapshot holds the finding as "label_use".
     """
 
     to_settle: bool  # Whether a pass has been seen that the other processes have not been told of.
 
     @property
     def finding(self) -> str | None:
-        """What has been seen, or None."""
+        """What has been seen, such as "shifted", or None."""
 
     def adopt(self, findings: Sequence[str | None]) -> None:
         """Take the first finding of any process, or a snapshot's."""
@@ -56,7 +58,10 @@ class Objective(Protocol):
         """Whether some batch has been weighed by its samples, for want of anything better."""
 
     def probe(self, model: nn.Module, batch: Batch) -> None:
-        """Find out about `labels` by a forward pass of its own, which leaves no trace."""
+        """Find out about `labels` by an extra forward pass, which leaves no trace.
+
+        It is needed under `loss=`, where the ordinary passes give the model no labels.
+        """
 
     def with_scalar_loss(self, result: Tree, batch: Batch) -> Output:
         """What `run_forward` gave, with its loss reduced. It is an error if there is no loss."""

@@ -28,17 +28,18 @@ def end(link: Link, error: BaseException | None) -> None:
 def _tasks(link: Link, error: BaseException | None) -> Iterator[Callable[[], object]]:
     """The parts of the ending, in order. Each is done before the next one is asked for."""
     life, run, phase = link.life, link.run, link.life.phase
+    link.failed = error is not None or (run is not None and phase != "between_steps")
     yield link.progress.close
     if run and phase in ("between_steps", "interrupted"):
         # A snapshot needs all processes, and after an error the others may be gone.
-        can_gather = error is None or life.latest.world.size == 1
+        can_gather = not link.failed or life.latest.world.size == 1
         if can_gather:
             yield lambda: keep_final(run, life.latest)
     life.phase = "ended"
     if run and phase != "setup":
         yield run.updater.end_training
         yield from run.dispatch.separate_calls("on_fit_end", life.latest, error)
-    if run and phase == "between_steps" and error is None:
+    if run and not link.failed:
         yield run.scorer.review
     if run:
         yield run.cursor.close

@@ -57,11 +57,11 @@ class Lifecycle:
         """After an error in the phase "gradients", go back to the State before the step."""
         self.latest, self.phase = before, "between_steps"
 
-    def interrupt(self, last_good: State, *, owes_validation: bool = False) -> None:
+    def fall_back_to(self, last_good: State, *, owes_validation: bool = False) -> None:
         """After an error that has changed nothing: `last_good` is the State to save and resume."""
         self.latest, self.phase, self.owes_validation = last_good, "interrupted", owes_validation
 
-    def allowing_snapshot(self, hook: Callable[[State], object], state: State) -> None:
+    def call_at_save_point(self, hook: Callable[[State], object], state: State) -> None:
         """From inside `working`, call a hook from which plugins may call `snapshot`."""
         self.phase = "between_steps"
         hook(state)

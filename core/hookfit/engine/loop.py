@@ -10,9 +10,10 @@ It is this loop, with hooks between the lines:
 
 `run.call.<hook>` calls a hook. Every plugin gets an `on_` or `get_` hook, `transform_` hooks are
 chained, and `run_` hooks wrap the engine's own work: the forward pass, `loss.backward()` or
-`optimizer.step()`. Hooks may change the model and the optimizers, but not the counters.
+`optimizer.step()`. `api/session.py` and `api/setup.py` hand those in, with `set_own_work`.
+Hooks may change the model and the optimizers, but not the counters.
 
-`batch.py` has the way of one batch, and `run.py` lists the parts that `run.<part>` names.
+`batch.py` has the path of one batch, and `run.py` lists the parts that `run.<part>` names.
 """
 
 from typing import Literal
@@ -24,7 +25,7 @@ from hookfit.engine.pieces import StepInPieces
 from hookfit.engine.records import emit_record
 from hookfit.engine.run import Run
 from hookfit.engine.validation import validate
-from hookfit.engine.window import Window, counted
+from hookfit.engine.window import Window, make_window
 from hookfit.values.errors import NonFiniteLossError, SkipEpoch, SkipStep
 from hookfit.values.state import State
 
@@ -88,11 +89,12 @@ def _next_window(run: Run, state: State) -> Window | None:
     try:
         batches, for_padding = run.cursor.take(run.plan.accumulate)
     except BaseException:
-        if run.cursor.undo_failed_take():  # False for an epoch's first window.
-            run.life.interrupt(state)
+        if run.cursor.undo_failed_take():
+            run.life.fall_back_to(state)
         raise
-    window = run.peers.share(counted(batches, run.objective.size_of), for_padding)
-    # The limit is checked after the fetch, because a loader may draw random numbers as it runs out.
+    window = run.peers.total_and_pad(make_window(batches, run.objective.size_of), for_padding)
+    # If `steps=` ran out on the epoch's last batch, the fetch above has still exhausted the loader,
+    # as a plain loop would. A loader may draw random numbers as it runs out.
     return window if window.batches and state.step < run.plan.last_step else None
 
 
@@ -129,7 +131,7 @@ def _update(
         run.peers.require_all_to_skip(skip)
         skip.__traceback__ = None  # It can form a reference cycle, which would leak the run.
         run.life.commit_step()
-        latest = run.life.latest  # The error kept `state` from being updated.
+        latest = run.life.latest  # `state` is stale if the skip came after the first batch.
         state = run.life.advance(latest, accumulating=False)
         return state, "epoch_skipped" if isinstance(skip, SkipEpoch) else "step_skipped"
     run.meter.add(run.step_values.measured)
@@ -144,7 +146,7 @@ def _compute_gradients(run: Run, state: State, window: Window, closure: Closure 
             state = run.life.advance(state, batch_index=state.batch_index + 1, accumulating=more)
         batch = prepare(run, state, batch)
         is_real = index < window.real  # The rest is padding, which keeps this process in lockstep.
-        loss = train_on_batch(run, state, batch, window, index, counts=is_real)
+        loss = train_on_batch(run, state, batch, window, index, is_measured=is_real)
         if closure:
             closure.remember(state, batch, loss)
         del loss  # Free this batch's graph before the next one is built.
@@ -171,7 +173,8 @@ def _end_step(run: Run, state: State, outcome: Outcome, from_cursor: bool) -> St
     run.call.on_step_end(state, skipped)
     if run.plan.logs_at(state.step):
         state = emit_record(run, state, "step", run.meter.take_recent(state.samples))
-    # After an epoch's last batch, _end_epoch validates. Do not validate twice.
+    # After an epoch's last batch, leave it to _end_epoch. If a plugin stops the run here, that is
+    # the first thing that a resume does.
     if run.val and run.plan.validates_at(state.step) and not (from_cursor and run.cursor.at_end):
         state = validate(run, state, kind="val", values={})
     return boundary(run, state)
@@ -194,7 +197,7 @@ def boundary(run: Run, state: State) -> State:
     reason = ask_to_stop(run, state) or run.plan.limit_reached(state, run.cursor)
     if reason:
         state = run.life.advance(state, stop_reason=reason)
-    run.life.allowing_snapshot(run.call.on_save_point, state)
+    run.life.call_at_save_point(run.call.on_save_point, state)
     return state
 
 

@@ -61,7 +61,7 @@ def _check_names(run: Run, saved: Snapshot) -> None:
     for name in run.plan.restore.without:
         if name not in choices:
             raise ResumeError(
-                f"Restore has without={name!r}, which is a part of neither this run nor the "
+                f"Restore has without={name!r}, which is not a part that can be left out of this "
                 f"snapshot.{did_you_mean(name, choices)} Choose from {choices}."
             )
 

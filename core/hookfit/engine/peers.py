@@ -21,7 +21,7 @@ _PADDING = Size(samples=0, weight=0, scored=0)
 class Peers(Protocol):
     """The processes of a run. Every process must make the same calls in the same order."""
 
-    def share(self, window: Window, spare: Sequence[Batch]) -> Window:
+    def total_and_pad(self, window: Window, spare: Sequence[Batch]) -> Window:
         """Total a window over all processes, and pad it to the longest, from `spare` if need be."""
 
     def agree_to_skip(self) -> None:
@@ -46,7 +46,7 @@ class Peers(Protocol):
 class Alone:
     """The `Peers` of a single process."""
 
-    def share(self, window: Window, spare: Sequence[Batch]) -> Window:
+    def total_and_pad(self, window: Window, spare: Sequence[Batch]) -> Window:
         return window
 
     def agree_to_skip(self) -> None:
@@ -83,11 +83,12 @@ class Lockstep:
         self._world, self._may_skip, self._may_stop = world, may_skip, may_stop
         self._deferred: type[SkipStep] | None = None
 
-    def share(self, window: Window, spare: Sequence[Batch]) -> Window:
+    def total_and_pad(self, window: Window, spare: Sequence[Batch]) -> Window:
         world = self._world
         spare = window.batches or spare
         weight, is_on_device = window.weight, isinstance(window.weight, Tensor)
-        # One message serves all: each process has two slots of its own, and the rest is summed.
+        # One summed message serves all. Each process has a slot of its own in `real` and in
+        # `fetched`, so those two come back as lists by rank. The four values after them are totals.
         real, fetched = [0.0] * world.size, [0.0] * world.size
         real[world.rank], fetched[world.rank] = window.real, window.fetched
         summed = [not spare, window.samples, 0.0 if is_on_device else float(weight), is_on_device]

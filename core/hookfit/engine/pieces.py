@@ -33,7 +33,7 @@ class _Piece:
     batch: Batch
     size: Size
     source: int  # The index in the window of the batch that it was cut from.
-    counts: bool  # Whether the means and on_batch_end get it. They pass by padding and done pieces.
+    is_measured: bool  # Whether the means and on_batch_end get it. Not for padding or a done piece.
 
 
 class _TryFailed(Exception):
@@ -44,7 +44,7 @@ class StepInPieces:
     """The gradients of one step, computed in pieces.
 
     Gradients cannot be taken apart again, so a new try starts from the step's first sample. Metrics
-    and `on_batch_end` cannot be undone either, so they pass by the samples that they have seen.
+    and `on_batch_end` cannot be undone either, so they leave out the samples that they have seen.
     """
 
     def __init__(self, run: Run, state: State, window: Window, closure: Closure | None) -> None:
@@ -72,7 +72,7 @@ class StepInPieces:
                 work = partial(self._train_on, pieces[index], state, window, index)
                 _in_all_processes(run, state, work)
                 # Keep these cuts, so that no later piece holds both counted and uncounted samples.
-                pieces[index] = replace(pieces[index], counts=False)
+                pieces[index] = replace(pieces[index], is_measured=False)
                 self._pieces = pieces
         except _TryFailed:
             run.updater.zero_grad()
@@ -96,10 +96,10 @@ class StepInPieces:
     ) -> None:
         run = self._run
         batch = prepare(run, state, piece.batch)
-        loss = train_on_batch(run, state, batch, window, index, piece.counts, meet_others)
+        loss = train_on_batch(run, state, batch, window, index, piece.is_measured, meet_others)
         if self._closure:
             self._closure.remember(state, batch, loss)
-        if piece.counts:
+        if piece.is_measured:
             self._forget_new_logs = run.meter.bookmark()
         else:
             self._forget_new_logs()
@@ -119,7 +119,7 @@ def infer_in_pieces(session: Session, state: State, window: Window) -> Iterator[
             forget_new_logs()
             raise
         waiting[:] = pieces[1:]
-        if pieces[0].counts:
+        if pieces[0].is_measured:
             done.append(first)
 
     while waiting:
@@ -180,7 +180,7 @@ def _in_all_processes(session: Session, state: State, work: Callable[[MeetOthers
 
 def _uncut(window: Window) -> list[_Piece]:
     return [
-        _Piece(batch, size, source=index, counts=index < window.real)
+        _Piece(batch, size, source=index, is_measured=index < window.real)
         for index, (batch, size) in enumerate(zip(window.batches, window.sizes, strict=True))
     ]
 
@@ -192,7 +192,7 @@ def _cut(
     pieces: list[_Piece] = []
     batches: list[Batch] = []  # The latest that `split` returned. Padding is made of their last.
     for whole in given:
-        is_padding = not whole.counts and not whole.size.samples
+        is_padding = not whole.is_measured and not whole.size.samples
         if is_padding and batches:
             continue
         batches = list(split(whole.batch))
@@ -202,7 +202,7 @@ def _cut(
             pairs = zip(batches, _sizes(session, batches, whole), strict=True)
             pieces += [replace(whole, batch=batch, size=size) for batch, size in pairs]
     window = Window([p.batch for p in pieces], [p.size for p in pieces], fetched=len(pieces))
-    session.peers.share(window, batches)
+    session.peers.total_and_pad(window, batches)
     padding = [replace(piece, source=given[-1].source) for piece in _uncut(window)[window.real :]]
     return pieces + padding, window
 

@@ -61,8 +61,10 @@ class Plan:
         """The totals if this epoch and all later ones have the length that the data has now."""
         if not cursor.batches_per_epoch:
             return self.totals(cursor, state.total_epochs or 1)
-        epochs_done = state.epoch - state.in_epoch
-        steps_done = state.step - state.in_epoch * math.ceil(cursor.position / self.accumulate)
+        epochs_done, steps_done = state.epoch, state.step
+        if state.in_epoch:  # Count from the start of this epoch.
+            epochs_done -= 1
+            steps_done -= math.ceil(cursor.position / self.accumulate)
         epochs = state.total_epochs if self.is_open_ended else self.epochs
         rest = replace(
             self,

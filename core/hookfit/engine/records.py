@@ -1,7 +1,6 @@
 """Making a record and handing it to the hooks."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Literal
 
 from hookfit.engine.display import epoch_title
@@ -22,21 +21,16 @@ def emit_record(run: Run, state: State, kind: Kind, values: Mapping[str, float])
         run.scorer.review()
     counters = kind, state.epoch, state.step, state.samples, run.meter.elapsed_s
     record = Record(zip(_ALWAYS, counters, strict=True), **values)
-    run.dispatch.around("run_record", state, partial(_call_hooks, run, state, record, kind))
-    state = run.life.latest
-    if kind != "step":
-        step = f"  step {state.step}" if kind == "val" else ""
-        run.progress.summarise(epoch_title(state) + step, state.history[-1])
-    return state
-
-
-def _call_hooks(run: Run, state: State, record: Record, kind: Kind) -> None:
     if (transformed := run.call.transform_record(state, record)) is not record:
         record = _checked(transformed)
     if kind != "step":
         state = run.life.advance(state, history=(*state.history, record))
     run.progress.expect_summary()
     run.call.on_record(state, record)
+    if kind != "step":
+        step = f"  step {state.step}" if kind == "val" else ""
+        run.progress.summarise(epoch_title(state) + step, record)
+    return state
 
 
 def _checked(record: object) -> Record:

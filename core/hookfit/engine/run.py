@@ -1,9 +1,12 @@
 """The parts of a run, and who may change each.
 
 Hooks and callers get a `State`: frozen counters, and the live model and optimizers. The engine's
-functions also get the `Run`, which hooks never see. Neither is ever assigned to. The Lifecycle
-makes each next State, when the engine asks it to. Each other part of the Run changes only through
-its own methods, and saves and loads its own share of a snapshot.
+functions also get the `Run`, which hooks never see. Neither is ever assigned to. Each part of the
+Run owns its data, and saves and loads its own share of a snapshot.
+
+`run.life.advance` makes the run's next State, and keeps it as `run.life.latest`. So a function that
+calls hooks or other steps of the loop takes the State from there afterwards. A State that only
+hooks get to see, such as one with `split="val"`, is a copy that the Lifecycle does not know.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,10 +18,10 @@ from torch import Tensor, nn
 
 from hookfit.data.cursor import Cursor
 from hookfit.engine.contracts import Objective, Scorer
-from hookfit.engine.finite import StepValues
 from hookfit.engine.lifecycle import Lifecycle
 from hookfit.engine.peers import Peers
 from hookfit.engine.plan import Plan
+from hookfit.engine.step_values import StepValues
 from hookfit.engine.updater import Updater
 from hookfit.hooks.dispatch import Dispatch
 from hookfit.report.keys import RecordKeys
@@ -69,6 +72,7 @@ class Link:
         run: None before the run is built and after it has ended.
         final: Gives the snapshot of a run that has ended.
         inexact: The reasons why a resumed run differs from an unbroken one.
+        failed: Whether an error has ended the run.
     """
 
     def __init__(self, meter: Meter, progress: Progress, arguments: Mapping[str, Any]) -> None:
@@ -77,6 +81,7 @@ class Link:
         self.run: Run | None = None
         self.final: Callable[[], Snapshot] | None = None
         self.inexact: list[str] = []
+        self.failed = False
 
     def release(self) -> None:
         """Break the reference cycles, so that dropping the last State frees the model at once."""

@@ -23,7 +23,8 @@ def snapshot(state: State, *, copy: bool = True, gather: bool = True) -> Snapsho
     """The whole run, for `resume=` or for a `get_snapshot` hook.
 
     It can be taken between steps, in `on_fit_start` and `on_save_point`, and once a run has ended,
-    unless an error ended it inside a step. With several processes, all must take it together.
+    unless an error ended it between two save points. With several processes, all must take it
+    together.
 
     Args:
         state: The run's latest State.
@@ -41,7 +42,7 @@ def snapshot(state: State, *, copy: bool = True, gather: bool = True) -> Snapsho
         tree = _capture(*between_steps(state, "snapshot"))
     elif link.final is None:
         raise UsageError(
-            "This run ended inside a step, so it has no whole snapshot. "
+            "This run ended inside a step or between two save points, so it has no whole snapshot. "
             "Resume from one that was taken in on_save_point."
         )
     else:
@@ -66,6 +67,10 @@ def keep_final(run: Run, state: State) -> None:
     link = link_of(state)
     try:
         tree = _capture(run, state)
+        # A `state_dict` may return the plugin's own lists, which its next run would change.
+        tree["plugins"] = map_tensors(tree["plugins"], _as_it_is)
+        for process in tree["processes"]:
+            process["objects"] = map_tensors(process["objects"], _as_it_is)
         if run.updater.changes_weights_at_the_end:
             for key in ("model", "modules", "parameters"):
                 tree[key] = map_tensors(tree[key], torch.clone)

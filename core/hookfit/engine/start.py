@@ -30,15 +30,23 @@ def start(run: Run, state: State, saved: Snapshot | None) -> State:
         restore_generators(state, saved)  # Again, since on_fit_start may have drawn from them.
 
     if run.life.owes_validation:
-        with run.life.working():
-            run.life.owes_validation = False
-            return boundary(run, validate(run, state, "val", {}) if run.val else state)
+        return _repeat_failed_validation(run, state)
     reason = run.plan.limit_reached(state, run.cursor)
     if saved is not None:
         reason = _reason_after_resume(run, state, saved, limit=reason)
-    if not (reason or run.dispatch.count("on_step_end", "on_epoch_start", "on_epoch_end")):
+    may_have_schedule = run.dispatch.count("on_step_end", "on_epoch_start", "on_epoch_end") > 0
+    if not reason and not may_have_schedule:
         _refuse_rate_left_at_zero(state.optimizers)
     return run.life.advance(state, stop_reason=reason)
+
+
+def _repeat_failed_validation(run: Run, state: State) -> State:
+    """The saved run ended with an error in this step's validation. Finish the step."""
+    with run.life.working():
+        run.life.owes_validation = False
+        if run.val:
+            state = validate(run, state, "val", {})
+        return boundary(run, state)
 
 
 def _reason_after_resume(run: Run, state: State, saved: Snapshot, limit: str | None) -> str | None:
@@ -63,6 +71,6 @@ def _refuse_rate_left_at_zero(optimizers: Sequence[Optimizer]) -> None:
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     if "initial_lr" in groups[0] and not any(group.get("lr") for group in groups):
         raise UsageError(
-            "optimizer= would train nothing: a scheduler left its learning rate at 0, and no hook "
-            "of this run could raise it. Build a new optimizer, or add the schedule as a plugin."
+            "optimizer= would train nothing: a scheduler left its learning rate at 0, and no "
+            "plugin of this run steps one. Build a new optimizer, or add the schedule as a plugin."
         )

@@ -12,7 +12,7 @@ from hookfit.engine.batch import Inferred, detached, infer_batch
 from hookfit.engine.pieces import infer_in_pieces
 from hookfit.engine.records import Kind, emit_record
 from hookfit.engine.run import Run, Session
-from hookfit.engine.window import Window, counted
+from hookfit.engine.window import Window, make_window
 from hookfit.tensors.modes import HasModes, eval_mode
 from hookfit.values.state import State, evolve
 from hookfit.values.types import Batch, Batches, NamedSets
@@ -21,7 +21,10 @@ _SUSPICIOUSLY_MANY = 10_000
 
 
 def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) -> State:
-    """Score every validation set, and emit one record with those scores and `values`."""
+    """Score every validation set, and emit one record with those scores and `values`.
+
+    From the outside in: `run_pause` hooks, eval mode, `run_validation` hooks, scores and record.
+    """
     validating = replace(state, split="val")
     scores: dict[str, float] = {}
 
@@ -36,9 +39,9 @@ def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) ->
         with run.meter.validating():
             run.dispatch.around("run_pause", validating, in_eval_mode)
     except BaseException:
-        if not scores:  # No plugin has seen the record, so a resume can make it.
+        if not scores:  # Scoring failed. No plugin has seen the record, so a resume can make it.
             last_good = replace(state, in_epoch=True) if kind == "epoch" else state
-            run.life.interrupt(last_good, owes_validation=kind == "val")
+            run.life.fall_back_to(last_good, owes_validation=kind == "val")
         raise
     return run.life.latest
 
@@ -109,8 +112,8 @@ def _windows(session: Session, batches: Iterator[Batch]) -> Iterator[Window]:
     """A window for each batch. A process that has run out gets padding until all others have."""
     for_padding: list[Batch] = []
     while True:
-        window = counted(list(islice(batches, 1)), session.objective.size_of)
-        if not session.peers.share(window, for_padding).batches:
+        window = make_window(list(islice(batches, 1)), session.objective.size_of)
+        if not session.peers.total_and_pad(window, for_padding).batches:
             return
         if window.real:
             for_padding = window.batches

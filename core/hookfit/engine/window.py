@@ -9,8 +9,8 @@ from hookfit.values.types import Batch, Number
 class Window:
     """The batches that are accumulated into one update, and how much each of them counts.
 
-    `Peers.share` turns the totals into totals over all processes. It may also append padding:
-    batches of weight 0 that let this process make as many backward passes as the others.
+    `Peers.total_and_pad` turns the totals into totals over all processes. It may also append
+    padding: batches of weight 0 that let this process make as many backward passes as the others.
 
     Attributes:
         fetched: How many batches were taken from the data, in the process that took the most.
@@ -32,9 +32,11 @@ class Window:
             self.weight = self.weight + size.weight
 
 
-def counted(fetched: list[Batch], size_of: Callable[[Batch], Size]) -> Window:
+def make_window(fetched: list[Batch], size_of: Callable[[Batch], Size]) -> Window:
     """The window of batches as they came from the data."""
     batches = fetched
-    if len(fetched) > 1:  # A collate function returns None for a batch that it cannot use.
+    # A collate function returns None for a batch that it cannot use. The others still make a step.
+    # If there are no others, the None stays, and the forward pass says what is wrong.
+    if len(fetched) > 1:
         batches = [batch for batch in fetched if batch is not None] or fetched
     return Window(batches, list(map(size_of, batches)), len(fetched))

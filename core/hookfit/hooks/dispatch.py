@@ -11,7 +11,7 @@ from typing import Any
 from hookfit.hooks import hookspecs
 from hookfit.hooks.catalogue import name_plugins
 from hookfit.hooks.defaults import BUILTIN, build_builtin
-from hookfit.hooks.guards import Skips, guarded
+from hookfit.hooks.guards import Skips, guarded, is_relayed_stop
 from hookfit.hooks.implementations import (
     Function,
     Implementation,
@@ -53,19 +53,21 @@ class Dispatch:
         prefixed = {BUILTIN + name: plugin for name, plugin in self.builtin.items()}
         self.all_plugins = prefixed | self.plugins
         self.specs = _specs_with_those_of(self.all_plugins)
+        self.skips = Skips()
+        # By hook, in calling order. Their functions take the hook's arguments by position.
         self._implementations: dict[str, list[Implementation]] = {hook: [] for hook in self.specs}
         for name, plugin in self.all_plugins.items():
-            for implementation in find_implementations(name, plugin, self.specs):
-                self._implementations[implementation.hook].append(implementation)
+            for found in find_implementations(name, plugin, self.specs):
+                function = guarded(found, self.specs[found.hook], self.skips)
+                self._implementations[found.hook].append(found._replace(function=function))
         for hook, implementations in self._implementations.items():
             implementations.sort(key=_place_in_order)
             check_one_replacement(self.specs[hook], implementations)
         self.implemented = {hook for hook in self.specs if self._listed(hook)}
         self.replaced = {hook for hook in self.implemented if self._is_replaced(hook)}
 
-        self.skips = Skips()
         self._own_work: dict[str, Function] = {}
-        self._interceptors: list[Interceptor] = []
+        self._retired: set[tuple[int, str]] = set()  # The id of a plugin, and a hook.
         self.call = SimpleNamespace()
         self._wrappers: dict[str, list[Function]] = {}  # By hook, the outermost first.
         self._plain: dict[str, list[Function]] = {}
@@ -103,40 +105,40 @@ class Dispatch:
         return [partial(function, *values) for function in functions]
 
     def intercept(self, interceptor: Interceptor) -> None:
-        self._interceptors.append(interceptor)
         for hook in self.implemented:
+            implementations = self._implementations[hook]
+            for index, found in enumerate(implementations):
+                if found.plugin in self.plugins:
+                    function = interceptor(found.plugin, hook, found.function)
+                    implementations[index] = found._replace(function=function)
             self._build(hook)
 
     def retire(self, plugin: object, hook: str) -> None:
+        if (id(plugin), hook) in self._retired:  # A call of the hook was still under way.
+            return
         before = self._implementations.get(hook, [])
         kept = [found for found in before if self.all_plugins[found.plugin] is not plugin]
         loses_its_work = hook in self.replaced and all(found.is_wrapper for found in kept)
         if len(kept) == len(before) or loses_its_work:
             raise PluginError(
-                f"retire() got {hook!r}. Pass the plugin object and hooks that it still has "
+                f"retire() got {hook!r}. Pass the plugin object and hooks that it has "
                 "in this run. A hook that replaces the engine's own work must stay."
             )
         self._implementations[hook] = kept
+        self._retired.add((id(plugin), hook))
         if not self._listed(hook):
             self.implemented.discard(hook)
         self._build(hook)
 
     def _build(self, hook: str) -> None:
         spec, implementations = self.specs[hook], self._implementations[hook]
-        wrappers = [self._prepare(found) for found in implementations if found.is_wrapper]
-        plain = [self._prepare(found) for found in implementations if not found.is_wrapper]
+        wrappers = [found.function for found in implementations if found.is_wrapper]
+        plain = [found.function for found in implementations if not found.is_wrapper]
         if hook in self._own_work and hook not in self.replaced:
-            after_tryfirst = sum(found.tier < 0 for found in implementations)
+            after_tryfirst = sum(x.tier < 0 and not x.is_wrapper for x in implementations)
             plain.insert(after_tryfirst, self._own_work[hook])
         self._wrappers[hook], self._plain[hook] = wrappers, plain
         setattr(self.call, hook, _inside(wrappers, _one_after_another(spec, plain)))
-
-    def _prepare(self, implementation: Implementation) -> Function:
-        function = guarded(implementation, self.specs[implementation.hook], self.skips)
-        if implementation.plugin in self.plugins:
-            for interceptor in self._interceptors:
-                function = interceptor(implementation.plugin, implementation.hook, function)
-        return function
 
 
 class Hooks:
@@ -263,12 +265,22 @@ def _call_wrapper(wrapper: Function, work: Function, *values: object) -> object:
     body = wrapper(*values)
     next(body)
     try:
+        result = work(*values)
+    except BaseException as error:
         try:
-            result = work(*values)
-        except BaseException as error:
-            body.throw(error)
-        else:
-            body.send(result)
+            return _run_to_end(body.throw, error)
+        except RuntimeError as relayed:
+            if not is_relayed_stop(relayed, error):
+                raise
+        raise  # The work's own StopIteration.
+    return _run_to_end(body.send, result)
+
+
+def _run_to_end(resume: Function, given: object) -> object:
+    try:
+        resume(given)
     except StopIteration as stop:
         return stop.value
+    finally:
+        del given  # An error's traceback refers to this frame, which would make a cycle.
     raise PluginError("The wrapper that an interceptor returned yielded twice. Yield exactly once.")

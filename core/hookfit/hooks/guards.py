@@ -45,7 +45,8 @@ def guarded(implementation: Implementation, spec: Spec, skips: Skips) -> Functio
     """
     function = implementation.function
     picks = [(name, spec.arguments.index(name)) for name in implementation.arguments]
-    must_return = spec.name == "run_forward" if spec.is_engines else spec.has_one_result
+    has_result = spec.name == "run_forward" if spec.is_engines else spec.has_one_result
+    must_return = has_result or spec.plain == "chained"
     where = f"Plugin {implementation.plugin!r}, hook {implementation.hook!r}"
 
     def call(*values: object) -> object:
@@ -92,7 +93,7 @@ def guarded(implementation: Implementation, spec: Spec, skips: Skips) -> Functio
                 ) from None
             return stop.value
         except Exception as error:
-            if error is inner_error:
+            if error is inner_error or is_relayed_stop(error, inner_error):
                 raise
             if isinstance(error, SkipStep):
                 skips.handle(implementation, spec, error, values)
@@ -105,6 +106,12 @@ def guarded(implementation: Implementation, spec: Spec, skips: Skips) -> Functio
         raise PluginError(f"{where}: the wrapper yielded twice. Yield exactly once.")
 
     return wrap if implementation.is_wrapper else call
+
+
+def is_relayed_stop(error: BaseException, thrown: BaseException | None) -> bool:
+    """Python turns a StopIteration that passes through a generator into a RuntimeError."""
+    is_stop = isinstance(thrown, StopIteration)
+    return is_stop and isinstance(error, RuntimeError) and error.__cause__ is thrown
 
 
 def _note(error: Exception, where: str) -> None:

@@ -4,8 +4,10 @@ The prefix gives the kind:
 
     get_        returns a value, or None
     transform_  is chained: each plugin gets what the one before returned, and None keeps it
-    run_        is the engine's own work: wrap it with `@hookimpl(wrapper=True)`
+    run_        is the engine's own work
     on_         is an event
+
+Any but a `get_` hook can be wrapped, with `@hookimpl(wrapper=True)` and `return (yield)`.
 
 Implementations are called `tryfirst` first, then in the order of `plugins`, then `trylast`. The
 first wrapper is outermost. A built-in plugin comes before the others of its rank, or with `trylast`
@@ -74,7 +76,7 @@ def transform_data(state: State, data: Batches) -> Batches | None:
 
 @engine_hook()
 def transform_feed(state: State, feed: Feed) -> Feed | None:
-    """Replace the object that hands out the training batches and saves the place in them."""
+    """Replace the object that hands out the training batches. That needs "no:exact-data"."""
 
 
 @engine_hook()
@@ -108,11 +110,11 @@ def run_gradients(state: State, compute: Compute) -> None:
     `transform_batch` to `on_batch_end`. If any process runs out of memory, it undoes the try and
     returns the error in all of them, and may be called again. Otherwise it returns None.
 
-    A new try starts from the step's first sample, with the gradients cleared, and the generators
-    and buffers as they were. So `transform_batch`, `run_forward` and `run_backward` may see a
-    sample again. `on_batch_end`, metrics and `state.log` count each sample once. To make that
-    possible, pieces are never joined again once some are done: `split` then gets the last try's
-    pieces in place of the batches.
+    A new try starts from the step's first sample, with the gradients cleared. The built-in plugin
+    `no-trace` puts the generators and buffers back. So `transform_batch`, `run_forward` and
+    `run_backward` may see a sample again. `on_batch_end`, metrics and `state.log` count each
+    sample once. To make that possible, pieces are never joined again once some are done: `split`
+    then gets the last try's pieces in place of the batches.
     """
 
 
@@ -198,18 +200,16 @@ def run_inference(state: State, compute: Compute) -> None:
 
 
 @engine_hook()
-def run_record(state: State) -> None:
-    """`transform_record` and `on_record`, for one record."""
-
-
-@engine_hook()
 def transform_record(state: State, record: Record) -> Mapping[str, object] | None:
     """Derive values: return a new flat mapping, such as `{**record, "name": value}`."""
 
 
 @engine_hook(logs_in=_TRAIN)
 def on_record(state: State, record: Record) -> None:
-    """A record is final. A `val` or `epoch` record is already in `state.history`."""
+    """A record is final. A `val` or `epoch` record is already in `state.history`.
+
+    A validation's record comes inside `run_validation`, so the model is in eval mode then.
+    """
 
 
 @engine_hook()

@@ -33,7 +33,8 @@ def engine_hook(
     Args:
         replaceable: Whether one plugin may do the work of this `run_` hook in place of the engine.
         skip: What raising `SkipStep` in it does.
-        logs_in: The splits to whose records `state.log` can add a key from this hook.
+        logs_in: The splits whose records may get a new key from this hook, by `state.log`. While a
+            plugin has such a hook, a `monitor` that names an unknown key is not refused at once.
     """
 
     def declare(function: F) -> F:
@@ -99,7 +100,7 @@ def _spec_of(caller: pluggy.HookCaller) -> Spec:
         arguments=tuple(declared.argnames),
         is_engines=is_engines,
         plain=plain,
-        is_wrappable=plain != "chained" and not (is_engines and name.startswith("get_")),
+        is_wrappable=not (is_engines and name.startswith("get_")),
         has_one_result=declared.opts["firstresult"],
         skip=rules.skip,
         logs_in=rules.logs_in,

@@ -23,7 +23,7 @@ class Meter:
     """Measures what goes into the records.
 
     Attributes:
-        lr: The learning rate that the latest step used. NaN if the optimizer chooses its own.
+        lr: The learning rate as the latest step began. NaN if the optimizer chooses its own.
         validating_s: The seconds spent on validation, which `samples_per_s` leaves out.
     """
 

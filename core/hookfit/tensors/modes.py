@@ -36,7 +36,7 @@ def remember_modes(roots: Iterable[nn.Module]) -> Callable[[], None]:
     return restore
 
 
-def start_training(roots: Iterable[nn.Module]) -> None:
+def set_train_mode(roots: Iterable[nn.Module]) -> None:
     """Keep each submodule's mode, unless the root itself is in eval mode."""
     for root in roots:
         if not root.training:

@@ -48,7 +48,7 @@ class Generators:
         return states | {name: _state_of(generator) for name, generator in self.named.items()}
 
     def restore(self, states: StateDict) -> None:
-        """Set the generators to what `capture` gave. A name that only one side has is passed by."""
+        """Set the generators to what `capture` gave. A name that only one side has is ignored."""
         if self._has_globals:
             self._restore_globals(states)
         for name in self.named.keys() & states.keys():

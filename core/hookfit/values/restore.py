@@ -21,7 +21,8 @@ class Restore:
         skip_batches: Pass over the next so many batches of each process, without a step.
         name: Any text. Change it to apply the same choice once more.
         replay: With False, data that cannot seek is not loaded again up to its place. The resume
-            is then quick and not exact, and warns. This applies at every resume.
+            is then quick and not exact, and `exact-data` warns.
+            This applies at every resume.
 
     Example:
         fit(model, new_data, epochs=5, resume=saved, restore=Restore(without=["data"]))

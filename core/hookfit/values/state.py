@@ -29,6 +29,7 @@ class _Engine(Protocol):
 
     arguments: Mapping[str, Any]
     inexact: list[str]
+    failed: bool
 
     @property
     def step_weight(self) -> Number: ...
@@ -134,11 +135,19 @@ class State(Generic[M]):
 
     @property
     def inexact(self) -> tuple[str, ...]:
-        """The reasons why this resumed run differs from an unbroken one. Empty if it does not.
+        """The reasons that this resume has found why the run may differ from an unbroken one.
 
         They are known by `on_fit_start`, except for those that the data gives at the first step.
         """
         return tuple(self._engine.inexact)
+
+    @property
+    def failed(self) -> bool:
+        """From `on_fit_end` on: whether an error has ended the run.
+
+        Unlike that hook's `error`, it is also set if `finish` was not told of the error.
+        """
+        return self._engine.failed
 
     @property
     def arguments(self) -> Mapping[str, Any]:

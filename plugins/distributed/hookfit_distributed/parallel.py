@@ -223,6 +223,6 @@ class Parallel:
         return result
 
     @hookimpl
-    def on_fit_end(self, state: State, error: BaseException | None) -> None:
+    def on_fit_end(self, state: State) -> None:
         if session := self._session(state):
-            session.succeeded = error is None
+            session.succeeded = not state.failed

@@ -7,7 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hookfit import HookfitWarning, NonFiniteLossError, SkipStep, UsageError, fit, hookimpl
+from hookfit import (
+    HookfitWarning,
+    NonFiniteLossError,
+    SkipStep,
+    UsageError,
+    finish,
+    fit,
+    hookimpl,
+    init,
+    train_epoch,
+)
 from reference import StopAt, assert_same_weights, hand_loop, make_batches, make_model, sgd
 
 DATA = make_batches(4, 4, 4)
@@ -127,3 +137,25 @@ def test_a_hook_that_updates_the_weights_itself_may_skip_every_step():
         raise SkipStep
 
     assert_same_weights(train(plugins=[on_gradients]).model, hand_loop(make_model(), DATA))
+
+
+def test_weights_that_a_wrapper_mends_as_the_run_ends_give_no_warning():
+    @hookimpl(wrapper=True, tryfirst=True)
+    def on_fit_end(state):
+        state.model[0].bias.data.fill_(torch.nan)
+        yield
+        state.model[0].bias.data.zero_()
+
+    assert not train(plugins=[on_fit_end]).failed
+
+
+def test_a_run_that_failed_is_not_audited_even_if_finish_is_not_told():
+    @hookimpl
+    def on_gradients(state):
+        state.model[0].bias.data.fill_(torch.nan)
+        raise KeyError
+
+    state = init(make_model(), plugins=[on_gradients])
+    with pytest.raises(KeyError):
+        train_epoch(state, make_batches(4))
+    assert finish(state).failed

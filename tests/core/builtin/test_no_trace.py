@@ -439,3 +439,19 @@ def test_an_adapter_that_a_hook_has_merged_is_merged_after_a_resume():
     unbroken = run(on_save_point).model
     resumed = run(resume=stopped[4]).model
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict())
+
+
+def test_on_record_does_not_see_what_transform_record_did_to_the_buffers():
+    seen = []
+
+    @hookimpl
+    def transform_record(state):
+        state.model(DATA[0][0])
+
+    @hookimpl
+    def on_record(state):
+        seen.append(int(state.model[1].num_batches_tracked))
+        state.model[0].weight.data.clamp_(-9, 9)
+
+    state = fit(make_model(norm=True), DATA, epochs=2, plugins=[transform_record, on_record])
+    assert seen == [len(DATA), 2 * len(DATA)] == [len(DATA), state.model[1].num_batches_tracked]

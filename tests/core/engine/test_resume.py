@@ -3,7 +3,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hookfit import ResumeError, ResumeWarning, SkipEpoch, UsageError, fit, hookimpl, snapshot
+from hookfit import (
+    ResumeError,
+    ResumeWarning,
+    SkipEpoch,
+    UsageError,
+    fit,
+    hookimpl,
+    init,
+    snapshot,
+    train_step,
+)
+from hookfit.toolkit import warn_inexact
 from reference import (
     StopAt,
     adam,
@@ -247,3 +258,40 @@ def test_a_snapshot_that_would_not_be_whole_is_refused(hook):
 
     with pytest.raises(UsageError, match="on_save_point"):
         train(plugins=[save])
+
+
+@pytest.mark.parametrize("per_process", [False, True])
+def test_a_finished_runs_snapshot_does_not_change_with_its_plugins_next_run(per_process):
+    class Steps:
+        def __init__(self):
+            self.seen, self.per_process = [], per_process
+
+        @hookimpl
+        def on_fit_setup(self):
+            self.seen.clear()
+
+        @hookimpl
+        def on_step_end(self, state):
+            self.seen.append(state.step)
+
+        def state_dict(self):
+            return {"seen": self.seen}
+
+        def load_state_dict(self, saved):
+            self.seen = saved["seen"]
+
+    steps, options = Steps(), {"data": make_batches(4, 4), "progress": False}
+    first = fit(make_model(), plugins=[steps], **options)
+    fit(make_model(), plugins=[steps], steps=1, **options)
+    fit(make_model(), plugins=[steps], epochs=2, resume=first, **options)
+    assert steps.seen == [1, 2, 3, 4]
+
+
+def test_what_a_hook_finds_under_train_step_reaches_inexact():
+    @hookimpl
+    def on_gradients():
+        warn_inexact("the queue is empty.")
+
+    with pytest.warns(ResumeWarning):
+        state = train_step(init(make_model(), plugins=[on_gradients]), *make_batches(4))
+    assert state.inexact == ("the queue is empty.",)

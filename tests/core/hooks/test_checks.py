@@ -57,7 +57,7 @@ MISTAKES = [
     ([notify("run_backward", generator())], r"'Notify'.*Mark it @hookimpl\(wrapper=True\)"),
     ([notify("run_backward", lambda self: None, wrapper=True)], "'Notify'.*must yield once"),
     ([notify("run_backward", generator(), hookwrapper=True)], "'Notify'.*Use wrapper=True"),
-    ([notify("transform_batch", generator(), wrapper=True)], "'Notify'.*cannot be wrapped"),
+    ([notify("get_stop_reason", generator(), wrapper=True)], "'Notify'.*cannot be wrapped"),
     ([notify("on_record", coroutine)], "'Notify'.*async"),
     ([notify("on_record", lambda self: None, tryfirst=True, trylast=True)], "Choose one"),
     (

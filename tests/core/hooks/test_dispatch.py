@@ -50,7 +50,7 @@ def test_the_exact_sequence_of_hooks():
     backward = "<run_backward run_backward> on_batch_end"
     batch, one_of_two = f"{forward} {backward}", f"{forward} on_split_loss {backward}"
     update = "on_gradients <run_optimizer run_optimizer> on_step_end"
-    record = "<run_record transform_record on_record run_record>"
+    record = "transform_record on_record"
     boundary = "get_stop_reason on_save_point"
     validation = f"""<run_pause <run_validation
         {forward} on_batch_end {record} run_validation> run_pause>"""
@@ -276,8 +276,9 @@ def test_a_retired_hook_is_no_longer_called():
             self.steps += 1
             if state.step == self.last_step:
                 state.hooks.retire(self, "run_forward")
-                with pytest.raises(PluginError, match="hooks that it still has"):
-                    state.hooks.retire(self, "run_forward")
+                state.hooks.retire(self, "run_forward")  # As a nested call of the hook would.
+                with pytest.raises(PluginError, match="hooks that it has"):
+                    state.hooks.retire(self, "run_backward")
 
     counters = [Counter(2), Counter(None)]
     fit(make_model(), make_batches(2, 2, 2, 2), plugins=counters)
@@ -335,3 +336,62 @@ def test_a_wrapper_may_supply_the_loss_of_unlabelled_batches():
     state = train([run_forward], [x], val=[(x, y)], metrics={"acc": accuracy})
     assert_same_weights(state.model, expected)
     assert "val/acc" in state.history[0] and "train/acc" not in state.history[0]
+
+
+def test_a_transform_can_be_wrapped_and_the_wrapper_must_return():
+    def run(returns):
+        @hookimpl(wrapper=True, specname="transform_record")
+        def outer():
+            record = yield
+            return {**record, "doubled": 2 * record["one"]} if returns else None
+
+        @hookimpl
+        def transform_record(record):
+            return {**record, "one": 1}
+
+        return train([outer, transform_record])
+
+    assert run(returns=True).history[-1]["doubled"] == 2
+    with pytest.raises(PluginError, match="the wrapper returned nothing"):
+        run(returns=False)
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_epoch_start", "on_gradients", "on_record"])
+def test_a_stop_iteration_passes_through_wrappers_as_it_is(hook):
+    def exhausted():
+        next(iter([]))
+
+    with pytest.raises(StopIteration) as raised:
+        train([hookimpl(specname=hook)(exhausted)])
+    assert raised.value.__notes__ == [f"Raised in: Plugin 'exhausted', hook {hook!r}"]
+
+
+def test_a_hook_may_call_itself_for_a_second_loss():
+    @hookimpl(wrapper=True)
+    def run_backward(state, loss):
+        if loss.grad_fn.name() != "SumBackward0":
+            state.hooks.run_backward(state=state, loss=state.model[0].bias.sum())
+        return (yield)
+
+    expected = make_model()
+
+    def with_penalty(prediction, target):
+        return torch.nn.functional.cross_entropy(prediction, target) + expected[0].bias.sum()
+
+    hand_loop(expected, make_batches(4), loss=with_penalty)
+    assert_same_weights(train([run_backward]).model, expected, atol=1e-7)
+
+
+def test_an_interceptor_is_asked_once_for_each_implementation():
+    asked = []
+
+    class Intercepting:
+        @hookimpl
+        def on_fit_setup(self, state):
+            state.hooks.intercept(lambda plugin, hook, function: asked.append(hook) or function)
+
+        @hookimpl
+        def on_step_end(self): ...
+
+    train([Intercepting()], make_batches(4, 4, 4))
+    assert sorted(asked) == ["on_fit_setup", "on_step_end"]

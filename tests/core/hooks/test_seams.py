@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from small_memory import limited_model
 
-from hookfit import Feed, builtin_plugins, fit, hookimpl
+from hookfit import Feed, PluginError, builtin_plugins, fit, hookimpl
 from hookfit_speed import MicroBatch
 from reference import StopAt, assert_same_weights, hand_loop, make_batches, make_model, sgd
 
@@ -37,9 +37,11 @@ def test_a_feed_of_ones_own_finds_the_place():
             return super().__getitem__(index)
 
     read, data = [], make_batches(4, 4, 4, 4, 4)
-    first = train(make_model(), data, transform_feed, StopAt(3))
-    resumed = train(make_model(5), Watched(data), transform_feed, resume=first)
+    first = train(make_model(), data, transform_feed, "no:exact-data", StopAt(3))
+    resumed = train(make_model(5), Watched(data), transform_feed, "no:exact-data", resume=first)
     assert read == [3, 4]
+    with pytest.raises(PluginError, match=r"'transform_feed' has replaced .* add 'no:exact-data'"):
+        train(make_model(), data, transform_feed)
     assert_same_weights(resumed.model, hand_loop(make_model(), data))
 
 
@@ -85,7 +87,7 @@ class KeepCounter:
         return (yield from self.kept())
 
     @hookimpl(wrapper=True)
-    def run_record(self):
+    def on_record(self):
         return (yield from self.kept())
 
     @hookimpl(wrapper=True)

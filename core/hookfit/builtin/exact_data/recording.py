@@ -53,7 +53,7 @@ class RecordingFeed(Feed):
         )
         # Persistent workers keep their generators between passes, so a replay repeats every pass.
         self._passes = [*self._passes_so_far(), start] if persistent else [start]
-        self.passes, self.taken, self.latest = self.passes + 1, 0, []
+        self.passes_opened, self.taken, self.latest = self.passes_opened + 1, 0, []
         self._windows, self._is_exhausted = 0, False
         self._landmarks.start([])
         self._forget_stop()
@@ -99,7 +99,7 @@ class RecordingFeed(Feed):
             generators={} if self._has_failed else self.all_generators.capture(),
             keeper=source.state_between_passes() if self._passes else None,
             place=f"{self._pass_name}/{self.taken}",
-            passing=self.is_borrowed and self.passes == 1,
+            passing=self.is_borrowed and self.passes_opened == 1,
         )
         return dict(place)
 
@@ -126,7 +126,7 @@ class RecordingFeed(Feed):
         """Take over a pass that has been read up to the saved place."""
         self.own_generators.restore(saved["generators"])
         self.batches, self.latest = reader.batches, reader.latest
-        self._passes, self.passes = list(saved["passes"]), 1 if saved["passing"] else 2
+        self._passes, self.passes_opened = list(saved["passes"]), 1 if saved["passing"] else 2
         self.taken, self._is_exhausted = saved["taken"], saved["passes"][-1]["exhausted"]
         self._windows, self._landmarks.reports = 0, reader.reports
         self._landmarks.start(saved["checks"] or [])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import nn
 
@@ -23,7 +24,8 @@ class NoTrace:
     """
 
     def __init__(self) -> None:
-        self._feeds: dict[bool, Feed] = {}  # That of `fit`, and the latest of `train_epoch`.
+        # That of `fit`, and the one that was given to `train_epoch`, while the run still has it.
+        self._feeds: WeakValueDictionary[bool, Feed] = WeakValueDictionary()
         self._val_data: list[Data] = []
         self._after_batches = ExitStack()
 
@@ -57,8 +59,9 @@ class NoTrace:
         self._used_in_training: set[str] = set()
         self._find_generators()
         self._states_after_pause = self._generators.capture()
-        if not state.hooks.plugins_with("run_record", "transform_record", "on_record"):
-            state.hooks.retire(self, "run_record")
+        for hook in ("transform_record", "on_record"):
+            if not state.hooks.plugins_with(hook):
+                state.hooks.retire(self, hook)
         return result
 
     @hookimpl(wrapper=True, tryfirst=True)
@@ -83,7 +86,11 @@ class NoTrace:
             return (yield)
 
     @hookimpl(wrapper=True, tryfirst=True)
-    def run_record(self, state: State) -> Wrapper:
+    def transform_record(self, state: State) -> Wrapper:
+        return (yield from self.on_record(state))
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def on_record(self, state: State) -> Wrapper:
         self._after_batches.close()  # Record hooks get the model and data as training left them.
         with self._generators_kept(state, {}), self._buffers.kept_from_hooks():
             return (yield)

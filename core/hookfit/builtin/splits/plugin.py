@@ -31,7 +31,7 @@ class Splits:
         self._must_be_readable = False  # Whether a loss that cannot be read deserves a warning.
         self._unjudged: dict[int, dict[int, Reading]] = {}  # By step, and then by batch.
         if state.world.size == 1 and all(device.type == "cpu" for device in state.devices):
-            state.hooks.retire(self, "run_record")  # Each step can be judged at once.
+            state.hooks.retire(self, "on_record")  # Each step can be judged at once.
 
     @hookimpl
     def on_split_loss(self, state: State, output: Output, share: Share) -> None:
@@ -67,14 +67,13 @@ class Splits:
             state.hooks.retire(self, "run_backward")
 
     # A record waits for the device and for the other processes anyway.
-    @hookimpl(wrapper=True)
-    def run_record(self, state: State) -> Generator[None, None, None]:
+    @hookimpl(tryfirst=True)
+    def on_record(self, state: State) -> None:
         self._judge(state, list(self._unjudged))
-        return (yield)
 
     @hookimpl
-    def on_fit_end(self, state: State, error: BaseException | None) -> None:
-        if error is None:
+    def on_fit_end(self, state: State) -> None:
+        if not state.failed:
             self._judge(state, list(self._unjudged))
 
     def _judge(self, state: State, steps: list[int]) -> None:
