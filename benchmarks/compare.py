@@ -92,7 +92,7 @@ def plan(
         return workloads.transformer(2 if quick else 30), trainers.by_hand, plain | peers
     if name in ("bert", "resnet"):
         build = workloads.bert if name == "bert" else workloads.resnet
-        return build(2 if quick else 10, tiny=quick), trainers.by_hand, plain | peers
+        return build(2 if quick else 40, tiny=quick), trainers.by_hand, plain | peers
     if name == "mlp":
         work = workloads.fashion_mlp(data, 128 if quick else 60_000)
         plain["hookfit, FastBatches"] = with_hookfit("fast-batches")
