@@ -18,7 +18,7 @@ def sum_in_chunks(function: Callable[..., Tensor], first: Tensor, *others: Tenso
     """
     if first.numel() <= CHUNK:
         return function(first, *others)
-    return _Chunked.apply(function, first, *others)  # type: ignore[no-any-return,no-untyped-call]
+    return _Chunked.apply(function, first, *others)  # type: ignore[no-any-return,no-untyped-call,unused-ignore]
 
 
 class _Chunked(torch.autograd.Function):
