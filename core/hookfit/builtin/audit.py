@@ -38,7 +38,7 @@ class Audit:
     @hookimpl(wrapper=True, tryfirst=True)
     def on_gradients(self, state: State) -> Generator[None, object, object]:
         result = yield
-        weight = state.step_weight
+        weight = state.step_weight  # A tensor is taken to be above 0: reading it would synchronize.
         self._has_counted_items |= isinstance(weight, Tensor) or weight > 0
         self._idle = [optimizer for optimizer in self._idle if not _has_gradient(optimizer)]
         if not self._has_seen_gradients:
@@ -55,6 +55,9 @@ class Audit:
 
     @hookimpl
     def on_epoch_end(self) -> None:
+        self._warn_if_no_item_counted()
+
+    def _warn_if_no_item_counted(self) -> None:
         if self._updates and not self._has_counted_items:
             self._has_counted_items = True  # Say it only once.
             _warn(
@@ -62,7 +65,7 @@ class Audit:
                 "Check that not all targets are ignored (-100), and what weight= returns."
             )
 
-    # As the first cleanup, since any plugin's `on_fit_end` may still load other weights.
+    # The audit waits for the cleanups, because another `on_fit_end` may still load other weights.
     @hookimpl(trylast=True)
     def on_fit_end(self, state: State) -> None:
         state.add_cleanup(partial(self._audit_weights, state))
@@ -77,7 +80,7 @@ class Audit:
             if broken:
                 _report_not_finite(state, broken[0])
             elif is_whole:
-                self.on_epoch_end()
+                self._warn_if_no_item_counted()
                 self._warn_of_untrained(state, self._first_weights)
 
     def _warn_of_untrained(self, state: State, first_weights: list[str]) -> None:

@@ -114,7 +114,7 @@ class Dispatch:
             self._build(hook)
 
     def retire(self, plugin: object, hook: str) -> None:
-        if (id(plugin), hook) in self._retired:  # A call of the hook was still under way.
+        if (id(plugin), hook) in self._retired:  # A hook that calls itself may retire twice.
             return
         before = self._implementations.get(hook, [])
         kept = [found for found in before if self.all_plugins[found.plugin] is not plugin]
@@ -135,7 +135,9 @@ class Dispatch:
         wrappers = [found.function for found in implementations if found.is_wrapper]
         plain = [found.function for found in implementations if not found.is_wrapper]
         if hook in self._own_work and hook not in self.replaced:
-            after_tryfirst = sum(x.tier < 0 and not x.is_wrapper for x in implementations)
+            after_tryfirst = sum(
+                found.tier < 0 and not found.is_wrapper for found in implementations
+            )
             plain.insert(after_tryfirst, self._own_work[hook])
         self._wrappers[hook], self._plain[hook] = wrappers, plain
         setattr(self.call, hook, _inside(wrappers, _one_after_another(spec, plain)))

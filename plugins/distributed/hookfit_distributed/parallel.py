@@ -153,7 +153,7 @@ class Parallel:
             session.reseed_by_rank(state.device)
 
     def state_dict(self) -> dict[str, Any]:
-        """Nothing. That a snapshot has it shows that a release after 0.2.0 took the snapshot."""
+        """Empty. Snapshots of 0.2.0 and earlier lack it, which is how `on_fit_start` knows them."""
         return {}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:

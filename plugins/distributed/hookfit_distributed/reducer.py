@@ -113,7 +113,7 @@ def is_available(members: Membership) -> bool:
 
 
 def forget_failed_pass(wrapper: DistributedDataParallel) -> None:
-    """Let the caller's own wrapper start again after an error in its forward or backward pass."""
+    """Reset a DistributedDataParallel after an error in its forward or backward pass."""
     wrapper.reducer._reset_state()
 
 

@@ -24,7 +24,7 @@ class Splits:
 
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
-        self._is_on = state.arguments["weight"] is None  # Or else the caller answers for them.
+        self._is_on = state.arguments["weight"] is None  # `weight=` is taken on trust.
         self._has_failed = False
         self._step = self._steps_seen = 0
         self._is_due = False
@@ -59,6 +59,7 @@ class Splits:
 
     @hookimpl(wrapper=True)
     def run_backward(self, state: State) -> Generator[None, None, None]:
+        """Refuse accumulation under Opacus, which shows only after a backward pass."""
         yield
         if state.accumulating:
             _refuse_per_sample_gradients(state)
@@ -80,11 +81,14 @@ class Splits:
         if not steps:
             return
         mine = {step: list(map(_on_host, self._unjudged.pop(step).values())) for step in steps}
-        everyones, flags = zip(*state.world.gather((mine, self._must_be_readable)), strict=True)
+        gathered = state.world.gather((mine, self._must_be_readable))
+        by_rank, must_be_readable = zip(*gathered, strict=True)
         with advisory(state, _CHECK):
             for step in steps:
-                readings = [reading for found in everyones for reading in found.get(step, ())]
-                problem = find_problem(readings, state.world.size, _smooths(state.loss), any(flags))
+                readings = [reading for found in by_rank for reading in found.get(step, ())]
+                problem = find_problem(
+                    readings, state.world.size, _smooths(state.loss), any(must_be_readable)
+                )
                 if problem and self._is_on:
                     self._is_on = False
                     message = f"Step {step} may differ from one step on its batches joined."

@@ -38,11 +38,12 @@ def tolerance(seen: Pass, exam: Exam) -> float:
     """The share by which rounding may change an output."""
     floats = (each.dtype for each in exam.names() if each.is_floating_point())
     is_half = any(each.itemsize < 4 for each in (prediction_of(seen).dtype, *floats))
-    library: Any = (
-        torch.backends.cuda if exam.state.device.type == "cuda" else torch.backends.mkldnn
-    )
-    products = library.matmul.fp32_precision
-    return 0.1 if is_half or products == "bf16" else 1e-2 if products == "tf32" else 1e-4
+    on_cuda = exam.state.device.type == "cuda"
+    backend: Any = torch.backends.cuda if on_cuda else torch.backends.mkldnn
+    matmul_precision = backend.matmul.fp32_precision
+    if is_half or matmul_precision == "bf16":
+        return 0.1
+    return 1e-2 if matmul_precision == "tf32" else 1e-4
 
 
 def projection(values: Tensor) -> Tensor:
