@@ -14,7 +14,7 @@ from hookfit.hooks.catalogue import InstalledPlugin, installed_plugins, plugin
 from hookfit.hooks.defaults import BuiltinPlugin, builtin_plugins
 from hookfit.hooks.dispatch import Hooks
 from hookfit.hooks.hookspecs import hookimpl, hookspec
-from hookfit.inspection.generators import preserve_rng
+from hookfit.inspection.finding import preserve_rng
 from hookfit.report.monitor import Monitor
 from hookfit.tensors.trees import to_device
 from hookfit.tensors.weights import get_weights, set_weights

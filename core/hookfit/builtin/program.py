@@ -1,12 +1,11 @@
 """The parts of the caller's program that shape training, by their names in a snapshot."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 from torch import nn
 
 from hookfit import State
-from hookfit.toolkit import code_generators, traits_of
+from hookfit.toolkit import Uses, traits_of, uses_of
 
 
 def trained_parts(state: State) -> dict[str, object]:
@@ -19,13 +18,34 @@ def trained_parts(state: State) -> dict[str, object]:
     return parts
 
 
+def data_roots(data: Iterable[object]) -> dict[str, object]:
+    """Loaders or their parts, under names like `data0`. A list or a tuple holds only batches."""
+    return {f"data{n}": part for n, part in enumerate(data) if type(part) not in (list, tuple)}
+
+
+def uses_of_hooks(state: State, *hooks: str) -> list[Uses]:
+    """What the listed plugins do with names in these hooks, and in the methods that those call."""
+    found = []
+    for name in state.hooks.plugins_with(*hooks):
+        plugin = state.hooks.plugins[name]
+        direct = uses_of([plugin, *(getattr(plugin, hook, None) for hook in hooks)])
+        helpers = (getattr(type(plugin), read, None) for uses in direct for read in uses.read)
+        found += [*direct, *uses_of(helpers)]
+    return found
+
+
+def stop_reads(state: State) -> set[str]:
+    """The names that a request to stop may have."""
+    return {name for uses in uses_of_hooks(state, "get_stop_reason") for name in uses.read}
+
+
 class Program:
     """The trained parts and the plugins of one run.
 
     Attributes:
         trained: The result of `trained_parts`.
         modules: Those of them that are modules.
-        plugins: The listed plugins that can change training.
+        plugins: The listed plugins whose state can change training.
     """
 
     def __init__(self, state: State) -> None:
@@ -34,29 +54,5 @@ class Program:
         self.plugins = {
             name: plugin
             for name, plugin in state.hooks.plugins.items()
-            if not traits_of(plugin).reports_only
+            if not (traits_of(plugin).reports_only or traits_of(plugin).stateless)
         }
-
-    def find_generators(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Those of the trained parts, and those that only plugins hold.
-
-        Call it each time that they are needed: a model may create one in its first forward pass.
-        """
-        trained = code_generators(self.trained)
-        return trained, code_generators(self.plugins, skip=[*self.modules, *trained.values()])
-
-
-def remember_attributes(parts: Iterable[object]) -> Callable[[], None]:
-    """A function that gives the attributes of these objects their present values again."""
-    attributes = [(vars(part), dict(vars(part))) for part in parts]
-    # A list among them may be an order that `__iter__` shuffles in place.
-    values = (value for _, kept in attributes for value in kept.values())
-    lists = [(value, value.copy()) for value in values if type(value) is list]
-
-    def put_back() -> None:
-        for live, kept in attributes:
-            live.update(kept)
-        for live_list, kept_list in lists:
-            live_list[:] = kept_list
-
-    return put_back

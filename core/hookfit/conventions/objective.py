@@ -15,8 +15,7 @@ from hookfit.conventions.labels import Labels
 from hookfit.conventions.losses import LossTraits
 from hookfit.conventions.zero_weight import zeroed_backward
 from hookfit.engine.contracts import Size
-from hookfit.inspection.buffers import buffers_kept, modules_with_buffers
-from hookfit.inspection.generators import code_generators
+from hookfit.inspection.journal import Journal
 from hookfit.inspection.kernels import checked_indices
 from hookfit.tensors.rng import Generators, devices_in_use
 from hookfit.tensors.trees import leaves
@@ -194,8 +193,7 @@ class Objective:
 def _try(model: nn.Module, batch: Mapping[str, Tree], labels: Tensor) -> tuple[Tree, Tree]:
     """The model's own loss and logits with these labels, from a pass that leaves no trace."""
     devices = devices_in_use(labels.device, [model])
-    generators = Generators(code_generators({"model": model}), devices=devices)
-    with torch.no_grad(), generators.kept(), buffers_kept(modules_with_buffers([model])):
+    with torch.no_grad(), Generators(devices=devices).kept(), Journal({"model": model}):
         try:
             with checked_indices(labels.device):
                 return _loss_and_logits(uncompiled(model)(**{**batch, "labels": labels}))

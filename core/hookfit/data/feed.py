@@ -7,6 +7,7 @@ import torch
 
 from hookfit.data.iterables import data_parts, iterate
 from hookfit.tensors.rng import Generators
+from hookfit.values.attributes import has_method
 from hookfit.values.state import State
 from hookfit.values.types import Batch, Batches, StateDict
 
@@ -60,8 +61,8 @@ class Feed:
     def set_epoch(self, epoch: int) -> None:
         """Call `set_epoch` on every part of the data that has it. `epoch` is `state.epoch`."""
         for part in data_parts(self.given, self.data):
-            if callable(set_epoch := getattr(part, "set_epoch", None)):
-                set_epoch(epoch - 1)  # From 0, as `for epoch in range(epochs)` counts.
+            if has_method(part, "set_epoch"):
+                part.set_epoch(epoch - 1)  # From 0, as `for epoch in range(epochs)` counts.
 
     def open(self) -> None:
         """Start a pass."""

@@ -2,8 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import repeat
+from types import MemberDescriptorType
 from typing import Any
 
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from hookfit.values.attributes import has_method, is_a, own_attributes
 from hookfit.values.errors import UsageError
 from hookfit.values.types import Batch, Batches
 
@@ -57,10 +61,25 @@ def data_parts(*data: object, also: Iterable[str] = ()) -> list[Any]:
     for part in pending:
         if part is not None and id(part) not in found:
             found[id(part)] = part
-            pending += [getattr(part, name, None) for name in attributes]
-            if isinstance(datasets := getattr(part, "datasets", None), (list, tuple)):
-                pending += datasets
+            pending += _parts_of(part, attributes)
     return list(found.values())
+
+
+def _parts_of(data: object, attributes: tuple[str, ...]) -> list[object]:
+    """No property is run: one that opens a file would do so before the workers are started."""
+    own, kind = own_attributes(data), type(data)
+    of_class = [getattr(kind, name, None) for name in attributes]
+    parts = [own.get(name) for name in attributes]
+    parts += [slot.__get__(data) for slot in of_class if type(slot) is MemberDescriptorType]
+    if type(datasets := own.get("datasets")) in (list, tuple):
+        parts += datasets
+    if hasattr(kind, "__getattr__") or any(hasattr(found, "__get__") for found in of_class):
+        parts += filter(_is_data, own.values())  # What it hands out is kept under another name.
+    return parts
+
+
+def _is_data(value: object) -> bool:
+    return is_a(value, (DataLoader, Dataset, Sampler)) or has_method(value, "set_epoch")
 
 
 def empty_error(argument: str) -> UsageError:

@@ -145,6 +145,8 @@ def _load_plugins(run: Run, state: State, saved: Snapshot, reports_only: set[str
     """Load whatever has a `state_dict`, with each tensor back on the device that it was on."""
     shared, per_process = stateful_parts(run)
     mine = saved["processes"][state.world.rank % len(saved["processes"])]
+    for cause in mine["lacks"]:
+        warn_inexact(cause)
     for parts, states in ((shared, saved["plugins"]), (per_process, mine["objects"])):
         for name, part in parts.items():
             if name in states:

@@ -72,6 +72,7 @@ class Link:
         run: None before the run is built and after it has ended.
         final: Gives the snapshot of a run that has ended.
         inexact: The reasons why a resumed run differs from an unbroken one.
+        said_to_lack: What a warning has said that the run's snapshots lack.
         failed: Whether an error has ended the run.
     """
 
@@ -81,6 +82,7 @@ class Link:
         self.run: Run | None = None
         self.final: Callable[[], Snapshot] | None = None
         self.inexact: list[str] = []
+        self.said_to_lack: set[str] = set()
         self.failed = False
 
     def release(self) -> None:

@@ -12,7 +12,7 @@ from hookfit.tensors.placement import devices_of
 from hookfit.tensors.rng import Generators
 from hookfit.tensors.trees import copy_to_cpu, map_tensors
 from hookfit.tensors.weights import is_sharded, live_weights, sample_weights, whole
-from hookfit.values.errors import UsageError, warn_inexact
+from hookfit.values.errors import UsageError, noting_inexact, warn, warn_inexact
 from hookfit.values.snapshot_layout import VERSION, SavedProcess, SavedSetup, Snapshot
 from hookfit.values.state import State
 from hookfit.values.traits import traits_of
@@ -47,6 +47,12 @@ def snapshot(state: State, *, copy: bool = True, gather: bool = True) -> Snapsho
         )
     else:
         tree = link.final()
+    for cause in tree["processes"][state.world.rank]["lacks"]:
+        if cause not in link.said_to_lack:
+            link.said_to_lack.add(cause)
+            warn(
+                f"A resume from this snapshot will not be bit-identical to an unbroken run: {cause}"
+            )
     # The history holds no tensors, and walking it would make each save slower than the last.
     saved: Snapshot = map_tensors(tree | {"history": []}, whole if gather else _as_it_is)
     if copy:
@@ -103,8 +109,10 @@ def _capture(run: Run, state: State) -> Snapshot:
     generators = Generators(devices=state.devices).capture()  # First: a state_dict could draw.
     shared, per_process = stateful_parts(run)
     recent, this_epoch = run.meter.saved_means()
-    plugins = {name: plugin.state_dict() for name, plugin in shared.items()}
-    objects = {name: part.state_dict() for name, part in per_process.items()}
+    with noting_inexact(lacks := list[str](), warns=False):
+        plugins = {name: plugin.state_dict() for name, plugin in shared.items()}
+        objects = {name: part.state_dict() for name, part in per_process.items()}
+        place = run.cursor.state_dict()
     devices = {}
     if any(device.type != "cpu" for device in state.devices):
         devices = {name: devices_of(values) for name, values in (plugins | objects).items()}
@@ -112,12 +120,13 @@ def _capture(run: Run, state: State) -> Snapshot:
     history += map(dict, state.history[len(history) :])
     process: SavedProcess = {
         "rng": generators,
-        "data": run.cursor.state_dict(),
+        "data": place,
         "recent": recent,
         "this_epoch": this_epoch,
         "tokens": run.meter.saved_tokens(),
         "objects": objects,
         "devices": devices,
+        "lacks": lacks,
     }
     if state.world.size > 1:
         process = map_tensors(process, lambda tensor: tensor.detach().cpu())

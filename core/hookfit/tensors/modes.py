@@ -25,7 +25,7 @@ class HasModes(Protocol):
 
 def remember_modes(roots: Iterable[nn.Module]) -> Callable[[], None]:
     """A function that puts every submodule back in the mode it has now."""
-    modes = [(module, module.training) for root in roots for module in root.modules()]
+    modes = [(module, module.training) for module in _each_once(roots)]
 
     def restore() -> None:
         # Parents come before their children. Call train(), because a module may override it.
@@ -52,7 +52,7 @@ def eval_mode(roots: Sequence[nn.Module], optimizers: Sequence[HasModes] = ()) -
         with writes if writes.modules or optimizers else nullcontext():
             for optimizer in optimizers:
                 optimizer.eval()
-            for root in roots:
+            for root in {id(root): root for root in roots}.values():
                 root.eval()
         yield
     finally:
@@ -97,8 +97,18 @@ def switched_to_train(model: nn.Module, *, only_reading: bool) -> Iterator[list[
 
 
 def _overriding_train(roots: Iterable[nn.Module]) -> list[nn.Module]:
-    modules = (module for root in roots for module in root.modules())
-    return [module for module in modules if type(module).train is not nn.Module.train]
+    return [module for module in _each_once(roots) if type(module).train is not nn.Module.train]
+
+
+def _each_once(roots: Iterable[nn.Module]) -> list[nn.Module]:
+    """The roots and their submodules, parents first. `modules()` is five times as slow."""
+    found: dict[int, nn.Module] = {}
+    pending = [*roots]
+    for module in pending:
+        if module is not None and id(module) not in found:
+            found[id(module)] = module
+            pending += module._modules.values()  # type: ignore[arg-type]
+    return list(found.values())
 
 
 class _Writes(TorchDispatchMode):

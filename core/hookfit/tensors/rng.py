@@ -68,6 +68,13 @@ class Generators:
         return self.differing(self.capture(), states)
 
     @staticmethod
+    def kinds() -> tuple[type, ...]:
+        """The classes of generators. NumPy's are among them once it has been imported."""
+        numpy = sys.modules.get("numpy.random")
+        of_numpy = (numpy.Generator, numpy.RandomState) if numpy else ()
+        return torch.Generator, random.Random, *of_numpy
+
+    @staticmethod
     def differing(now: StateDict, then: StateDict) -> set[str]:
         """The names of the generators that have moved between two captures."""
         return {name for name in now.keys() & then.keys() if not _is_same(now[name], then[name])}

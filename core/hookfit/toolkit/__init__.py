@@ -3,26 +3,15 @@
 from hookfit.conventions.counting import count_samples
 from hookfit.conventions.credentials import hide_secrets
 from hookfit.data.iterables import data_parts, is_one_shot, iterate, length
-from hookfit.inspection.buffers import (
-    BufferCopy,
-    BufferEdits,
-    count_edits,
-    is_dense,
-    modules_with_buffers,
-    overwrite,
-)
-from hookfit.inspection.generators import (
-    code_generators,
-    data_generators,
-    find_generators,
-    remember_rng,
-)
+from hookfit.inspection.code import Uses, uses_of
+from hookfit.inspection.contents import as_tensor, count_edits, write_contents
+from hookfit.inspection.finding import find_generators, find_inside, remember_rng
 from hookfit.inspection.graph import LossGraph, read_loss_graph
-from hookfit.inspection.insides import find_inside, is_a, own_attributes
+from hookfit.inspection.journal import Change, Journal
 from hookfit.inspection.kernels import checked_indices, without_cudnn
 from hookfit.inspection.loaders import forget_workers, kept_iterator
 from hookfit.inspection.loss_terms import LossTerm
-from hookfit.inspection.variables import OuterVariables
+from hookfit.inspection.walk import Place, Walk, is_stateful
 from hookfit.tensors.modes import train_mode
 from hookfit.tensors.rng import Generators
 from hookfit.tensors.trees import leaves, map_children
@@ -42,18 +31,19 @@ from hookfit.toolkit.tracking.rows import TrackerRow
 from hookfit.toolkit.tracking.tracker import Tracker
 from hookfit.toolkit.trial import Trial
 from hookfit.values.arguments import check_flag, check_number
+from hookfit.values.attributes import has_method, is_a
 from hookfit.values.errors import warn_inexact
 from hookfit.values.traits import Traits, traits_of
 from hookfit.values.types import has_state
 
 __all__ = [
-    "BufferCopy",
-    "BufferEdits",
+    "Change",
     "Claim",
     "Generators",
+    "Journal",
     "LossGraph",
     "LossTerm",
-    "OuterVariables",
+    "Place",
     "Sender",
     "Tracker",
     "TrackerConnection",
@@ -61,39 +51,38 @@ __all__ = [
     "TrackerRow",
     "Traits",
     "Trial",
+    "Uses",
+    "Walk",
     "advisory",
     "as_plain",
+    "as_tensor",
     "check_flag",
     "check_listed_once",
     "check_number",
     "checked_indices",
     "claim_path",
-    "code_generators",
     "count_edits",
     "count_samples",
-    "data_generators",
     "data_parts",
     "find_folders",
     "find_generators",
     "find_inside",
     "flatten",
     "forget_workers",
+    "has_method",
     "has_state",
     "hide_secrets",
     "is_a",
     "is_claimed",
-    "is_dense",
     "is_one_shot",
     "is_sharded",
+    "is_stateful",
     "iterate",
     "kept_iterator",
     "leaves",
     "length",
     "local",
     "map_children",
-    "modules_with_buffers",
-    "overwrite",
-    "own_attributes",
     "plain_name",
     "plugin_arguments",
     "read_loss_graph",
@@ -110,7 +99,9 @@ __all__ = [
     "try_lock",
     "uncompiled",
     "unused_name",
+    "uses_of",
     "warn_inexact",
     "whole",
     "without_cudnn",
+    "write_contents",
 ]

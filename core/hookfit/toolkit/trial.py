@@ -1,13 +1,8 @@
 """Trying something on a model, and putting everything back."""
 
 import copy
-import functools
-import random
-import sys
-from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -17,22 +12,13 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
-from hookfit.inspection.buffers import buffers_kept
-from hookfit.inspection.generators import generator_kinds
-from hookfit.inspection.insides import OF_EVERY_MODULE
+from hookfit.inspection.holders import Holder
+from hookfit.inspection.journal import Journal
 from hookfit.inspection.loaders import forget_workers
-from hookfit.inspection.variables import OuterVariables
+from hookfit.inspection.walk import Walk
 from hookfit.tensors.modes import eval_mode, remember_modes, written_tensors
 from hookfit.tensors.rng import Generators
 from hookfit.tensors.trees import leaves
-from hookfit.values.state import State
-
-_DEPTH = 6
-_MOST_FOLLOWED = 64  # A longer container holds data. Its items are put back, but not their insides.
-_MOST_COPIED = 2**16
-_LARGEST_COPIED = 2**24  # In bytes. A larger tensor that is no weight or optimizer state is data.
-_LEFT_ALONE = (bool, int, float, str, bytes, type(None), type, ModuleType, State)
-_MISSING = object()
 
 
 class Trial(ExitStack):
@@ -40,7 +26,7 @@ class Trial(ExitStack):
 
     For a module that means its weights, gradients, buffers, modes and attributes, and for an
     optimizer its state and groups. For a function it is the outer variables that it names, and for
-    any other object its attributes, six levels deep. All is put back in place, so references stay
+    any other object its attributes, as a `Journal` does. All is put back in place, so references stay
     valid. Inside the context, parameters start without gradients.
 
     It cannot undo what was written to a file, the position of an iterator, the first call of a
@@ -70,7 +56,7 @@ class Trial(ExitStack):
         self._objects, self._device = objects, torch.device(device)
         self._writes = _CopyOnWrite() if copy_on_write else None
         self._copies_weights = copy_weights
-        self._seen: dict[int, object] = {}
+        self._seen: list[object] = []
         self._devices: set[torch.device] = set()
 
     def __enter__(self) -> "Trial":
@@ -89,93 +75,44 @@ class Trial(ExitStack):
 
     def keep(self, *objects: object) -> None:
         """Also put these back, as they are now. It is for objects that the trial itself finds."""
-        for root in objects:
-            self._keep(root, _DEPTH)
+        roots = {str(index): root for index, root in enumerate(objects)}
+        walk = Walk(roots, skip=self._seen, parameters=True)
+        weights = list(walk.find(nn.Parameter).values())
+        for optimizer in walk.find(Optimizer).values():
+            tensors = leaves(
+                [[group["params"] for group in optimizer.param_groups], optimizer.state]
+            )
+            weights += [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+        modules = list(walk.find(nn.Module).values())
+        for module in modules:
+            self._keep_module(module)
+        self.enter_context(Journal(roots, skip=[*self._seen, *weights]))
+        self.callback(remember_modes(modules))
+        is_weight = {id(tensor): True for tensor in weights}
+        for tensor in {
+            id(found): found for found in (*weights, *walk.find(Tensor).values())
+        }.values():
+            self._keep_tensor(tensor, is_weight.get(id(tensor), False))
+        for loader in walk.find(DataLoader).values():
+            forget_workers(loader)  # Persistent ones would go on from where the trial left them.
+        self._seen += [place.value for place in walk.places]
 
     def eval(self, *modules: nn.Module) -> None:
         """Put modules in eval mode for the rest of the trial, as validation does."""
         self.enter_context(eval_mode(modules))
 
-    def _keep(self, value: Any, depth: int) -> None:
-        if isinstance(value, _LEFT_ALONE) or id(value) in self._seen:
-            return
-        if isinstance(value, Tensor):
-            return self._keep_tensor(value, is_weight=isinstance(value, nn.Parameter))
-        if not depth:
-            return
-        self._seen[id(value)] = value
-        inside: Sequence[object] = ()
-        if isinstance(value, nn.Module):
-            inside = self._keep_module(value)
-        elif isinstance(value, generator_kinds()):
-            if not isinstance(value, random.SystemRandom):
-                self.enter_context(Generators({"": value}).kept())
-        elif isinstance(value, (list, dict, set, deque, tuple)):
-            if len(value) <= _MOST_COPIED and not isinstance(value, tuple):
-                self._keep_items(value)
-            if len(value) <= _MOST_FOLLOWED:
-                inside = list(value.values() if isinstance(value, dict) else value)
-        elif isinstance(value, FunctionType):
-            if not _is_library(value.__module__):
-                variables = OuterVariables(value)
-                self.callback(_restore_variables, value, dict(variables))
-                inside = list(variables.values())
-        elif isinstance(value, MethodType):
-            inside = [value.__self__]
-        elif isinstance(value, functools.partial):
-            inside = [value.func, *value.args, *value.keywords.values()]
-        elif hasattr(type(value), "__array_interface__") and getattr(value, "shape", None):
-            if value.nbytes <= _LARGEST_COPIED and value.flags.writeable:
-                self.callback(value.__setitem__, ..., value.copy())
-        elif isinstance(getattr(value, "__dict__", None), dict) and not _is_shared(value):
-            inside = self._keep_object(value)
-        for inner in inside:
-            self._keep(inner, depth - 1)
-
-    def _keep_object(self, value: object) -> list[object]:
-        self._keep_items(vars(value))
-        if isinstance(value, DataLoader):
-            forget_workers(value)  # Persistent ones would go on from where the trial left them.
-        if isinstance(value, Optimizer):
-            groups = [group["params"] for group in value.param_groups]
-            for leaf in leaves([groups, value.state]):
-                if isinstance(leaf, Tensor):
-                    self._keep_tensor(leaf, is_weight=True)
-            for holder in (*value.param_groups, *value.state.values()):
-                self._keep(holder, _DEPTH)
-        return list(vars(value).values())
-
-    def _keep_module(self, root: nn.Module) -> list[object]:
-        """Return the values of the attributes that are not torch's own."""
-        modules = [
-            module for module in root.modules() if module is root or id(module) not in self._seen
-        ]
-        others: list[object] = []
-        for module in modules:
-            self._seen[id(module)] = module
-            attributes = vars(module)
-            for table in (attributes, module._parameters, module._buffers, module._modules):
-                if isinstance(table, dict):  # TorchScript has its own kind.
-                    self._keep_items(table)
-            if type(module).get_extra_state is not nn.Module.get_extra_state:
-                self.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
-            others += [attributes[name] for name in attributes.keys() - OF_EVERY_MODULE]
-            for parameter in module._parameters.values():
-                if parameter is not None:
-                    self._keep_tensor(parameter, is_weight=True)
-        # BatchNorm's kernels do not declare that they write, so buffers are always copied.
-        self.enter_context(buffers_kept([module for module in modules if len(module._buffers)]))
-        self.callback(remember_modes([root]))
-        return others
-
-    def _keep_items(self, container: Any) -> None:
-        items = dict(container) if isinstance(container, dict) else list(container)
-        self.callback(_restore_items, container, items)
+    def _keep_module(self, module: nn.Module) -> None:
+        """A journal sees a module's values by name, and not which of these tables holds each."""
+        for table in (vars(module), module._parameters, module._buffers, module._modules):
+            if isinstance(table, dict):  # TorchScript has its own kind.
+                self.callback(Holder(table).write, dict(table))
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            self.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
 
     def _keep_tensor(self, tensor: Tensor, is_weight: bool) -> None:
-        if id(tensor) in self._seen or is_lazy(tensor) or tensor.is_meta or tensor.is_inference():
+        """Its memory and gradient. The journal has the values of all but the weights."""
+        if is_lazy(tensor) or tensor.is_meta or tensor.is_inference():
             return
-        self._seen[id(tensor)] = tensor
         is_dense = tensor.layout == torch.strided
         if not tensor.is_leaf or tensor.is_nested or not (is_dense or is_weight):
             return
@@ -183,12 +120,11 @@ class Trial(ExitStack):
             self._devices.add(tensor.device)
             self.enter_context(Generators(devices=[tensor.device]).kept())
         data, values = tensor.data, None
-        if is_weight and not self._copies_weights:
-            pass
-        elif self._writes is not None and type(data) is Tensor and is_dense:
-            self._writes.watched.add(data.untyped_storage().data_ptr())
-        elif is_weight or (data.nbytes <= _LARGEST_COPIED and 0 not in data.stride()):
-            values = data.to("cpu", copy=True)
+        if is_weight and self._copies_weights:
+            if self._writes is not None and type(data) is Tensor and is_dense:
+                self._writes.watched.add(data.untyped_storage().data_ptr())
+            else:
+                values = data.to("cpu", copy=True)
         self.callback(_restore_tensor, tensor, data, values, tensor.grad, tensor.requires_grad)
         tensor.grad = None
 
@@ -219,42 +155,6 @@ class _CopyOnWrite(TorchDispatchMode):
         while self._copies:
             target, values = self._copies.pop()
             target.data.copy_(values)
-
-
-def _is_library(module: str | None) -> bool:
-    package = (module or "").partition(".")[0]
-    return package in sys.stdlib_module_names or package in ("torch", "numpy")
-
-
-def _is_shared(value: object) -> bool:
-    """Whether this is a queue, a thread, a logger or the like, which others may be using."""
-    package = type(value).__module__.partition(".")[0]
-    return package in sys.stdlib_module_names and package not in ("types", "argparse")
-
-
-def _restore_items(container: Any, items: Any) -> None:
-    """Write only if something has changed: the container may be read-only."""
-    is_dict = isinstance(container, dict)
-    if len(container) == len(items):
-        if is_dict and all(container.get(key, _MISSING) is item for key, item in items.items()):
-            return
-        if not is_dict and all(a is b for a, b in zip(container, items, strict=True)):
-            return
-    container.clear()
-    if is_dict:
-        for key, item in items.items():  # A Counter's update() would add.
-            container[key] = item
-    elif isinstance(container, set):
-        container.update(items)
-    else:
-        container.extend(items)
-
-
-def _restore_variables(function: FunctionType, values: Mapping[str, object]) -> None:
-    variables = OuterVariables(function)
-    for name, value in values.items():
-        if variables.get(name, _MISSING) is not value:
-            variables[name] = value
 
 
 def _restore_tensor(

@@ -55,13 +55,13 @@ def warn(message: str) -> None:
     warnings.warn(message, HookfitWarning, stacklevel=2)
 
 
-_causes: ContextVar[list[str] | None] = ContextVar("causes", default=None)
+_causes: ContextVar[tuple[list[str], bool]] = ContextVar("causes")
 
 
 @contextmanager
-def noting_inexact(causes: list[str]) -> Iterator[None]:
+def noting_inexact(causes: list[str], *, warns: bool = True) -> Iterator[None]:
     """Add to `causes` whatever `warn_inexact` is told inside this block."""
-    token = _causes.set(causes)
+    token = _causes.set((causes, warns))
     try:
         yield
     finally:
@@ -71,15 +71,19 @@ def noting_inexact(causes: list[str]) -> Iterator[None]:
 def warn_inexact(cause: str) -> None:
     """Give a `ResumeWarning` that this resume is not exact, and add `cause` to `state.inexact`.
 
+    Called from a `state_dict`, it says what the snapshot lacks. That gives a warning at the first
+    save, and again at each resume from such a snapshot.
+
     Example:
         def load_state_dict(self, saved):
             if saved["size"] != self.size:
                 warn_inexact("the queue has another size, so it starts empty.")
     """
-    if (causes := _causes.get()) is not None:
-        causes.append(cause)
-    message = f"This resumed run will not be bit-identical to an unbroken one: {cause}"
-    warnings.warn(message, ResumeWarning, stacklevel=2)
+    causes, warns = _causes.get(([], True))
+    causes.append(cause)
+    if warns:
+        message = f"This resumed run will not be bit-identical to an unbroken one: {cause}"
+        warnings.warn(message, ResumeWarning, stacklevel=2)
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:

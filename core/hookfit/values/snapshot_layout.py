@@ -1,6 +1,7 @@
 """The layout of a snapshot. Any change to it needs a new `VERSION`, and a step in `migrate`."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from typing import TypedDict, cast
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from hookfit.values.types import StateDict, Tree
 
-VERSION = 4
+VERSION = 5
 
 
 class SavedProgress(TypedDict):
@@ -66,6 +67,7 @@ class SavedProcess(TypedDict):
     tokens: int | None
     objects: dict[str, StateDict]  # Of `loss=`, `forward=` and the plugins with `per_process`.
     devices: dict[str, list[str]]  # Where the tensors in `plugins` and `objects` were.
+    lacks: list[str]  # What the run has changed that could not be saved, in words.
 
 
 class Snapshot(TypedDict):
@@ -87,7 +89,8 @@ class Snapshot(TypedDict):
 def migrate(tree: Mapping[str, Tree]) -> Snapshot:
     """A snapshot of any released version in today's layout. `tree` is not changed."""
     saved = dict(tree)
-    for version, step in enumerate((_from_version_1, _from_version_2, _from_version_3), 1):
+    steps = _from_version_1, _from_version_2, _from_version_3, _from_version_4
+    for version, step in enumerate(steps, 1):
         if tree["version"] <= version:
             step(saved)
     return cast(Snapshot, saved | {"version": VERSION})
@@ -133,3 +136,43 @@ def _from_version_3(saved: StateDict) -> None:
         if description := process.pop("description"):
             added = {"rank": rank, "restore": saved["setup"]["restore"]}
             process["objects"]["builtin:describe"] = description | added
+
+
+def _from_version_4(saved: StateDict) -> None:
+    """`changes` saved values only by name, and saved those of the training data too."""
+    saved["processes"] = [process | {"lacks": []} for process in saved["processes"]]
+    for process in saved["processes"]:
+        if "builtin:changes" not in process["objects"]:
+            continue
+        changes = dict(process["objects"]["builtin:changes"])
+        old = changes.pop("attributes")
+        values, of_data = (_no_values(old["buffers"]) for _ in range(2))
+        for path, by_name in old["values"].items():
+            target = of_data if re.fullmatch(r"data\d+", path) else values
+            for name, value in by_name.items():
+                if f"{path}.{name}" in old["edited"]:
+                    target["written"][f"{path}.{name}"] = value
+                else:
+                    target["assigned"].setdefault(path, {})[name] = value
+        changes |= {"values": values, "every_step": [], "restore": saved["setup"]["restore"]}
+        process["objects"] = process["objects"] | {"builtin:changes": changes}
+        if devices := process["devices"].get("builtin:changes"):  # They follow the tensors' order.
+            by_id = dict(zip(map(id, _tensors(old["values"])), devices, strict=False))
+            devices = [by_id.get(id(tensor), "cpu") for tensor in _tensors(changes)]
+            process["devices"] = process["devices"] | {"builtin:changes": devices}
+        if process["data"] is not None:
+            process["data"] = process["data"] | {"values": of_data}
+        if old["lost"]:
+            lost = ", ".join(old["lost"][:4])
+            process["lacks"].append(f"the run changed {lost}, which a snapshot cannot hold.")
+
+
+def _tensors(tree: Tree) -> list[Tensor]:
+    if isinstance(tree, (dict, list, tuple)):
+        items = tree.values() if isinstance(tree, dict) else tree
+        return [tensor for item in items for tensor in _tensors(item)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+def _no_values(buffers: list[str]) -> StateDict:
+    return {"assigned": {}, "deleted": {}, "written": {}, "states": {}, "buffers": buffers}

@@ -13,6 +13,8 @@ class Traits(NamedTuple):
         follows_weights: Its state is made from the weights, as an average is, so a plugin that
             takes the weights back should take this state back too.
         reports_only: Its state cannot change training, so a resume may add or drop it in silence.
+        stateless: What it changes in itself is made again by each run, as a cache or a timer is,
+            so a snapshot need not hold any of it.
         harmless_arguments: Its arguments that cannot change the weights. A resume that changes
             one of them is still exact.
         describe_arguments: A method that gives its arguments for the run's description.
@@ -22,6 +24,7 @@ class Traits(NamedTuple):
     per_process: bool = False
     follows_weights: bool = False
     reports_only: bool = False
+    stateless: bool = False
     harmless_arguments: Collection[str] = ()
     describe_arguments: Callable[[], Mapping[str, Any]] | None = None
     hookspecs: object = None

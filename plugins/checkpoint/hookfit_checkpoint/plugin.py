@@ -60,6 +60,8 @@ class Checkpoint:
         load_weights(model, checkpoint.best)
     """
 
+    stateless = True
+
     def __init__(
         self,
         every_epochs: int | None = 1,

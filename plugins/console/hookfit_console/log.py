@@ -32,6 +32,8 @@ class Log:
         fit(model, data, epochs=100, plugins=[Log(every_epochs=10)])
     """
 
+    stateless = True
+
     def __init__(
         self,
         logger: "logging.Logger | logging.LoggerAdapter[Any] | str | None" = None,

@@ -42,6 +42,8 @@ class Table:
         fit(model, data, val=val, epochs=10, plugins=[Table(["*/loss", "val/acc", "time"])])
     """
 
+    stateless = True
+
     def __init__(self, columns: str | Iterable[str] | None = None) -> None:
         many = isinstance(columns, Iterable) and not isinstance(columns, str)
         given: list[Any] = list(columns or ()) if many else [columns]

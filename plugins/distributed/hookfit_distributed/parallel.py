@@ -31,12 +31,12 @@ class Session:
         self.gradients: Gradients | None = None
         self.succeeded = False
         self.was_in_saved_run = False  # Whether the snapshot had this plugin's (empty) state.
-        # The global generators that had the same state in every process before the run.
+        # The generators that had the same state in every process before the run.
         self._equal_before: dict[str, Any] = {}
 
     def reseed_by_rank(self, device: torch.device) -> None:
-        """Give each process its own random numbers, so that dropout masks differ."""
-        generators = randomness.global_generators(device)
+        """Give each process its own random numbers, so that dropout and augmentation differ."""
+        generators = randomness.global_generators(device) | self.sharding.augmenting
         mine = {name: checksum(each) for name, each in randomness.read(generators).items()}
         checksums = self.members.gather(mine)
         self._equal_before = {
@@ -45,7 +45,8 @@ class Session:
             if all(other.get(name) == mine[name] for other in checksums)
         }
         if rank := self.members.rank:  # Rank 0 draws what a single process would.
-            randomness.reseed(int(torch.randint(2**62, (), device="cpu")), rank)
+            of_data = {k: v for k, v in self.sharding.augmenting.items() if k in self._equal_before}
+            randomness.reseed(int(torch.randint(2**62, (), device="cpu")), rank, of_data)
 
     def close(self) -> None:
         self.replicas.close()

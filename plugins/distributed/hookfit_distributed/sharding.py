@@ -20,7 +20,7 @@ from hookfit.toolkit import data_parts
 from hookfit_distributed.checksum import checksum, spread
 from hookfit_distributed.dealing import Dealt, DealtList, SizedDealt, Unpadded
 from hookfit_distributed.probe import Finding, compare_loaders, differs, length
-from hookfit_distributed.randomness import SeedWorker
+from hookfit_distributed.randomness import SeedWorker, augmenting_generators
 from hookfit_distributed.streams import StreamCheck
 
 _COMPARED_BATCHES = 16
@@ -32,9 +32,14 @@ _WHY_UNDECIDED = {
 
 
 class Sharding:
-    """Gives this process its share of each set of data in one run."""
+    """Gives this process its share of each set of data in one run.
+
+    Attributes:
+        augmenting: The training dataset's own generators that should differ by rank.
+    """
 
     def __init__(self) -> None:
+        self.augmenting: dict[str, Any] = {}
         self._checks: list[StreamCheck] = []
         self._print: Callable[..., None] = print
         self._said: set[str] = set()
@@ -43,6 +48,8 @@ class Sharding:
     def share_of(self, state: State, data: Iterable[Any], shard: bool | None) -> Iterable[Any]:
         """This process's batches. `shard` is the plugin's argument for this split."""
         world, self._print = state.world, state.print
+        if state.training and _is_indexed(data):
+            self.augmenting = augmenting_generators(data)
         if _has_distributed_sampler(data, world.size):
             if state.split != "predict":
                 return _with_sampler(data, Unpadded(_sampler(data)), world.rank)

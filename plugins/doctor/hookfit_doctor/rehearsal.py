@@ -132,6 +132,8 @@ def _check_undoable(model: nn.Module, data: Data, plugins: list[object]) -> None
 class _Rehearsal:
     """Ends the run early, shortens validation, and keeps what only the run can know of."""
 
+    stateless = True
+
     def __init__(self, trial: Trial, steps: int) -> None:
         self._keep, self._steps = trial.keep, steps
         self._enter = trial.enter_context

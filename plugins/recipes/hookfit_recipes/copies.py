@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map, tree_map_only
 
 from hookfit import State
-from hookfit.toolkit import is_sharded, plain_name, traits_of
+from hookfit.toolkit import Journal, is_sharded, plain_name, traits_of
 from hookfit_recipes.live import Place, overwrite
 
 
@@ -34,7 +34,9 @@ class Trained:
         self.counters: set[str] = set()
         self._roots = {"model": state.model} | {f"modules.{k}": v for k, v in state.modules.items()}
         self._groups_before: list[dict[str, Any]] = []
-        self._buffers_before: list[tuple[Place, Tensor]] = []
+        self._functions = {name: state.arguments[name] for name in ("loss", "forward")}
+        self._not_trained = [*state.hooks.plugins.values(), *state.optimizers]
+        self._journal: Journal | None = None
         self.find_buffers()
 
     def groups(self) -> list[dict[str, Any]]:
@@ -56,14 +58,22 @@ class Trained:
         """The saved buffers that a forward pass may change, such as BatchNorm's statistics."""
         return {name: place for name, place in self._places.items() if _may_change(place)}
 
-    def keep_buffers(self) -> None:
-        """Copy the buffers on their device, before a step's forward passes."""
-        places = self.buffers().values()
-        self._buffers_before = [(place, place.read().detach().clone()) for place in places]
+    def start_step(self) -> None:
+        """Note the buffers and other values, on their device, before a step's forward passes."""
+        if self._journal is None:
+            self._journal = Journal(self._roots | self._functions, skip=self._not_trained)
+        else:
+            self._journal.renew(self._journal.changes(thorough=False))
 
-    def restore_buffers(self) -> None:
-        for place, value in self._buffers_before:
-            _put(place.read(), value)
+    def undo_passes(self) -> None:
+        """Random numbers and logs go on, and so does a count of calls outside the modules."""
+        if journal := self._journal:
+            journal.undo(
+                change
+                for change in journal.changes()
+                if change.how != "drawn" and not journal.is_log(change)
+                if change.place.in_module or not isinstance(change.new, int)
+            )
 
     def note_groups(self) -> None:
         self._groups_before = [dict(group) for group in self.groups()]

@@ -26,6 +26,8 @@ class Freeze:
         fit(model, data, epochs=10, plugins=[Freeze("backbone", thaw_epoch=3)])
     """
 
+    stateless = True
+
     def __init__(self, patterns: str | Sequence[str], thaw_epoch: int | None = None) -> None:
         listed = list(patterns) if isinstance(patterns, (list, tuple)) else [patterns]
         if not listed or not all(isinstance(each, str) for each in listed):

@@ -23,6 +23,8 @@ class Mixup:
         fit(model, data, epochs=100, plugins=[Mixup(0.2)])
     """
 
+    stateless = True
+
     def __init__(self, alpha: float = 0.2) -> None:
         self.alpha = check_number("alpha", alpha, above=0, owner="Mixup")
         concentration = torch.tensor(self.alpha, dtype=torch.float64, device="cpu")

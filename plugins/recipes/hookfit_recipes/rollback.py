@@ -130,7 +130,7 @@ class Rollback:
         if self._step is None or (self._step.judged and not self._step.dropped):
             if not self._copies:
                 self._take_copy(state.step - 1)
-            self._trained.keep_buffers()
+            self._trained.start_step()
             self._step = _Step(StepReading())
         if state.step <= self._progress.skip_until:
             self._step.judged = self._step.dropped = True
@@ -179,10 +179,10 @@ class Rollback:
         if not step.judged and self._scales_loss and step.reading.batches:
             self._judge(state, step)  # The gradients overflowed, and the loss may be the cause.
         self._step = None
-        if step.returns:
-            self._return_to(self._copies[-1])
-        elif step.dropped:
-            trained.restore_buffers()
+        if step.dropped:
+            trained.undo_passes()
+            if step.returns:
+                self._return_to(self._copies[-1])
         elif not skipped:
             trained.find_counters()
         result = yield

@@ -24,6 +24,8 @@ class TimeLimit:
         fit(model, data, epochs=100, plugins=[TimeLimit(hours=3, minutes=50), "checkpoint"])
     """
 
+    stateless = True
+
     def __init__(
         self, seconds: float | timedelta = 0, *, minutes: float = 0, hours: float = 0
     ) -> None:

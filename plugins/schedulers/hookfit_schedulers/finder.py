@@ -141,6 +141,8 @@ def _kept(given: Any, trial: Trial) -> Any:
 class _Sweep:
     """The plugin that sets each step's learning rate and collects the losses."""
 
+    stateless = True
+
     def __init__(self, rates: list[float], trial: Trial) -> None:
         self._rates, self._trial = rates, trial
         # Each parameter group, with the ratio of its rate to the first group's.

@@ -26,6 +26,8 @@ class ChannelsLast:
         fit(cnn, data, plugins=[ChannelsLast()])
     """
 
+    stateless = True
+
     def __init__(self) -> None:
         self._to_undo: dict[Hooks, Changed] = {}  # For each run that is using this plugin.
 

@@ -1,12 +1,13 @@
 """A module's forward method under `torch.utils.checkpoint`, with nothing done twice.
 
 torch repeats a block with the generators of torch as they were. Here the repeat also finds Python's
-and NumPy's generators, the buffers and the arguments as they were, and leaves them all unchanged.
+and NumPy's generators, the block's own values and the arguments as they were, and leaves them all
+unchanged.
 """
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -17,12 +18,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.checkpoint import checkpoint
 
 from hookfit import UsageError, preserve_rng
-from hookfit.toolkit import find_generators, map_children, remember_rng, without_cudnn
-
-# In bytes. A copy of a larger buffer is kept only if torch saw the forward pass change it.
-_SMALL_BUFFER = 2**20
-
-_Buffers = dict[tuple[nn.Module, str], Tensor]
+from hookfit.toolkit import Journal, map_children, remember_rng, without_cudnn
 
 
 class CheckpointedForward:
@@ -31,7 +27,6 @@ class CheckpointedForward:
     def __init__(self, name: str, module: nn.Module, device: torch.device) -> None:
         self._name, self._module = name, module
         self._device = device
-        self._generators = list(find_generators(module).values())
         # cuDNN's dropout cannot be rewound, so the repeat would draw other masks.
         self._avoids_cudnn = any(isinstance(m, nn.RNNBase) and m.dropout for m in module.modules())
         self._was_own_attribute = "forward" in vars(module)
@@ -64,10 +59,7 @@ class CheckpointedForward:
         inputs = [each for each in given if isinstance(each, Tensor) and not each.is_inference()]
         versions = [each._version for each in inputs]
         device = next((each.device for each in inputs if not each.is_cpu), self._device)
-        rewind_rng = remember_rng(device, self._generators)
-        buffers = _buffers_of(self._module)
-        buffer_versions = {key: each._version for key, each in buffers.items()}
-        values = {key: each.clone() for key, each in buffers.items()}
+        rewind_rng, journal = remember_rng(device), Journal({"block": self._module}, skip=[self])
 
         def call(tensors: tuple[Tensor | None, ...], others: list[Any], named: Any) -> Any:
             joined = (other if t is None else t for t, other in zip(tensors, others, strict=True))
@@ -77,7 +69,7 @@ class CheckpointedForward:
         def run(*tensors: Tensor | None) -> Any:
             if first:
                 return call(tensors, *first.pop())
-            with preserve_rng(device, self._generators), _on_copies(buffers | values):
+            with preserve_rng(device), journal.as_noted():
                 rewind_rng()
                 return call(tensors, *_copy_around_tensors(before, {}))
 
@@ -87,34 +79,7 @@ class CheckpointedForward:
                 f"Recompute cannot repeat the block {self._name!r}: it changes its input in place. "
                 "Turn inplace= off in its first layer, or name a block that starts earlier."
             )
-        for key, buffer in buffers.items():
-            if buffer.nbytes > _SMALL_BUFFER and buffer._version == buffer_versions[key]:
-                del values[key]
         return result
-
-
-def _buffers_of(block: nn.Module) -> _Buffers:
-    return {
-        (module, name): buffer
-        for module in block.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None
-        and buffer.layout == torch.strided
-        and not (buffer.requires_grad or buffer.is_inference())
-    }
-
-
-@contextmanager
-def _on_copies(values: _Buffers) -> Iterator[None]:
-    """Give the modules copies of these values as buffers, and then their own buffers back."""
-    own = {(module, name): module._buffers[name] for module, name in values}
-    try:
-        for (module, name), value in values.items():
-            module._buffers[name] = value.clone()
-        yield
-    finally:
-        for (module, name), buffer in own.items():
-            module._buffers[name] = buffer
 
 
 def _copy_around_tensors(value: Any, copies: dict[int, Any]) -> Any:

@@ -32,6 +32,8 @@ class FusedOptimizer:
         fit(model, data, optimizer=optimizer, plugins=[FusedOptimizer()])
     """
 
+    stateless = True
+
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
         self._fusion = Fusion(state.optimizers)

@@ -58,6 +58,8 @@ class TensorBoard:
         fit(model, data, run_dir="runs/first", plugins=[board, on_epoch_end])
     """
 
+    stateless = True
+
     path: Path
 
     def __init__(

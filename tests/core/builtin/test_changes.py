@@ -1,7 +1,9 @@
 """A resume restores what the run changed outside any state_dict, or names it."""
 
 import io
+import itertools
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, Dataset
 
-from hookfit import ResumeWarning, fit, hookimpl, snapshot
+from hookfit import HookfitWarning, ResumeWarning, fit, hookimpl, snapshot
 from reference import StopAt, assert_same_weights, make_batches, make_model, make_tensors, sgd
 
 DATA = make_batches(4, 4, 4)
@@ -45,8 +47,10 @@ class Remembering(nn.Module):
             x = x - sum(self.bank[-3:])
         elif self.where == "queue":
             self.queue.append(x.mean(0))
+            x = x - sum(self.queue)
         elif self.where == "array":
             self.array += x.mean(0).numpy()
+            x = x - torch.from_numpy(self.array)
         return self.net(x * self.table)
 
 
@@ -249,7 +253,7 @@ def through_a_file(saved):
 @pytest.mark.parametrize(
     "build",
     [
-        *map(of_model, ["buffer", "tensor", "counter", "flag", "list"]),
+        *map(of_model, ["buffer", "tensor", "counter", "flag", "list", "queue", "array"]),
         *(dropout_schedule, loss_setting, plugin_setting, enclosed_settings, dataset_setting),
         *(pruned, values_shared_with_a_hook, tensor_that_is_trained, buffer_registered_in_forward),
         *(hook_added_in_forward, function_built_in_forward, logs_and_caches),
@@ -262,23 +266,89 @@ def test_a_run_in_three_parts_is_exact(build):
     assert_same_weights(run(build, resume=saved).model, run(build).model)
 
 
-@pytest.mark.parametrize("where", ["queue", "array"])
-def test_what_cannot_be_saved_is_named(where):
-    saved = snapshot(run(of_model(where), StopAt(4)))
-    with pytest.warns(ResumeWarning, match=f"changed model.{where}, which a snapshot cannot hold"):
-        run(of_model(where), resume=saved)
+def named(build, path, stop=4):
+    """A warning names the path at the save, and so do a warning and `inexact` at the resume."""
+    with pytest.warns(HookfitWarning, match=f"A resume from this snapshot.*{path}"):
+        saved = snapshot(run(build, StopAt(stop)))
+    with pytest.warns(ResumeWarning) as caught:
+        resumed = run(build, resume=saved)
+    return path in str(caught[0].message) and path in resumed.inexact[0]
 
 
-def test_a_counter_beside_an_object_that_was_built_is_named():
+def test_a_counter_that_decides_when_an_object_is_built_is_named():
     def function(self, x):
-        self.calls, self.plan = self.calls + 1, self.plan or object()
-        return x / self.calls
+        if self.calls == 0:
+            self.activation = torch.tanh
+        self.calls += 1
+        return self.activation(x / self.calls)
 
+    assert named(lambda: {"model": Calling(function, calls=0)}, "model.calls")
+
+
+def test_an_object_that_each_step_reads_and_replaces_is_named():
+    def function(self, x):
+        prior, self._posterior = self._posterior, torch.distributions.Normal(x.mean(0), 1)
+        return x if prior is None else x - prior.mean
+
+    assert named(lambda: {"model": Calling(function, _posterior=None)}, "model._posterior")
+
+
+def test_what_changes_inside_an_object_that_was_built_on_first_use_is_named():
+    def function(self, x):
+        if self.count is None:
+            self.count = SimpleNamespace(calls=0)
+        self.count.calls += 1
+        return x / self.count.calls
+
+    assert named(lambda: {"model": Calling(function, count=None)}, "model.count")
+
+
+def test_a_layer_that_a_hook_has_replaced_is_named():
+    @hookimpl
+    def on_step_end(state):
+        if state.step == 3:
+            state.model[2] = nn.Softsign()
+
+    assert named(lambda: {"model": make_model(), "plugins": [on_step_end]}, "model.2")
+
+
+def test_the_position_of_an_iterator_is_named():
     def build():
-        return {"model": Calling(function, calls=0, plan=None)}
+        unlabelled = itertools.cycle(DATA)
 
-    with pytest.warns(ResumeWarning, match="changed model.calls, which"):
-        run(build, resume=snapshot(run(build, StopAt(4))))
+        def forward(model, batch):
+            return F.cross_entropy(model(batch[0] + next(unlabelled)[0]), batch[1])
+
+        return {"model": make_model(), "forward": forward}
+
+    assert named(build, "forward=.unlabelled")
+
+
+def test_what_lies_deeper_than_the_walk_goes_is_named():
+    def build():
+        nested = [0]
+        for _ in range(300):
+            nested = [nested]
+        return {"model": Calling(lambda self, x: x, nested=nested)}
+
+    assert named(build, "model.nested")
+
+
+def test_a_change_in_a_collection_that_is_too_long_to_save_is_named():
+    def function(self, x):
+        self.names[-1] += "x"
+        return x
+
+    assert named(lambda: {"model": Calling(function, names=["a"] * 200_000)}, "model.names")
+
+
+def test_a_run_that_is_never_saved_says_nothing(recwarn):
+    def function(self, x):
+        self.last = [self.last, object()][1]
+        return x
+
+    run(lambda: {"model": Calling(function, last=object())})
+    assert not recwarn
 
 
 def test_a_hook_that_builds_an_object_once_for_each_stage_builds_it_again():
@@ -318,9 +388,7 @@ def test_a_generator_that_the_model_makes_on_first_use_is_named():
             self.generator = self.generator or torch.Generator().manual_seed(0)
             return super().forward(x + torch.rand(6, generator=self.generator))
 
-    saved = snapshot(run(lambda: {"model": Late(6, 3)}, StopAt(4)))
-    with pytest.warns(ResumeWarning, match=r"generator at model\.generator"):
-        run(lambda: {"model": Late(6, 3)}, resume=saved)
+    assert named(lambda: {"model": Late(6, 3)}, "model.generator")
 
 
 def test_a_generator_of_a_plugin_that_only_reports_is_not_missed():

@@ -121,10 +121,18 @@ def test_a_loader_that_knows_its_position_is_not_replayed(make_data):
 
 
 def test_an_ordinary_loader_reads_one_batch_to_resume_after_an_epoch():
-    data = DataLoader(Augmented(), 4, shuffle=True)
-    stopped = train(lambda: DataLoader(Augmented(), 4, shuffle=True), epochs=2)
+    reads = []
+
+    class Logging(Augmented):
+        def __getitem__(self, index):
+            reads.append(index)
+            return super().__getitem__(index)
+
+    data = DataLoader(Logging(), 4, shuffle=True)
+    stopped = train(lambda: DataLoader(Logging(), 4, shuffle=True), epochs=2)
+    reads.clear()
     train(lambda: data, 5, resume=stopped)
-    assert data.dataset.reads == 4 + 24
+    assert (len(reads), data.dataset.reads) == (4 + 24, 3 * 24)  # The count itself is restored.
 
 
 @pytest.mark.parametrize(
@@ -135,19 +143,10 @@ def test_an_ordinary_loader_reads_one_batch_to_resume_after_an_epoch():
         lambda: DataLoader(Augmented(hidden=torch.Generator().manual_seed(0)), 4),
     ],
 )
-def test_hidden_state_warns_just_where_it_matters(make_data):
+def test_a_counter_or_a_hidden_generator_in_the_data_resumes_exactly(make_data):
     unbroken, saved = saving(make_data)
-    outcomes = set()
     for each in saved:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", ResumeWarning)
-            resumed = train(make_data, 5, resume=each)
-        exact = torch.equal(resumed.model[0].weight, unbroken.model[0].weight)
-        assert exact or caught, each["progress"]
-        # With nothing left of the last pass, a difference in it is found but does no harm.
-        assert not (exact and caught) or each["progress"]["position"] == 6, each["progress"]
-        outcomes.add(exact)
-    assert False in outcomes
+        assert_same_run(train(make_data, 5, resume=each), unbroken)
 
 
 def test_a_shuffle_buffer_that_shares_its_generator_with_dropout():

@@ -12,13 +12,9 @@ class FrozenLayers:
     Flags that no hook changed stay as the caller set them.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._loaded: dict[str, bool] = {}
-        self._first: dict[str, bool] = {}
-
-    def start(self, loaded: dict[str, bool]) -> None:
+    def __init__(self, model: nn.Module, loaded: dict[str, bool]) -> None:
         """Note every flag, and then set those that the saved run had changed."""
+        self._model = model
         self._loaded, self._first = loaded, self._read()
         if not loaded:
             return

@@ -6,6 +6,7 @@ While a run trains:
     source      what the data is made of
     landmarks   fingerprints and states of some windows, for a resume
     workers     the states of a loader's worker processes
+    validation  the persistent workers of validation's loaders
     saved       the layout of all that in a snapshot
 
 At a resume:
@@ -13,7 +14,6 @@ At a resume:
     seek        loads only a few batches
     replay      loads them all
     reader      reads a pass again, for both
-    hidden      undoes what a failed seek did to the data
     agreement   keeps several processes in step
     countdown   says how long a replay will take
 

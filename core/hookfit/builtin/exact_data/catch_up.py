@@ -3,7 +3,6 @@
 from hookfit import State
 from hookfit.builtin.exact_data.agreement import Agreement
 from hookfit.builtin.exact_data.countdown import Countdown
-from hookfit.builtin.exact_data.hidden import HiddenState
 from hookfit.builtin.exact_data.reader import Reader
 from hookfit.builtin.exact_data.recording import RecordingFeed
 from hookfit.builtin.exact_data.replay import Replay
@@ -98,9 +97,9 @@ class CatchUp:
     def _seek(self) -> Reader | None:
         seek = Seek(self._feed, self._saved, self._epoch, self._countdown(self._saved["taken"]))
         for start in self._starts_to_try(seek):
-            hidden = HiddenState(self._feed.given)
+            journal = self._feed.note_data()
             try:
-                reader, is_same = seek.run(start, hidden)
+                reader, is_same = seek.run(start, journal)
             except Exception:
                 # The saved state may be that of other data. A replay raises any other error again.
                 self._replay.forget_states()
@@ -114,7 +113,7 @@ class CatchUp:
                 )
                 return reader
             del reader  # End its workers.
-            hidden.put_back()
+            journal.undo()
         return None
 
     def _starts_to_try(self, seek: Seek) -> list[int]:

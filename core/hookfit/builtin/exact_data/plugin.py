@@ -1,15 +1,39 @@
 """Giving a run a feed that can come back to its exact place."""
 
-from hookfit import Feed, PluginError, State, hookimpl
+from collections.abc import Generator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from hookfit import Data, Feed, PluginError, State, hookimpl
 from hookfit.builtin.exact_data.feed import ExactFeed
+from hookfit.builtin.exact_data.validation import workers_as_new
+from hookfit.toolkit import data_parts
 
 
 class ExactData:
     """Bring the data back to the same batches after a resume, and warn if that fails."""
 
+    def __init__(self) -> None:
+        self._val_loaders: list[DataLoader[Any]] = []  # Those that have persistent workers.
+        self._of_training: set[int] = set()  # The ids of such loaders in the training data.
+
+    @hookimpl(trylast=True)
+    def transform_data(self, state: State, data: Data) -> None:
+        if state.split == "val" and state.optimizers:
+            self._val_loaders += _persistent_loaders(data)
+            state.add_cleanup(self._val_loaders.clear)
+
+    @hookimpl(wrapper=True)
+    def run_validation(self) -> Generator[None, Any, Any]:
+        # One that training uses too gets new workers for each validation anyway.
+        with workers_as_new([x for x in self._val_loaders if id(x) not in self._of_training]):
+            return (yield)
+
     @hookimpl
     def transform_feed(self, state: State, feed: Feed) -> Feed:
-        return ExactFeed(feed.given, feed.data, state.devices, feed.is_borrowed)
+        self._of_training.update(map(id, _persistent_loaders(feed.data)))
+        return ExactFeed(feed, state)
 
     @hookimpl(trylast=True, specname="transform_feed")
     def refuse_another_feed(self, state: State, feed: Feed) -> None:
@@ -20,3 +44,8 @@ class ExactData:
                 "If the new feed finds its place by itself, add 'no:exact-data' to plugins=. To "
                 "watch or change the batches, use transform_data."
             )
+
+
+def _persistent_loaders(data: Data) -> list[DataLoader[Any]]:
+    loaders = (part for part in data_parts(data) if isinstance(part, DataLoader))
+    return [loader for loader in loaders if loader.persistent_workers]

@@ -1,19 +1,19 @@
 """Handing out batches, and noting what a resume needs to come back to the same place."""
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
-
-from hookfit import Batch, Feed
+from hookfit import Batch, Feed, State
 from hookfit.builtin.exact_data.landmarks import Landmarks
 from hookfit.builtin.exact_data.reader import Reader, ReadPlan, open_pass
 from hookfit.builtin.exact_data.saved import Landmark, SavedPass, SavedPlace
 from hookfit.builtin.exact_data.source import Source
-from hookfit.toolkit import Generators, data_generators, kept_iterator
+from hookfit.builtin.hidden.keeper import Keeper, merged, name_lost
+from hookfit.builtin.program import data_roots, stop_reads
+from hookfit.toolkit import Generators, Journal, Walk, data_parts, kept_iterator
 
 # The data objects that runs of this process have stopped reading, by the name of the position at
 # which they stopped. A resume that is given the very same object may not need to replay it.
@@ -25,17 +25,20 @@ class RecordingFeed(Feed):
 
     Attributes:
         source: What the data is made of.
+        keeper: Of the values in the data that the run has changed.
         own_generators: Those inside the data.
         all_generators: Those and the global ones.
     """
 
-    def __init__(
-        self, given: Any, data: Any, devices: Sequence[torch.device], is_borrowed: bool
-    ) -> None:
-        super().__init__(given, data, devices, is_borrowed)
+    def __init__(self, plain: Feed, state: State) -> None:
+        given, data = plain.given, plain.data
+        super().__init__(given, data, state.devices, plain.is_borrowed)
         self.source = Source(given, data)
-        self.own_generators = Generators(data_generators(given, data))
-        self.all_generators = Generators(self.own_generators.named, devices=devices)
+        self._walk_options = {"data": [given, data], "skip": [state.model, *state.optimizers]}
+        self.keeper = Keeper(data_roots(data_parts(given)), stop_reads(state), **self._walk_options)
+        walk = Walk(data_roots([given, data]), **self._walk_options)
+        self.own_generators = Generators(walk.generators())
+        self.all_generators = Generators(self.own_generators.named, devices=state.devices)
         self._landmarks = Landmarks(self.source, self.global_generators, self.all_generators)
         self._passes: list[SavedPass] = []
         self._windows = 0
@@ -48,6 +51,7 @@ class RecordingFeed(Feed):
             rng=self.all_generators.capture(),
             warm=any(kept_iterator(loader) is not None for loader in persistent),
             keeper=self.source.state_between_passes(),
+            values=deepcopy(self.keeper.save(in_epoch=True)[0]),
             taken=0,
             exhausted=False,
         )
@@ -90,9 +94,15 @@ class RecordingFeed(Feed):
 
     def state_dict(self) -> dict[str, Any]:
         source, landmarks = self.source, self._landmarks
+        values, lost = self.keeper.save(in_epoch=not self._is_exhausted)
+        name_lost(lost)
+        passes = self._passes_so_far()
+        if passes and "values" in passes[-1]:  # The data may have more of them by the resume.
+            passes[-1]["values"] = merged(self.keeper.first_values(values), passes[-1]["values"])
         place = SavedPlace(
             taken=self.taken,
-            passes=self._passes_so_far(),
+            passes=passes,
+            values=values,
             checks=landmarks.saved(self.data, self.taken, self.latest),
             seek={"stride": source.stride, "workers": source.workers, "draws": landmarks.draws},
             # A fetch that failed has moved the data's generators. A resume brings them here.
@@ -125,6 +135,8 @@ class RecordingFeed(Feed):
     def go_on_from(self, saved: SavedPlace, reader: Reader) -> None:
         """Take over a pass that has been read up to the saved place."""
         self.own_generators.restore(saved["generators"])
+        if saved["checks"] is not None and "values" in saved:
+            self.keeper.load(saved["values"])
         self.batches, self.latest = reader.batches, reader.latest
         self._passes, self.passes_opened = list(saved["passes"]), 1 if saved["passing"] else 2
         self.taken, self._is_exhausted = saved["taken"], saved["passes"][-1]["exhausted"]
@@ -134,9 +146,18 @@ class RecordingFeed(Feed):
     def reopen(
         self, start: SavedPass, plan: ReadPlan | None = None, gaps: dict[int, int] | None = None
     ) -> Reader:
-        """Start a saved pass again, with the generators as they were then."""
-        self.all_generators.restore(start["rng"])
+        """Start a saved pass again, with the generators and the data's values as they were then."""
+        self.go_back_to(start)
         return Reader(*open_pass(self.data, self.source, plan), plan.gaps if plan else gaps)
+
+    def go_back_to(self, start: SavedPass) -> None:
+        self.all_generators.restore(start["rng"])
+        if "values" in start:
+            self.keeper.load(deepcopy(start["values"]))
+
+    def note_data(self) -> Journal:
+        """So that a seek that fails leaves no trace for the replay."""
+        return Journal(data_roots([self.given]), **self._walk_options)
 
     def matches_with_generators(self, reader: Reader, landmark: Landmark) -> bool:
         """`reader.matches`, with the global generators as they were before that window."""

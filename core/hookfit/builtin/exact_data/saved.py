@@ -2,6 +2,8 @@
 
 from typing import Any, TypedDict, cast
 
+from hookfit.builtin.hidden.keeper import SavedValues
+
 States = dict[str, Any]  # What `Generators.capture` or a `state_dict` gave.
 
 
@@ -35,6 +37,7 @@ class SavedPass(TypedDict):
     rng: States  # The generators as it started.
     warm: bool  # Whether persistent workers were already running then.
     keeper: States | None  # The data's own state then, if it keeps one between passes.
+    values: SavedValues  # What the run had changed in the data by then.
     taken: int  # How many batches it has yielded.
     exhausted: bool  # Whether it has been read to its end.
 
@@ -50,6 +53,7 @@ class SavedPlace(TypedDict):
 
     taken: int
     passes: list[SavedPass]  # The latest. With persistent workers, all since those started.
+    values: SavedValues  # What the run has changed in the data.
     checks: list[Landmark] | None  # None if the batches cannot be compared with the saved run's.
     seek: SeekFacts
     generators: States  # At the save. Empty if a failed fetch had moved them.
@@ -60,6 +64,10 @@ class SavedPlace(TypedDict):
 
 def read_place(saved: dict[str, Any]) -> SavedPlace:
     """A place that a plain feed saved, or that is now divided anew, keeps only its count."""
+    if "values" in saved:  # Before snapshot 5, a pass had no values of its own.
+        saved = saved | {
+            "passes": [{"values": saved["values"]} | start for start in saved["passes"]]
+        }
     if "checks" in saved and not saved.get("divided_anew"):
         return cast(SavedPlace, saved)
     progress = {"taken": saved["taken"], "exhausted": False}

@@ -10,12 +10,12 @@ from typing import cast
 from torch.utils.data import DataLoader
 
 from hookfit.builtin.exact_data.countdown import Countdown
-from hookfit.builtin.exact_data.hidden import HiddenState
 from hookfit.builtin.exact_data.reader import Reader, ReadPlan, start_workers
 from hookfit.builtin.exact_data.recording import RecordingFeed
 from hookfit.builtin.exact_data.saved import Landmark, RoundStart, SavedPass, SavedPlace, States
-from hookfit.builtin.exact_data.workers import jumps_between
-from hookfit.toolkit import Generators, forget_workers, has_state, length
+from hookfit.builtin.exact_data.workers import jumps_between, keeps_samples
+from hookfit.builtin.fingerprint import fingerprint, same_batch
+from hookfit.toolkit import Generators, Journal, forget_workers, has_state, length
 
 
 class Seek:
@@ -70,10 +70,9 @@ class Seek:
         """Whether this start leaves nothing of the pass out. It still leaves out earlier passes."""
         return start == 0 and not self._source.is_indexed
 
-    def run(self, start: int, hidden: HiddenState) -> tuple[Reader, bool]:
+    def run(self, start: int, journal: Journal) -> tuple[Reader, bool]:
         """Read from one of `starts` to the position. Also return whether all was as saved."""
-        feed, source, origin = self._feed, self._source, self.starts[start]
-        known = feed.all_generators.capture()
+        source, origin = self._source, self.starts[start]
         if origin is None:
             reader, is_same = self._by_index()
         elif source.with_workers:
@@ -82,14 +81,9 @@ class Seek:
             reader, is_same = self._by_state(cast(Landmark, origin))
         if self._pass["exhausted"]:
             is_same &= reader.ends_at(self._saved["taken"])
-        if is_same and origin is None and self._landmarks and not source.with_workers:
-            # A generator that no snapshot holds is behind by the batches that were left out, even
-            # if it changed none of those that were compared. Rewind the others, to tell them apart.
-            with feed.all_generators.kept():
-                feed.all_generators.restore(known)
-                is_same = not hidden.has_drawn()
+        if origin is None and self._landmarks and not source.with_workers:
             # Random samples that a dataset keeps would be missing for the batches left out.
-            is_same &= not (self._saved["seek"]["draws"] and hidden.caches.have_grown())
+            is_same &= not (self._saved["seek"]["draws"] and keeps_samples(journal))
         return reader, is_same
 
     def _by_index(self) -> tuple[Reader, bool]:
@@ -105,9 +99,16 @@ class Seek:
             gaps = {end: landmark["from"] for end, landmark in zip(ends, landmarks, strict=False)}
             plan = ReadPlan(gaps, before_index=self._generator_restorer(landmarks))
         reader = self._open(plan)
-        is_same = _all_match(reader, landmarks)
+        # If the data's values changed during the pass, only its first batch can be made again.
+        # The saved values are set afterwards, so the batches to come are right.
+        is_same = _all_match(reader, landmarks[:1] if self._values_have_changed() else landmarks)
         reader.read_to(self._saved["taken"])
         return reader, is_same
+
+    def _values_have_changed(self) -> bool:
+        if self._source.with_workers or "values" not in self._saved:
+            return False
+        return not same_batch(self._saved["values"], fingerprint(self._pass["values"]), True)
 
     def _generator_restorer(self, landmarks: list[Landmark]) -> Callable[[int], None]:
         states = {landmark["from"]: landmark["rng"] for landmark in landmarks if "rng" in landmark}
@@ -172,7 +173,7 @@ class Seek:
             if self._pass["warm"]:
                 # Workers keep the seed, and the copy of the dataset, of the pass that started them.
                 feed.set_epoch(self._epoch - len(passes) + 1)
-                feed.all_generators.restore(passes[0]["rng"])
+                feed.go_back_to(passes[0])
                 start_workers(source, plan)
         feed.set_epoch(self._epoch)
         if state is not None and source.within_pass is not None:

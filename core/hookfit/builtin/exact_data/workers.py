@@ -19,11 +19,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, get_worker_info
 
 from hookfit import Batch
-from hookfit.builtin.exact_data.hidden import Caches, reachable_generators
 from hookfit.builtin.exact_data.saved import RoundStart, States
 from hookfit.builtin.exact_data.source import DatasetState
 from hookfit.builtin.exact_data.torch_loader import before_first_index, collate_function, replaced
-from hookfit.toolkit import Generators, kept_iterator
+from hookfit.toolkit import Generators, Journal, find_generators, kept_iterator, leaves
 
 _KEPT_REPORTS = 128  # For each worker. It is ahead of training by `prefetch_factor` of them.
 _LARGEST_STATE = 2**18  # In bytes. Sending a larger one with each batch would slow training down.
@@ -39,13 +38,14 @@ class WorkerReports:
     """The reports of the current pass. It lives in the main process.
 
     Attributes:
+        has_drawn: Whether a worker has drawn random numbers.
         keeps_samples: Whether a worker's dataset keeps random samples, which no report holds.
     """
 
     def __init__(self, workers: int) -> None:
         self.name = os.urandom(8).hex()
         _receivers[self.name] = self
-        self.keeps_samples = False
+        self.has_drawn = self.keeps_samples = False
         self._counts = [0] * workers
         self._latest = [pickle.dumps(None)] * workers
         self._reports: list[dict[int, bytes]] = []
@@ -110,24 +110,25 @@ class _Reporter:
         self._jumps = self._all_jumps[worker] if self._all_jumps else {}
         dataset = cast(Any, get_worker_info()).dataset
         self._dataset = DatasetState(dataset, _LARGEST_STATE)
-        found = reachable_generators([dataset, self._collate, self._init])
+        found = find_generators([dataset, self._collate, self._init])
         # A forked worker must not touch a generator on an accelerator.
         on_cpu = {path: rng for path, rng in found.items() if _device_type(rng) == "cpu"}
         self._generators = Generators(on_cpu, devices=_CPU)
         self._follow_jump()
         # Only persistent workers carry a cache into the next pass. The first batch shows one.
-        self._at_start = (Caches(dataset), self._capture()) if self._persistent else None
+        self._at_start, self._journal = self._capture(), None
+        if self._persistent:
+            self._journal = Journal({"dataset": dataset}, data=[dataset], copies=False, code=False)
 
     def __call__(self, samples: Any) -> "_Envelope":
         batch = self._collate(samples)
-        states, keeps_samples = self._capture(), False
-        if self._at_start is not None:
-            (caches, before), self._at_start = self._at_start, None
-            keeps_samples = states != before and caches.have_grown()
+        states, journal, self._journal = self._capture(), self._journal, None
+        has_drawn = states != self._at_start
+        has_cache = has_drawn and journal is not None and keeps_samples(journal)
         report = pickle.dumps({"rng": states, "dataset": self._dataset.state_dict()})
         self._count += 1
         self._follow_jump()
-        return _Envelope(self.reports.name, batch, self._worker, report, keeps_samples)
+        return _Envelope(self.reports.name, batch, self._worker, report, has_drawn, has_cache)
 
     def _capture(self) -> States:
         return {
@@ -161,10 +162,13 @@ class _Envelope:
         return _deliver, self._contents
 
 
-def _deliver(name: str, batch: Batch, worker: int, report: bytes, keeps_samples: bool) -> Batch:
+def _deliver(
+    name: str, batch: Batch, worker: int, report: bytes, has_drawn: bool, has_cache: bool
+) -> Batch:
     if reports := _receivers.get(name):
         reports.receive(worker, report)
-        reports.keeps_samples |= keeps_samples
+        reports.has_drawn |= has_drawn
+        reports.keeps_samples |= has_cache
     return batch
 
 
@@ -194,6 +198,18 @@ def jumps_between(stops: Sequence[tuple[int, RoundStart]]) -> Jumps:
         {turn: (to["counts"][worker], pickle.dumps(to["reports"][worker])) for turn, to in stops}
         for worker in range(len(stops[0][1]["counts"]))
     ]
+
+
+def keeps_samples(journal: Journal) -> bool:
+    """Whether a tensor or an array has been put into a list or a dict of some data."""
+    for change in journal.changes():
+        if type(change.place.value) in (list, dict):
+            if change.how != "assigned" and change.old is change.MISSING:
+                return True  # It is too long to be read.
+            old = set(map(id, leaves(change.old)))
+            if any(getattr(leaf, "ndim", 0) for leaf in leaves(change.new) if id(leaf) not in old):
+                return True
+    return False
 
 
 def _device_type(generator: object) -> str:

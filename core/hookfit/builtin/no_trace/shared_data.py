@@ -1,36 +1,42 @@
-"""Validating on a loader, sampler or stream that training is in the middle of."""
+"""Validating on a loader, sampler or dataset that training is in the middle of."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from hookfit.builtin.program import remember_attributes
-from hookfit.toolkit import data_parts, forget_workers
+from hookfit.builtin.program import data_roots
+from hookfit.toolkit import Change, Journal, Walk, forget_workers, has_method, is_a
 
 
 @contextmanager
-def position_kept(training: Iterable[object], validation: Iterable[object]) -> Iterator[None]:
-    """Afterwards, put back the attributes of every iterable that both kinds of data contain."""
-    in_validation = set(map(id, data_parts(*validation)))
-    parts = data_parts(*training)
-    # A map-style dataset has no position. What it keeps is a cache or an open file.
-    datasets = data_parts(*(part.dataset for part in parts if isinstance(part, DataLoader)))
-    in_validation -= set(map(id, filter(_is_map_style, datasets)))
-    shared = [
-        part
-        for part in parts
-        if id(part) in in_validation and isinstance(part, Iterable) and hasattr(part, "__dict__")
-    ]
-    put_back = remember_attributes(shared)
-    for part in shared:
-        if isinstance(part, DataLoader):
-            forget_workers(part)  # With persistent ones, iter() would restart training's pass.
+def data_kept(
+    training: list[object], validation: list[object], skip: Iterable[object]
+) -> Iterator[None]:
+    """Afterwards, put back the generators of validation's data, and what training uses too."""
+    skip = list(skip)
+    of_training = Walk(data_roots(training), data=training, skip=skip)
+    shared = {id(place.value) for place in of_training.places}
+    journal = Journal(data_roots(validation), data=validation, skip=skip, copies=False)
+    for loader in journal.walk.find(DataLoader).values():
+        if id(loader) in shared:
+            forget_workers(loader)  # With persistent ones, iter() would restart training's pass.
     try:
         yield
     finally:
-        put_back()
+        changes = journal.changes()
+        in_both = [change for change in changes if id(change.owner.value) in shared]
+        # A map-style dataset has no position. An object that it keeps is a cache or an open file.
+        caching = {c.owner for c in in_both if not (_has_position(c) or _is_number(c))}
+        journal.undo(c for c in in_both if c.owner not in caching)
+        journal.undo(change for change in changes if change.how == "drawn")
 
 
-def _is_map_style(dataset: object) -> bool:
-    return hasattr(type(dataset), "__getitem__") and not isinstance(dataset, IterableDataset)
+def _has_position(change: Change) -> bool:
+    owner = change.owner.value
+    is_map_style = has_method(owner, "__getitem__") and not is_a(owner, IterableDataset)
+    return has_method(owner, "__iter__") and not is_map_style
+
+
+def _is_number(change: Change) -> bool:
+    return change.how == "drawn" or {type(change.old), type(change.new)} <= {int, float}

@@ -27,6 +27,8 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath)
 class Recorder:
     """Collects a run's records, and the places where it could have been stopped."""
 
+    stateless = True
+
     def __init__(self) -> None:
         self.records: list[Record] = []
         self.places: list[Place] = []

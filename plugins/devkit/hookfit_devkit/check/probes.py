@@ -19,6 +19,8 @@ _SEARCH_DEPTH = 6
 class Stop:
     """Stops a run at one place, and keeps its snapshot."""
 
+    stateless = True
+
     def describe_arguments(self) -> dict[str, object]:
         return {}  # Each resume has another place, which is no change to tell the user of.
 
@@ -38,6 +40,8 @@ class Stop:
 
 class Break:
     """Raises an error at one moment of a run, inside every other plugin's wrappers."""
+
+    stateless = True
 
     MOMENTS = (
         "another plugin's on_fit_setup",
@@ -90,6 +94,8 @@ class Break:
 class WatchSwaps:
     """Notes whether a failed validation leaves the model with other weights than before."""
 
+    stateless = True
+
     def __init__(self) -> None:
         self.swapped = False
 
@@ -109,6 +115,8 @@ class _Mark:
 
 class WatchGraphs:
     """Notes whether a graph outlives its step, and which of the plugin's attributes holds one."""
+
+    stateless = True
 
     def __init__(self, plugin: object) -> None:
         # The plugin may be a lone @hookimpl function. As an attribute, that would become a hook

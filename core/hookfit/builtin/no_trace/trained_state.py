@@ -1,0 +1,193 @@
+"""Keeping the model, the loss and `forward` as training left them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hookfit.toolkit import Change, Journal, Place, as_tensor, count_edits, is_a
+
+_LARGEST_COMPARED = 2**18  # In bytes.
+
+
+class TrainedState:
+    """Learns which values training changes, and undoes what anything else does to those.
+
+    Args:
+        roots: The trained parts, by name.
+        ways: The path of each value that training changes, with `Change.how`. It is added to.
+        say: Prints a line.
+    """
+
+    def __init__(
+        self,
+        roots: dict[str, object],
+        skip: list[object],
+        ways: set[tuple[str, str]],
+        say: Callable[[str], None],
+    ) -> None:
+        self._roots, self._skip, self._ways, self._say = roots, skip, ways, say
+        self._trained = {path for path, _ in ways}
+        self._journal = Journal(roots, copies=False, skip=skip)
+        self._first_values: dict[str, Any] = {}  # To set a value to this again is to reset it.
+        self._left_by_validation: set[str] = set()
+        self._set_by_hooks: set[str] = set()
+        self._said: set[str] = set()
+
+    def see_first_step(self, parameters: dict[str, Tensor]) -> None:
+        """Call this before the first update. `parameters` are those that its passes wrote to."""
+        self._learn(self._journal.changes(thorough=False))
+        self._journal = Journal(self._roots | parameters, copies=False, skip=self._skip)
+        self._journal.written = self._trained
+
+    def _learn(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            self._ways.add((change.path, change.how))
+            self._trained.add(change.path)
+            self._note_first_value(change)
+
+    def _training_pauses(self, copies: bool | Collection[str], thorough: bool) -> None:
+        """Training has made what has changed since the last pause, unless a hook has reset it."""
+        changes = self._journal.changes(thorough=thorough)
+        unknown = [change for change in changes if (change.path, change.how) not in self._ways]
+        self._learn([change for change in unknown if not self._is_reset(change)])
+        self._left_by_validation -= {change.path for change in changes}
+        self._journal.renew(changes, copies=copies)
+
+    def start_step(self) -> None:
+        self._training_pauses(copies=True, thorough=False)
+
+    def undo_step(self) -> None:
+        self._undo(self._changes(), "A try that ran out of memory")
+
+    @contextmanager
+    def kept_from_hooks(self, weights: list[Tensor], on_purpose: set[str]) -> Iterator[None]:
+        """Undo a hook's forward passes, but not what it loads, resets or sets on purpose.
+
+        Args:
+            on_purpose: The names that the hooks' own code assigns.
+        """
+        self._training_pauses(copies=self._trained, thorough=False)
+        edits = list(map(count_edits, weights)) if self._ways else []
+        try:
+            yield
+        finally:
+            changes = self._journal.changes(thorough=False)
+            owners = set()
+            for owner, group in _by_owner(changes).items():
+                as_in_training = all(
+                    (change.path, change.how) in self._ways and change.key not in on_purpose
+                    for change in group
+                )
+                if as_in_training and not all(map(self._is_reset, group)):
+                    owners.add(owner)
+                else:
+                    self._set_by_hooks.update(change.path for change in group)
+            self._journal.undo([change for change in changes if change.how == "drawn"])
+            if owners and list(map(count_edits, weights)) == edits:
+                self._undo([c for c in self._changes() if c.owner in owners], "A record hook")
+            self._journal.renew(changes, copies=False)
+
+    @contextmanager
+    def kept_from_validation(self) -> Iterator[Callable[[], None]]:
+        """Undo what validation's batches do. Call the given function after the last batch.
+
+        Outputs, and buffers that only validation writes to, such as a count of hits, keep their
+        values until the context ends, so that record hooks can read them.
+        """
+        self._training_pauses(copies=True, thorough=True)
+        for path in sorted(self._left_by_validation - self._said)[:1]:
+            self._said |= self._left_by_validation
+            self._say(
+                f"Validation changes {path}. Training does not, so it is not put back. If training "
+                "reads it, validation changes the weights: set it only while the model is training."
+            )
+        later: list[Change] = []
+
+        def end_batches() -> None:
+            changes = self._journal.changes()
+            now = self._sort([c for c in changes if not self._journal.is_log(c)], later)
+            self._undo(now, "Validation")
+            self._journal.renew(changes, copies=False)
+            self._set_by_hooks.clear()
+
+        try:
+            yield end_batches
+        finally:
+            if later:
+                self._undo([c for c in later if c.path not in self._set_by_hooks], "Validation")
+                self._journal.renew(self._journal.changes(), copies=False)
+
+    def _sort(self, changes: list[Change], later: list[Change]) -> list[Change]:
+        """The changes of validation to undo at once. Others are added to `later`, or stay."""
+        now = [change for change in changes if change.how == "drawn"]
+        groups = _by_owner(changes)
+        resized = [
+            c for c in changes if _is_resized(c) and (c.is_buffer or c.path in self._trained)
+        ]
+        around_resized = {place for change in resized for place in change.owner.lineage()}
+        for owner, group in groups.items():
+            buffers = [change for change in group if change.is_buffer]
+            # Other values often describe a buffer or a table, as its length does.
+            if any(c.path in self._trained for c in buffers) or any(c in resized for c in group):
+                now += group
+                continue
+            for change in group:
+                if change.path in self._trained:
+                    (later if self._is_output(change) else now).append(change)
+                elif owner in around_resized and type(change.new) is int:
+                    now.append(change)
+                elif buffers:
+                    later.append(change)
+                else:
+                    self._note_first_value(change)
+                    if change.how != "assigned" or is_a(change.old, (int, float, Tensor)):
+                        self._left_by_validation.add(change.path)
+        return now
+
+    def _is_output(self, change: Change) -> bool:
+        """Whether the code assigns it without a look at what it was."""
+        is_read = any(change.key in uses.read_first for uses in self._journal.uses)
+        is_set = any(change.key in uses.assigned for uses in self._journal.uses)
+        return change.how == "assigned" and not change.is_buffer and is_set and not is_read
+
+    def _changes(self) -> list[Change]:
+        return [change for change in self._journal.changes() if not self._journal.is_log(change)]
+
+    def _undo(self, changes: list[Change], cause: str) -> None:
+        for path in set(self._journal.undo(changes)) - self._said:
+            self._said.add(path)
+            self._say(f"{cause} has changed {path}, which is too large to be put back.")
+
+    def _note_first_value(self, change: Change) -> None:
+        if getattr(as_tensor(change.old), "nbytes", 0) <= _LARGEST_COMPARED:
+            self._first_values.setdefault(change.path, change.old)
+
+    def _is_reset(self, change: Change) -> bool:
+        """Whether the value is now empty or zero, or as it was at first."""
+        now, first = change.new, self._first_values.get(change.path)
+        if (tensor := as_tensor(now)) is not None:
+            then = as_tensor(first)
+            is_first = then is not None and then.shape == tensor.shape
+            return not tensor.any() or (is_first and torch.equal(then.to(tensor), tensor))
+        if type(now) in (bool, int, float, str, list, dict, set, tuple):
+            return not now or (
+                type(now) in (int, float) and type(first) is type(now) and now == first
+            )
+        return now is None or now is Change.MISSING
+
+
+def _by_owner(changes: Iterable[Change]) -> dict[Place, list[Change]]:
+    groups = defaultdict(list)
+    for change in changes:
+        if change.how != "drawn":
+            groups[change.owner].append(change)
+    return groups
+
+
+def _is_resized(change: Change) -> bool:
+    old, new = as_tensor(change.old), as_tensor(change.new)
+    return old is not None and new is not None and old.shape != new.shape
