@@ -71,7 +71,7 @@ def _parts_of(data: object, attributes: tuple[str, ...]) -> list[object]:
     of_class = [getattr(kind, name, None) for name in attributes]
     parts = [own.get(name) for name in attributes]
     parts += [slot.__get__(data) for slot in of_class if type(slot) is MemberDescriptorType]
-    if type(datasets := own.get("datasets")) in (list, tuple):
+    if is_a(datasets := own.get("datasets"), (list, tuple)):
         parts += datasets
     if hasattr(kind, "__getattr__") or any(hasattr(found, "__get__") for found in of_class):
         parts += filter(_is_data, own.values())  # What it hands out is kept under another name.

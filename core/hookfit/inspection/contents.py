@@ -16,11 +16,12 @@ from hookfit.inspection.walk import ATOMS, Place, Sample, read_collection
 from hookfit.tensors.rng import Generators
 from hookfit.values.attributes import is_a
 
-# "overwritten" is a write that torch does not count: one through `.data`, by BatchNorm, or to an array.
+# torch does not count a write through `.data`, by BatchNorm or to an array. That is "overwritten".
 How = Literal["assigned", "edited", "overwritten", "drawn"]
 
 SMALL = 2**18  # In bytes. A tensor up to this size is simply copied.
-LARGE = 2**24  # A copy of a larger one is made only if it is likely to be needed, and on the CPU.
+_LARGE = 2**24  # A copy of a larger one is made only if it is likely to be needed.
+_HUGE = 2**28  # A copy of a larger one is kept on the CPU.
 _COLUMNS = 1021  # A prime, so that a shuffle of rows changes the sums too.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -40,6 +41,7 @@ class TensorNote:
     """
 
     def __init__(self, place: Place, copies: bool, is_written: bool) -> None:
+        self._shared: Tensor | None = None
         self._value, self._most_summed = place.value, place.limits.summed
         self._edits = count_edits(place.value)
         self.old = self._sums = MISSING
@@ -48,12 +50,17 @@ class TensorNote:
             return
         if tensor.nbytes <= SMALL:
             self.old = tensor.clone()
-        elif copies and not place.in_data and (shared := _copy_on_write(tensor)) is not None:
-            self.old = shared
-        elif copies and (is_written or tensor.nbytes <= LARGE):
-            self.old = tensor.to(tensor.device if tensor.nbytes <= LARGE else "cpu", copy=True)
+        elif copies and not (is_written or place.in_data) and _can_share(tensor):
+            self.old, self._shared = tensor._lazy_clone(), tensor
+        elif copies and (is_written or tensor.nbytes <= _LARGE):
+            self.old = tensor.to(tensor.device if tensor.nbytes <= _HUGE else "cpu", copy=True)
         else:
             self._sums = _sums(tensor, self._most_summed)
+
+    def __del__(self) -> None:
+        if self._shared is not None:
+            self.old = MISSING
+            self._shared.data_ptr()  # This ends the sharing, during which `resize_` fails in torch.
 
     def how_changed(self, thorough: bool) -> How | None:
         """Unless `thorough`, this neither waits for a device nor reads a large tensor."""
@@ -65,7 +72,9 @@ class TensorNote:
         if self.old is MISSING:
             is_same = self._sums is MISSING or same_bits(self._sums, _sums(now, self._most_summed))
         else:
-            is_same = _shares_memory(self.old, now) or same_bits(self.old, now)
+            is_same = (self._shared is not None and _shares_memory(self.old, now)) or same_bits(
+                self.old, now
+            )
         return None if is_same else "overwritten"
 
 
@@ -100,7 +109,7 @@ def write_contents(target: Any, contents: Any) -> None:
     elif is_array(target):
         target[...] = contents.numpy().view(target.dtype) if is_a(contents, Tensor) else contents
     elif kind := next((k for k in (list, deque, set, bytearray) if is_a(target, k)), None):
-        kind.clear(target)  # type: ignore[attr-defined]
+        kind.clear(target)
         getattr(kind, "update" if kind is set else "extend")(target, contents)
     else:
         Generators({"": target}).restore(contents)
@@ -172,20 +181,18 @@ def _sums(tensor: Tensor, most_bytes: int) -> Tensor:
     return torch.cat([flat[:end].view(-1, _COLUMNS).sum(0, dtype=flat.dtype), flat[end:]])
 
 
-# These two use private names of torch. Without them, a tensor is treated as on an accelerator.
+# These two lean on private names of torch. Without them, a tensor is copied as on an accelerator.
 
 
-def _copy_on_write(tensor: Tensor) -> Tensor | None:
-    """A copy that shares the tensor's memory until either of them is written to."""
-    storage = tensor.untyped_storage()
+def _can_share(tensor: Tensor) -> bool:
+    """Whether a copy can share the tensor's memory until one of the two is written to."""
+    if not (hasattr(Tensor, "_lazy_clone") and hasattr(torch._C, "_data_address")):
+        return False
     # The writer moves to new memory, so NumPy or another process must not know the old address.
-    if tensor.is_cpu and storage.resizable() and not storage.is_shared():
-        with suppress(AttributeError, RuntimeError):
-            copy: Tensor = tensor._lazy_clone()  # type: ignore[attr-defined]
-            return copy if _shares_memory(copy, tensor) else None
-    return None
+    storage = tensor.untyped_storage()
+    return tensor.is_cpu and storage.resizable() and not storage.is_shared()
 
 
 def _shares_memory(copy: Tensor, tensor: Tensor) -> bool:
-    address = getattr(torch._C, "_data_address", id)  # `data_ptr` would count as a write.
-    return copy.nbytes > SMALL and address(copy) == address(tensor)
+    address = torch._C._data_address  # `data_ptr` would count as a write.
+    return bool(address(copy) == address(tensor)) and copy.shape == tensor.shape

@@ -73,7 +73,7 @@ class Change:
             return now.length > (then.length if type(then) is Sample else len(then))
         if is_a(self.new, set):
             return set(map(id, then)) < set(map(id, now))
-        return len(now) > len(then) and same_items(then, now[: len(then)])  # type: ignore[index]
+        return len(now) > len(then) and same_items(then, now[: len(then)])
 
     def undo(self) -> bool:
         """Put the old value back. Returns False if there is no copy of it."""
@@ -97,27 +97,32 @@ class Journal:
     Args:
         roots: The objects, by the names that begin their paths.
         copies: With False, tensors of over 256 kB are not copied, so their changes are seen and
-            cannot be undone. A copy on the CPU takes no memory until the tensor is written to.
+            cannot be undone. It may also be the paths of those to copy.
         options: Those of `Walk`.
 
     Attributes:
-        written: The paths of the tensors that are likely to be written to. Of those over 16 MB on
-            an accelerator or in NumPy, only these are copied. None stands for all float buffers.
+        written: The paths that have changed before a `renew`. Of the tensors and arrays of over
+            16 MB, only these are copied, unless that is free. At first, all float buffers are.
 
     Example:
         with Journal({"model": model}), torch.no_grad():
             scores = model(x)  # BatchNorm's statistics and any recurrent state stay as they were.
     """
 
-    def __init__(self, roots: Mapping[str, object], *, copies: bool = True, **options: Any) -> None:
-        self.written: Container[str] | None = None
+    def __init__(
+        self, roots: Mapping[str, object], *, copies: bool | Container[str] = True, **options: Any
+    ) -> None:
+        self.written: set[str] = set()
+        self._knows_writes = False
         self._skip = list(options.pop("skip", ()))
         self._walk_again = partial(Walk, roots, skip=self._skip, **options)
         self._start(copies)
 
     def _start(self, copies: bool | Container[str]) -> None:
+        self._notes: dict[Place, Note] = {}  # First, so that there are never two copies.
         self.walk = self._walk_again()
         self._uses: list[Uses] | None = None
+        self._stale: set[Place] = set()  # Several functions may share a variable that has changed.
         self._holders = [place for place in self.walk.places if place.holder is not None]
         self._hook_counts = {place: count for place in self._holders if (count := _hooks_of(place))}
         self._generators = set(map(id, self.walk.generators().values()))
@@ -129,10 +134,9 @@ class Journal:
         if id(value) in self._generators:
             return GeneratorNote(place)
         if is_a(value, Tensor) or is_array(value):
-            if self.written is not None:
-                is_written = place.path in self.written
-            else:  # Large integer buffers are quantized weights or masks.
-                is_written = place.in_module and getattr(value.dtype, "is_floating_point", False)
+            # Large integer buffers are quantized weights or masks.
+            is_float = place.in_module and getattr(value.dtype, "is_floating_point", False)
+            is_written = place.path in self.written or (is_float and not self._knows_writes)
             return TensorNote(place, _is_copied(place, copies), is_written)
         can_change = place.items is not None and not is_a(value, (tuple, frozenset))
         return SequenceNote(place) if can_change else None
@@ -148,8 +152,9 @@ class Journal:
         for place in self._holders:
             assert place.holder is not None
             then, now = place.items, place.holder.read()
-            if same_items(then.values(), now.values()) and same_items(then, now):
+            if same_items((*then, *then.values()), (*now, *now.values())):
                 continue
+            self._stale.add(place)
             for key in then | now:
                 old, new = then.get(key, MISSING), now.get(key, MISSING)
                 if not same_value(old, new):
@@ -173,6 +178,13 @@ class Journal:
             return False
         return not any(change.key in uses.appended & uses.read for uses in self.uses)
 
+    def is_output(self, change: Change) -> bool:
+        """Whether the code assigns this value, and reads it only after it has done so."""
+        readers = [uses for uses in self.uses if change.key in uses.read]
+        is_assigned = any(change.key in uses.assigned for uses in self.uses)
+        is_local = all(change.key in uses.assigned - uses.read_first for uses in readers)
+        return change.how == "assigned" and is_assigned and is_local
+
     def marks_hooks(self, change: Change) -> bool:
         """Whether this is a flag that may say that hooks have been put on modules.
 
@@ -188,24 +200,25 @@ class Journal:
         return any(not is_of_module or change.owner in place.lineage() for place in hooked)
 
     def renew(self, changes: list[Change], *, copies: bool | Container[str] = True) -> None:
-        """Note the values as they are now, given what has changed. Logs are no longer watched.
-
-        Args:
-            copies: As for the constructor, or the paths of the tensors to copy.
-        """
+        """Note the values as they are now, given what has changed. Logs are no longer watched."""
+        self.written.update(change.path for change in changes)
+        self._knows_writes = True
         self._skip += [change.new for change in changes if self.is_log(change)]
         if any(map(_brings_objects, changes)):
             self._start(copies)
             return
+        for place in self._stale:
+            assert place.holder is not None
+            place.items = place.holder.read()
+        self._stale.clear()
         changed = {change.place for change in changes}
-        for place in changed:
-            if place.holder is not None:
-                place.items = place.holder.read()
-        for place, note in self._notes.items():
+        for place in list(self._notes):
             # Sums are slow to make, and a write that torch did not count shows in them later.
-            is_copied = note.old is not MISSING or _is_copied(place, copies)
-            if place in changed or (type(note) is TensorNote and is_copied):
-                self._notes[place] = self._note(place, copies) or note
+            is_copied = self._notes[place].old is not MISSING or _is_copied(place, copies)
+            if place in changed or (type(self._notes[place]) is TensorNote and is_copied):
+                del self._notes[place]
+                if note := self._note(place, copies):
+                    self._notes[place] = note
 
     def undo(self, changes: Iterable[Change] | None = None) -> list[str]:
         """Put back these changes, or all. Returns the paths of those that had no copy."""

@@ -45,6 +45,7 @@ NUMBERS = frozenset({int, float, bool, complex})
 ATOMS = NUMBERS | {str, bytes, type(None)}
 SEQUENCES = (list, tuple, deque, set, frozenset, bytearray)
 _DATA = (Dataset, DataLoader, Sampler)
+_CALLED_IN_A_RUN = ("__call__", "__getitem__", "__getitems__", "__iter__", "__next__")
 _NEVER_ENTERED = (State, Hooks, World, Enum)  # Behind the first three lies the whole run.
 
 
@@ -235,7 +236,7 @@ class Walk:
             return [pair for pair in found if pair[0] != kept_iterator_name(value)]
         is_known |= place.in_module or place.in_data or callable(value) or is_dataclass(kind)
         if origin == "library" and not is_known and not _is_of_its_root(place):
-            # Such as a tracker's client or a search's study, whose insides serve more than this run.
+            # Such as a tracker's client or a search's study, whose insides serve other runs too.
             return [pair for pair in found if is_a(pair[1], (Tensor, *self._generator_kinds))]
         return found
 
@@ -248,14 +249,14 @@ class Walk:
         kind = place.value
         if not _is_followed(place, str(kind.__module__)):
             return []
-        return self._read(place, holders.ClassAttributes(kind)) + [
-            (base.__name__, base) for base in kind.__bases__
-        ]
+        if origin_of(str(kind.__module__)) == "library":  # Its attributes are constants.
+            return [pair for pair in vars(kind).items() if _is_called_in_a_run(*pair)]
+        bases = [(base.__name__, base) for base in kind.__bases__]
+        return self._read(place, holders.ClassAttributes(kind)) + bases
 
     def _enter_function(self, place: Place) -> list[tuple[Any, Any]]:
         function, code = place.value, place.value.__code__
         module = str(function.__globals__.get("__name__"))
-        extras = {"defaults": function.__defaults__, "keywords": function.__kwdefaults__}
         if not _is_followed(place, module):  # It may be a decorator around one that is.
             return [("__self__", vars(function).get("__wrapped__"))]
         is_own = origin_of(module) == "program"
@@ -265,15 +266,20 @@ class Walk:
         found = self._read(place, holders.Variables(function, names))
         for name, value in list(found):
             if type(value) is ModuleType and origin_of(value.__name__) == "program":
-                used = _UsedOfModule(vars(value), code.co_names)
-                self.places.append(inner := self._child(place, name, used))
+                inner = self._child(place, name, value)  # As in `settings.STEP += 1`.
+                self.places.append(inner)
                 self.by_path[inner.path] = inner
-                found += [(f"{name}.{key}", item) for key, item in self._read(inner, used)]
-        return [*found, *extras.items(), ("attributes", vars(function))]
+                used = self._read(inner, holders.Holder(vars(value), code.co_names))
+                found += [(f"{name}.{key}", item) for key, item in used]
+        extras = [("defaults", function.__defaults__), ("keywords", function.__kwdefaults__)]
+        if not is_own:
+            return [*found, ("__self__", vars(function).get("__wrapped__"))]
+        return [*found, *extras, ("attributes", vars(function))]
 
 
-class _UsedOfModule(holders.Holder):
-    """The variables of a Python module that a function names, as in `settings.STEP += 1`."""
+def _is_called_in_a_run(name: str, value: object) -> bool:
+    is_special = name.startswith("__") and name not in _CALLED_IN_A_RUN
+    return type(value) is FunctionType and not is_special
 
 
 def _is_followed(place: Place, module: str) -> bool:
@@ -281,7 +287,7 @@ def _is_followed(place: Place, module: str) -> bool:
     origin, parent = origin_of(module), place.parent
     if origin != "library":
         return origin == "program"
-    is_named_by_code = parent is not None and type(parent.value) is FunctionType
+    is_named_by_code = type(parent and parent.value) is FunctionType and place.key != "__self__"
     is_base_class = parent is not None and is_a(parent.value, type) and is_a(place.value, type)
     return not (is_named_by_code or is_base_class or module.startswith("hookfit."))
 

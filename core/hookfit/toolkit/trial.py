@@ -26,8 +26,8 @@ class Trial(ExitStack):
 
     For a module that means its weights, gradients, buffers, modes and attributes, and for an
     optimizer its state and groups. For a function it is the outer variables that it names, and for
-    any other object its attributes, as a `Journal` does. All is put back in place, so references stay
-    valid. Inside the context, parameters start without gradients.
+    any other object its attributes, as a `Journal` does. All is put back in place, so references
+    stay valid. Inside the context, parameters start without gradients.
 
     It cannot undo what was written to a file, the position of an iterator, the first call of a
     lazy module, the sharding of a model, or in-place edits to more than 16 MiB of data.

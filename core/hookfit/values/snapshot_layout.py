@@ -154,7 +154,7 @@ def _from_version_4(saved: StateDict) -> None:
                     target["written"][f"{path}.{name}"] = value
                 else:
                     target["assigned"].setdefault(path, {})[name] = value
-        changes |= {"values": values, "every_step": [], "restore": saved["setup"]["restore"]}
+        changes |= {"values": values, "first_steps": None, "restore": saved["setup"]["restore"]}
         process["objects"] = process["objects"] | {"builtin:changes": changes}
         if devices := process["devices"].get("builtin:changes"):  # They follow the tensors' order.
             by_id = dict(zip(map(id, _tensors(old["values"])), devices, strict=False))

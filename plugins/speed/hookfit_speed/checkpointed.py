@@ -6,6 +6,7 @@ unchanged.
 """
 
 import copy
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from enum import Enum
@@ -27,6 +28,7 @@ class CheckpointedForward:
     def __init__(self, name: str, module: nn.Module, device: torch.device) -> None:
         self._name, self._module = name, module
         self._device = device
+        self._spare: list[Journal] = []  # Those that no graph needs any more.
         # cuDNN's dropout cannot be rewound, so the repeat would draw other masks.
         self._avoids_cudnn = any(isinstance(m, nn.RNNBase) and m.dropout for m in module.modules())
         self._was_own_attribute = "forward" in vars(module)
@@ -36,6 +38,7 @@ class CheckpointedForward:
         vars(self._module)["forward"] = self
 
     def remove(self) -> None:
+        self._spare = []
         if self._was_own_attribute:
             vars(self._module)["forward"] = self.__wrapped__
         else:
@@ -50,6 +53,14 @@ class CheckpointedForward:
             return self.__wrapped__(*args, **kwargs)  # Initializing cannot be repeated.
         return self._checkpointed(args, kwargs)
 
+    def _note(self) -> Journal:
+        """To renew a journal is quicker than to make one, and copies only what has been written."""
+        if not self._spare:
+            return Journal({"block": self._module}, skip=[self])
+        journal = self._spare.pop()
+        journal.renew(journal.changes(thorough=False), copies=journal.written)
+        return journal
+
     def _checkpointed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = [each if isinstance(each, Tensor) else None for each in args]
         others = [None if isinstance(each, Tensor) else each for each in args]
@@ -59,7 +70,7 @@ class CheckpointedForward:
         inputs = [each for each in given if isinstance(each, Tensor) and not each.is_inference()]
         versions = [each._version for each in inputs]
         device = next((each.device for each in inputs if not each.is_cpu), self._device)
-        rewind_rng, journal = remember_rng(device), Journal({"block": self._module}, skip=[self])
+        rewind_rng, journal = remember_rng(device), self._note()
 
         def call(tensors: tuple[Tensor | None, ...], others: list[Any], named: Any) -> Any:
             joined = (other if t is None else t for t, other in zip(tensors, others, strict=True))
@@ -73,6 +84,7 @@ class CheckpointedForward:
                 rewind_rng()
                 return call(tensors, *_copy_around_tensors(before, {}))
 
+        weakref.finalize(run, self._spare.append, journal)
         result = checkpoint(run, *tensors, use_reentrant=False, preserve_rng_state=False)
         if versions != [each._version for each in inputs]:
             raise UsageError(

@@ -307,9 +307,9 @@ def test_a_layer_that_a_hook_has_replaced_is_named():
     @hookimpl
     def on_step_end(state):
         if state.step == 3:
-            state.model[2] = nn.Softsign()
+            state.model[1] = nn.Softsign()
 
-    assert named(lambda: {"model": make_model(), "plugins": [on_step_end]}, "model.2")
+    assert named(lambda: {"model": make_model(), "plugins": [on_step_end]}, "model.1")
 
 
 def test_the_position_of_an_iterator_is_named():

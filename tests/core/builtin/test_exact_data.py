@@ -1,7 +1,5 @@
 """Coming back to a place in the data: exactly and in silence, or with a warning."""
 
-import warnings
-
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset

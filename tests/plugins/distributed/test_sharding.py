@@ -151,6 +151,31 @@ def test_augmentation_differs_between_ranks():
         assert draws.unique().numel() == draws.numel() == 24
 
 
+class OwnGenerators(Numbers):
+    """One generator augments, and the other shuffles."""
+
+    def __init__(self):
+        self.noise, self.shuffler, self.order = random.Random(0), random.Random(1), list(range(8))
+
+    def set_epoch(self, epoch):
+        self.shuffler.shuffle(self.order)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.tensor(self.order[index] + self.noise.random() / 2, dtype=torch.float64)
+
+
+@on_ranks(2)
+def test_a_datasets_own_generator_augments_differently_and_shuffles_alike():
+    for workers in (0, 1):
+        for epoch in epochs_of(DataLoader(OwnGenerators(), 2, num_workers=workers)):
+            samples = torch.tensor(flat(epoch), dtype=torch.float64)
+            assert sorted(samples.long().tolist()) == list(range(8))
+            assert samples.frac().round(decimals=9).unique().numel() == 8
+
+
 class OwnStream(IterableDataset):
     def __iter__(self):
         return iter(torch.arange(23)[rank() :: 2])

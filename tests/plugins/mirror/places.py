@@ -84,6 +84,8 @@ def train(*plugins, run_dir="run", seed=0, epochs=3, **options):
 class AtStep:
     """Calls `actions[step]()` once, after that step."""
 
+    reports_only = True
+
     def __init__(self, actions):
         self._actions = dict(actions)
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import threading
 from unittest import mock
 
 import torch
@@ -17,10 +18,10 @@ EVERYTHING = {"fused-optimizer", "channels-last", "amp", "threads"}  # That goes
 THE_REST = {"matmul-precision", "keep-memory"}
 
 
-class Clock:
-    """A pass takes a second, times 0.6 for each plugin in `pays` that is in effect."""
-
-    now, passes, faults, pays, noise, per_sample = 0.0, 0, 0, frozenset(), None, False
+# A pass takes a second, times 0.6 for each plugin in `pays` that is in effect. A trial would put
+# back the attributes of any ordinary object, and so turn the clock back.
+Clock = threading.local()
+vars(Clock).update(now=0.0, passes=0, faults=0, pays=frozenset(), noise=None, per_sample=False)
 
 
 class Timed(nn.Module):

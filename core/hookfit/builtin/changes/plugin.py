@@ -9,8 +9,9 @@ from torch import nn
 
 from hookfit import Data, Feed, State, hookimpl
 from hookfit.builtin.changes.frozen_layers import FrozenLayers
+from hookfit.builtin.hidden.first_steps import SavedFirstSteps
 from hookfit.builtin.hidden.keeper import ADVICE, Keeper, SavedValues, name_lost, nothing_saved
-from hookfit.builtin.program import Program, stop_reads
+from hookfit.builtin.program import Program, data_roots, stop_reads
 from hookfit.toolkit import Generators, Walk, data_parts, is_a, is_stateful, warn_inexact
 
 Wrapper = Generator[None, Any, Any]
@@ -21,7 +22,7 @@ class SavedChanges(TypedDict):
     restore: str | None  # The run's `Restore.choice`.
     frozen_layers: dict[str, bool]
     values: SavedValues
-    every_step: list[str]  # As `Rules.every_step`.
+    first_steps: SavedFirstSteps | None
     generators: dict[str, Any]  # Those inside the model, the loss and the plugins.
 
 
@@ -54,7 +55,7 @@ class Changes:
     # Outermost: what other plugins set as they start is not a change, and must not overwrite one.
     @hookimpl(wrapper=True, tryfirst=True)
     def on_fit_start(self, state: State) -> Wrapper:
-        saved, self._in_epoch, self._steps = self._loaded, state.in_epoch, 0
+        saved, self._in_epoch = self._loaded, state.in_epoch
         if saved is not None:
             _warn_of_cudnn_dropout(state.model)
         result = yield
@@ -73,13 +74,17 @@ class Changes:
         self._roots = {k: part for k, part in everything.items() if k not in self._with_state}
         watched = set(map(id, self._roots.values()))
         others = [plugin for plugin in state.hooks.plugins.values() if id(plugin) not in watched]
+        in_data = Walk(
+            data_roots(self._training_data), data=self._training_data, skip=program.modules
+        )
+        self._in_data = {id(place.value) for place in in_data.places if place.holder is None}
         self._keeper = Keeper(
             self._roots | self._val_data,
             stop_reads(state),
             data=self._val_data.values(),
             skip=[
                 *(*others, *self._with_state.values(), *self._training_data),
-                *(*state.optimizers, *state.parameters()),
+                *(*state.optimizers, *state.parameters(), state.world.sum, state.world.gather),
             ],
             parameters=True,
             saved=[module for root in program.modules for module in root.modules()],
@@ -93,12 +98,19 @@ class Changes:
     def on_epoch_end(self) -> None:
         self._in_epoch = False
 
+    @hookimpl(tryfirst=True)
+    def transform_batch(self, state: State) -> None:
+        if state.training:
+            self._keeper.rules.first_steps.look()
+        if state.training or not state.optimizers:
+            state.hooks.retire(self, "transform_batch")
+
     @hookimpl(wrapper=True, tryfirst=True)
     def on_gradients(self, state: State) -> Wrapper:
         result = yield
-        self._steps += 1
-        self._keeper.rules.see_step(is_first=self._steps == 1)
-        if self._steps == 2:
+        first_steps = self._keeper.rules.first_steps
+        first_steps.look()
+        if first_steps.looks > 2:
             state.hooks.retire(self, "on_gradients")
         return result
 
@@ -110,16 +122,17 @@ class Changes:
             restore=self._restore and self._restore.choice,
             frozen_layers={},
             values=nothing_saved(),
-            every_step=[],
+            first_steps=None,
             generators=Generators(self._walk_for_generators().generators()).capture(),
         )
         if not hasattr(self, "_keeper"):  # This snapshot is taken in `on_fit_start`.
             return saved
-        values, lost = self._keeper.save(self._in_epoch)
+        values, lost = self._keeper.save(self._in_epoch, leave_out=self._in_data)
         name_lost(lost)
         _name_what_is_not_watched(self._keeper.journal.walk)
         saved["frozen_layers"], saved["values"] = self._frozen_layers.changed(), values
-        saved["every_step"] = sorted(self._keeper.rules.every_step)
+        rules = self._keeper.rules
+        saved["first_steps"] = rules.first_steps.state_dict(rules.set_up)
         return saved
 
     def load_state_dict(self, saved: SavedChanges) -> None:
@@ -134,7 +147,8 @@ class Changes:
         def is_wanted(path: str) -> bool:
             return f"{path}.".startswith(starts)
 
-        self._keeper.rules.every_step.update(saved["every_step"])
+        if saved["first_steps"] is not None:
+            self._keeper.rules.first_steps.load_state_dict(saved["first_steps"])
         missing = self._keeper.load(saved["values"], is_wanted)
         if saved["rank"] == self._rank:
             places = self._walk_for_generators().by_path

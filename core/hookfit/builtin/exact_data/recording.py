@@ -34,7 +34,10 @@ class RecordingFeed(Feed):
         given, data = plain.given, plain.data
         super().__init__(given, data, state.devices, plain.is_borrowed)
         self.source = Source(given, data)
-        self._walk_options = {"data": [given, data], "skip": [state.model, *state.optimizers]}
+        self._walk_options: dict[str, Any] = {
+            "data": [given, data],
+            "skip": [state.model, *state.optimizers],
+        }
         self.keeper = Keeper(data_roots(data_parts(given)), stop_reads(state), **self._walk_options)
         walk = Walk(data_roots([given, data]), **self._walk_options)
         self.own_generators = Generators(walk.generators())

@@ -1,6 +1,6 @@
 """Saving what has changed in some objects since a run began, and setting it again."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, TypedDict
 
 from torch import nn
@@ -33,7 +33,7 @@ def merged(first: SavedValues, then: SavedValues) -> SavedValues:
         for path in first["assigned"] | then["assigned"]
     }
     written, deleted = first["written"] | then["written"], first["deleted"] | then["deleted"]
-    return then | {"assigned": assigned, "written": written, "deleted": deleted}
+    return {**then, "assigned": assigned, "written": written, "deleted": deleted}
 
 
 def name_lost(paths: list[str]) -> None:
@@ -41,8 +41,8 @@ def name_lost(paths: list[str]) -> None:
     if paths:
         more = f" and {len(paths) - 4} more" if len(paths) > 4 else ""
         warn_inexact(
-            f"the run changed {', '.join(paths[:4])}{more}, which a snapshot cannot hold. Keep such "
-            f"state as numbers or tensors. {ADVICE}"
+            f"the run changed {', '.join(paths[:4])}{more}, which a snapshot cannot hold. Keep "
+            f"such state as numbers or tensors. {ADVICE}"
         )
 
 
@@ -60,10 +60,16 @@ class Keeper:
         # What was loaded or saved once is saved again, even if it is now as this run began.
         self._known: set[tuple[Place, bool, Any]] = set()  # With whether it was assigned, and key.
 
-    def save(self, in_epoch: bool) -> tuple[SavedValues, list[str]]:
-        """The values, and the paths of those that changed and cannot be saved."""
+    def save(self, in_epoch: bool, leave_out: Container[int] = ()) -> tuple[SavedValues, list[str]]:
+        """The values, and the paths of those that changed and cannot be saved.
+
+        Args:
+            leave_out: The ids of tensors and lists whose contents another keeper saves.
+        """
         saved, loose, stateful = nothing_saved(), [], {}
         for change in self._changes():
+            if id(change.place.value) in leave_out:
+                continue
             if outer := self._saved_as_a_whole(change):
                 stateful[outer.path] = outer
             elif not _is_generator_state(change) and not self._is_in_state_of_data(change):

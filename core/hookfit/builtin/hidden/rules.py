@@ -1,13 +1,14 @@
 """What becomes of each change at a save. `docs/promises.md` has these rules as a table."""
 
 import signal
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hookfit import Output, State
+from hookfit.builtin.hidden.first_steps import FirstSteps
 from hookfit.builtin.hidden.storable import KEEP, Unstorable, size_of, stored_key, to_stored
 from hookfit.toolkit import Change, Journal, is_a, leaves, uses_of
 
@@ -19,32 +20,13 @@ class Rules:
     """Sorts one journal's changes into those to save, to leave alone and to name.
 
     Attributes:
-        first_step: What the first step assigned and the second did not, by path.
-        every_step: The paths that both assigned.
+        set_up: The paths of the objects that the last `sort` expects a resumed run to build again.
     """
 
     def __init__(self, journal: Journal, stop_reads: set[str]) -> None:
         self._journal, self._stop_reads = journal, stop_reads
-        self._built: dict[str, Journal] = {}  # Of the objects that were built on first use.
-        self.first_step: dict[str, object] = {}
-        self.every_step: set[str] = set()
-        self._has_seen_two = False
-
-    def see_step(self, is_first: bool) -> None:
-        """Call this after the forward passes of the first step, and of the second."""
-        changes = self._journal.changes(thorough=False)
-        assigned = {change.path: change.new for change in changes if change.how == "assigned"}
-        if is_first:
-            self.first_step = assigned
-            return
-        self._has_seen_two = True
-        for path, value in list(self.first_step.items()):
-            if assigned.get(path) is not value:
-                self.every_step.add(path)
-                del self.first_step[path]
-        for change in changes:
-            if change.path in self.first_step and not is_a(change.new, (Tensor, int, float, str)):
-                self._watch(change)
+        self.first_steps = FirstSteps(journal)
+        self.set_up: list[str] = []
 
     def sort(self, changes: list[Change], in_epoch: bool) -> tuple[dict[Change, Any], list[str]]:
         """The changes to save, each with its stored value, and the paths that are lost."""
@@ -57,21 +39,20 @@ class Rules:
                 except Unstorable:
                     others.append(change)
         credentials = [change for change in stored if _holds_credential(change, stored[change])]
-        lost = []
+        lost, self.set_up = [], []
         for change in (*others, *credentials):
             # A credential's guard, such as the time at which it expires, is the new process's too.
             guards_itself = change not in credentials and self._is_checked(change)
             guards = [] if guards_itself else self._guards(change, stored)
             for guard in guards:
                 del stored[guard]
-            if change in credentials:
+            if change in credentials or not self._matters(change):
                 continue
-            # The next `on_epoch_start` builds again what it has built for a stage of training.
-            if guards and not in_epoch and "on_epoch_start" in self._assigners(change):
-                continue
-            lost += [guard.path for guard in guards if self._keeps_changing(guard)]
-            if self._is_lost(change):
+            if not self._is_built_again(change, guards, in_epoch) or self._has_state(change):
                 lost.append(change.path)
+            elif not self._is_of_epoch(change):
+                lost += [guard.path for guard in guards if self._keeps_changing(guard)]
+                self.set_up.append(change.path)
         return stored, lost
 
     def _is_left_alone(self, change: Change) -> bool:
@@ -104,7 +85,7 @@ class Rules:
         if change.how != "assigned":
             old = change.old if type(change.old) is list else []
             return any(item is None for item in old)
-        in_container = change.owner is not change.place
+        in_container = change.owner is not change.place and not self._is_mentioned(change)
         is_number = type(change.new) in (int, float, bool)
         return _was_unset(change) and not is_number and (in_container or self._is_checked(change))
 
@@ -123,7 +104,7 @@ class Rules:
         Restoring one without that object would keep the resumed run from building it again.
         """
         in_data = built.place.in_data
-        if built.path in self.every_step or (built.only_grew and not in_data):
+        if built.path in self.first_steps.every_step or (built.only_grew and not in_data):
             return []
         conditions, of_callers = set(), set()
         for uses in self._journal.uses:
@@ -143,34 +124,46 @@ class Rules:
         return guards
 
     def _keeps_changing(self, guard: Change) -> bool:
-        is_set_once = self._has_seen_two and self.first_step.get(guard.path) is guard.new
-        return not (is_set_once or type(guard.new) is bool or guard.place.in_data)
+        return not (self.first_steps.is_set_once(guard) or type(guard.new) is bool)
 
-    def _is_lost(self, change: Change) -> bool:
-        """Whether a change that cannot be saved may matter to a resumed run."""
-        if change.place.in_data:  # Anything else there is a cache, and the batches are compared.
+    def _matters(self, change: Change) -> bool:
+        """Whether a resumed run may miss this change, which cannot be saved."""
+        if change.place.in_data:  # Anything but a transform is a cache. The batches are compared.
             return callable(change.old) and change.how == "assigned"
         if change.how != "assigned":
             return not self._journal.is_log(change)
-        if change.path in self.every_step:  # An output, unless the next step reads it.
-            return any(change.key in uses.read_first for uses in self._journal.uses)
-        if type(change.key) is str and change.key.startswith("_") and not self._assigners(change):
+        layers = [value for value in (change.old, change.new) if is_a(value, nn.Module)]
+        if change.place.in_module and any(list(layer.parameters()) for layer in layers):
+            return False  # The weights load only into a model that has been built like this one.
+        if str(change.key).startswith("_") and not self._is_mentioned(change):
             return False  # torch's own book-keeping.
-        if change.path in self.first_step and self.first_step[change.path] is not change.new:
-            return True
-        if not _was_unset(change) and change.path not in self.first_step:
-            return True
-        journal = self._watch(change)
-        changes = [inner for inner in journal.changes() if not journal.is_log(inner)]
-        return bool(journal.walk.generators()) or any(not _was_unset(inner) for inner in changes)
+        is_item = change.owner is not change.place
+        if is_item and change.old is Change.MISSING and not self._is_mentioned(change):
+            return False  # A new entry in a cache or a log.
+        readers = [uses for uses in self._journal.uses if change.key in uses.read]
+        is_conditional = any(uses.conditions.get(change.key) for uses in readers)
+        is_renewed = change.path in self.first_steps.every_step or not is_conditional
+        return not (self._journal.is_output(change) and is_renewed)
 
-    def _watch(self, built: Change) -> Journal:
-        """An object that is built on first use is built again. What changes in it is lost."""
-        if built.path not in self._built:
-            known = [place.value for place in self._journal.walk.places]
-            # As an item, since a walk looks deeper into a root.
-            self._built[built.path] = Journal({"": [built.new]}, copies=False, skip=known)
-        return self._built[built.path]
+    def _is_built_again(self, change: Change, guards: list[Change], in_epoch: bool) -> bool:
+        if change.how != "assigned" or change.path in self.first_steps.every_step:
+            return False
+        if self._is_of_epoch(change):  # An epoch that is resumed does not start again.
+            readers = {uses.function for uses in self._journal.uses if change.key in uses.read}
+            is_missed = in_epoch and readers != {"on_epoch_start"}
+            return not is_missed and bool(guards or self._is_checked(change))
+        if change.path in self.first_steps.once and self.first_steps.has_seen_two:
+            return self.first_steps.is_set_once(change)
+        return _was_unset(change) and bool(guards or self._is_checked(change))
+
+    def _is_of_epoch(self, change: Change) -> bool:
+        return change.path in self.first_steps.before or "on_epoch_start" in self._assigners(change)
+
+    def _has_state(self, built: Change) -> bool:
+        """Whether an object would be built again as it was at first, and not as it is now."""
+        journal = self.first_steps.inside(built)
+        changes = [inner for inner in journal.changes() if not journal.is_log(inner)]
+        return bool(journal.walk.generators()) or not all(map(_was_unset, changes))
 
     def _is_checked(self, change: Change) -> bool:
         """Whether code assigns it only after a look at it, as in `if self.file is None`."""
@@ -195,7 +188,7 @@ def _was_unset(change: Change) -> bool:
 
 
 def _without_objects(change: Change) -> list[Any]:
-    """A list's items, with `KEEP` for each that is still the same object. Those have own changes."""
+    """A list's items, with `KEEP` for each object that is still there. It has its own changes."""
     old = dict(enumerate(change.old)) if type(change.old) is list else {}
     plain = (bool, int, float, str, type(None))
     return [

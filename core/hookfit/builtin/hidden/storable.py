@@ -1,6 +1,6 @@
 """Turning a program's value into tensors and plain values for a snapshot, and back."""
 
-import importlib
+import builtins
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
@@ -84,15 +84,14 @@ def from_stored(stored: Any, live: Any) -> Any:
     """The value again. Where it has `KEEP`, it gets what `live` has at that place, if anything."""
     kind = type(stored)
     if kind is tuple and len(stored) == 3 and type(stored[0]) is str and stored[0].startswith(_TAG):
-        name, inner, option = stored[0].removeprefix(_TAG), *stored[1:]
+        tag, inner, option = stored
+        name = tag.removeprefix(_TAG)
         if name == "numpy":
             array = inner.cpu().numpy().copy()
             return array if option else array[()]
         items = from_stored(inner, live)
         if name == "defaultdict":
-            return defaultdict(
-                option and getattr(importlib.import_module("builtins"), option), items
-            )
+            return defaultdict(option and getattr(builtins, option), items)
         return deque(items, option) if name == "deque" else _COLLECTIONS[name](items)
     if kind is dict:
         had = live if is_a(live, dict) else {}

@@ -27,7 +27,7 @@ def data_kept(
         changes = journal.changes()
         in_both = [change for change in changes if id(change.owner.value) in shared]
         # A map-style dataset has no position. An object that it keeps is a cache or an open file.
-        caching = {c.owner for c in in_both if not (_has_position(c) or _is_number(c))}
+        caching = {c.owner for c in in_both if not (_has_position(c) or _can_be_taken_back(c))}
         journal.undo(c for c in in_both if c.owner not in caching)
         journal.undo(change for change in changes if change.how == "drawn")
 
@@ -38,5 +38,12 @@ def _has_position(change: Change) -> bool:
     return has_method(owner, "__iter__") and not is_map_style
 
 
-def _is_number(change: Change) -> bool:
-    return change.how == "drawn" or {type(change.old), type(change.new)} <= {int, float}
+def _can_be_taken_back(change: Change) -> bool:
+    """Whether a value has given way to another like it, as a count does."""
+    if change.how != "assigned":
+        is_cache = type(change.old) is list and any(item is None for item in change.old)
+        return not (is_cache or change.only_grew or change.old is Change.MISSING)
+    is_plain = type(change.old) in (int, float, bool, str, tuple) or hasattr(
+        type(change.old), "ndim"
+    )
+    return is_plain

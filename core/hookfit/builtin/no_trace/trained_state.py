@@ -1,7 +1,7 @@
 """Keeping the model, the loss and `forward` as training left them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,8 +32,8 @@ class TrainedState:
         self._roots, self._skip, self._ways, self._say = roots, skip, ways, say
         self._trained = {path for path, _ in ways}
         self._journal = Journal(roots, copies=False, skip=skip)
-        self._first_values: dict[str, Any] = {}  # To set a value to this again is to reset it.
-        self._left_by_validation: set[str] = set()
+        self._resets: dict[str, Any] = {}  # To set a value to this again is to reset it.
+        self._left_by_validation: dict[str, bool] = {}  # With whether it is worth a line.
         self._set_by_hooks: set[str] = set()
         self._said: set[str] = set()
 
@@ -41,20 +41,22 @@ class TrainedState:
         """Call this before the first update. `parameters` are those that its passes wrote to."""
         self._learn(self._journal.changes(thorough=False))
         self._journal = Journal(self._roots | parameters, copies=False, skip=self._skip)
-        self._journal.written = self._trained
+        self._journal.written |= self._trained
 
     def _learn(self, changes: Iterable[Change]) -> None:
         for change in changes:
             self._ways.add((change.path, change.how))
             self._trained.add(change.path)
-            self._note_first_value(change)
+            self._note_reset(change.path, change.old)
 
     def _training_pauses(self, copies: bool | Collection[str], thorough: bool) -> None:
         """Training has made what has changed since the last pause, unless a hook has reset it."""
         changes = self._journal.changes(thorough=thorough)
+        for change in changes:  # The first change to what validation has left is a hook's reset.
+            if self._left_by_validation.pop(change.path, None) is not None:
+                self._note_reset(change.path, change.new)
         unknown = [change for change in changes if (change.path, change.how) not in self._ways]
         self._learn([change for change in unknown if not self._is_reset(change)])
-        self._left_by_validation -= {change.path for change in changes}
         self._journal.renew(changes, copies=copies)
 
     def start_step(self) -> None:
@@ -64,7 +66,7 @@ class TrainedState:
         self._undo(self._changes(), "A try that ran out of memory")
 
     @contextmanager
-    def kept_from_hooks(self, weights: list[Tensor], on_purpose: set[str]) -> Iterator[None]:
+    def kept_from_hooks(self, weights: Sequence[Tensor], on_purpose: set[str]) -> Iterator[None]:
         """Undo a hook's forward passes, but not what it loads, resets or sets on purpose.
 
         Args:
@@ -99,11 +101,12 @@ class TrainedState:
         values until the context ends, so that record hooks can read them.
         """
         self._training_pauses(copies=True, thorough=True)
-        for path in sorted(self._left_by_validation - self._said)[:1]:
-            self._said |= self._left_by_validation
+        left = [path for path, is_count in self._left_by_validation.items() if is_count]
+        if unsaid := [path for path in left if path not in self._said]:
+            self._said.update(unsaid)
             self._say(
-                f"Validation changes {path}. Training does not, so it is not put back. If training "
-                "reads it, validation changes the weights: set it only while the model is training."
+                f"Validation changes {unsaid[0]}. Training does not, so it is not put back. If "
+                "training reads it, validation changes the weights."
             )
         later: list[Change] = []
 
@@ -137,22 +140,14 @@ class TrainedState:
                 continue
             for change in group:
                 if change.path in self._trained:
-                    (later if self._is_output(change) else now).append(change)
+                    (later if self._journal.is_output(change) else now).append(change)
                 elif owner in around_resized and type(change.new) is int:
                     now.append(change)
                 elif buffers:
                     later.append(change)
                 else:
-                    self._note_first_value(change)
-                    if change.how != "assigned" or is_a(change.old, (int, float, Tensor)):
-                        self._left_by_validation.add(change.path)
+                    self._left_by_validation[change.path] = _is_count(change)
         return now
-
-    def _is_output(self, change: Change) -> bool:
-        """Whether the code assigns it without a look at what it was."""
-        is_read = any(change.key in uses.read_first for uses in self._journal.uses)
-        is_set = any(change.key in uses.assigned for uses in self._journal.uses)
-        return change.how == "assigned" and not change.is_buffer and is_set and not is_read
 
     def _changes(self) -> list[Change]:
         return [change for change in self._journal.changes() if not self._journal.is_log(change)]
@@ -162,17 +157,17 @@ class TrainedState:
             self._said.add(path)
             self._say(f"{cause} has changed {path}, which is too large to be put back.")
 
-    def _note_first_value(self, change: Change) -> None:
-        if getattr(as_tensor(change.old), "nbytes", 0) <= _LARGEST_COMPARED:
-            self._first_values.setdefault(change.path, change.old)
+    def _note_reset(self, path: str, value: object) -> None:
+        tensor = as_tensor(value)
+        if path not in self._resets and (tensor is None or tensor.nbytes <= _LARGEST_COMPARED):
+            self._resets[path] = value if tensor is None else tensor.clone()
 
     def _is_reset(self, change: Change) -> bool:
         """Whether the value is now empty or zero, or as it was at first."""
-        now, first = change.new, self._first_values.get(change.path)
+        now, first = change.new, self._resets.get(change.path)
         if (tensor := as_tensor(now)) is not None:
             then = as_tensor(first)
-            is_first = then is not None and then.shape == tensor.shape
-            return not tensor.any() or (is_first and torch.equal(then.to(tensor), tensor))
+            return not tensor.any() or (then is not None and torch.equal(then.to(tensor), tensor))
         if type(now) in (bool, int, float, str, list, dict, set, tuple):
             return not now or (
                 type(now) in (int, float) and type(first) is type(now) and now == first
@@ -186,6 +181,14 @@ def _by_owner(changes: Iterable[Change]) -> dict[Place, list[Change]]:
         if change.how != "drawn":
             groups[change.owner].append(change)
     return groups
+
+
+def _is_count(change: Change) -> bool:
+    """Whether a number or a tensor has moved on. One that is set for the first time is a cache."""
+    old = change.old
+    if old is Change.MISSING and type(change.key) is str:
+        old = getattr(type(change.owner.value), change.key, None)
+    return change.how != "assigned" or is_a(old, (int, float, Tensor))
 
 
 def _is_resized(change: Change) -> bool:

@@ -100,6 +100,8 @@ class GathersAcrossFits:
 
 @fails("resume", "attribute 'average'")
 class ForgetsItsAveragedModel:
+    stateless = True  # It is not.
+
     @hookimpl
     def on_fit_setup(self, state):
         self.average = AveragedModel(state.model)
@@ -123,6 +125,8 @@ class RemembersItsFolder:
 
 @fails("resume", "the weight .* differs.*state_dict")
 class SavesNothing:
+    stateless = True  # It is not.
+
     __init__, on_fit_setup, on_gradients = Damp.__init__, Damp.on_fit_setup, Damp.on_gradients
 
 
@@ -135,6 +139,8 @@ class ResetsAfterLoading(Damp):
 
 @fails("resume", "the record .*'train/count'")
 class ReportsWhatItDoesNotSave:
+    stateless = True  # It is not.
+
     @hookimpl
     def on_fit_setup(self):
         self._count = 0
@@ -147,6 +153,8 @@ class ReportsWhatItDoesNotSave:
 
 @fails("resume", "AttributeError.*mid-epoch")
 class NeedsTheEpochsStart:
+    stateless = True  # It is not.
+
     @hookimpl
     def on_epoch_start(self, state):
         self._factor = 1 / state.epoch
@@ -195,6 +203,10 @@ class Head:
         return output.replace(loss=output.loss + self._head(output.prediction).square().mean())
 
 
-@pytest.mark.parametrize("factory", [Damp, Head])
+class LeavesSavingToTheCore(SavesNothing):
+    stateless = False
+
+
+@pytest.mark.parametrize("factory", [Damp, Head, LeavesSavingToTheCore])
 def test_a_sound_plugin_passes(factory):
     check_plugin(factory)
