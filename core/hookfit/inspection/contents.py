@@ -194,5 +194,5 @@ def _can_share(tensor: Tensor) -> bool:
 
 
 def _shares_memory(copy: Tensor, tensor: Tensor) -> bool:
-    address = torch._C._data_address  # `data_ptr` would count as a write.
+    address = vars(torch._C)["_data_address"]  # `data_ptr` would count as a write.
     return bool(address(copy) == address(tensor)) and copy.shape == tensor.shape

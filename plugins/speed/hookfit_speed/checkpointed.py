@@ -34,6 +34,9 @@ class CheckpointedForward:
         self._was_own_attribute = "forward" in vars(module)
         self.__wrapped__: Callable[..., Any] = module.forward  # For inspect.signature.
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spare": []}  # A copy of the model has no use for them.
+
     def install(self) -> None:
         vars(self._module)["forward"] = self
 
@@ -54,11 +57,11 @@ class CheckpointedForward:
         return self._checkpointed(args, kwargs)
 
     def _note(self) -> Journal:
-        """To renew a journal is quicker than to make one, and copies only what has been written."""
+        """To renew a journal is quicker than to make one."""
         if not self._spare:
             return Journal({"block": self._module}, skip=[self])
         journal = self._spare.pop()
-        journal.renew(journal.changes(thorough=False), copies=journal.written)
+        journal.renew(journal.changes(thorough=False))
         return journal
 
     def _checkpointed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

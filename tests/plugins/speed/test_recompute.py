@@ -81,6 +81,29 @@ def test_only_the_inputs_of_the_blocks_are_saved():
     assert 4 * 64 * 6 * 4 <= fewer.total < plain.total / 10
 
 
+def test_a_block_that_keeps_plain_state_is_repeated_as_it_was():
+    class Restless(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 6)
+            self.calls, self.recent, self.mean = 0, [0.0, 0.0], torch.zeros(6)
+
+        def forward(self, x):
+            self.calls += 1
+            self.recent[:] = self.recent[1], x.mean().item()
+            self.mean += x.detach().mean(0)
+            return super().forward((x - self.mean) * self.calls + self.recent[0]).tanh()
+
+    def train(*plugins):
+        torch.manual_seed(0)
+        block = Restless()
+        model = nn.Sequential(block, block, nn.Linear(6, 3))
+        return fit(model, make_batches(4, 4, 4), plugins=plugins, progress=False).model
+
+    recomputed = train(Recompute("0"))
+    assert_same_weights(recomputed, train())
+    assert recomputed[0].calls == 6
+
+
 def test_names_stay_a_copy_is_independent_and_all_is_undone_after_an_error():
     @hookimpl
     def on_step_end(state):
