@@ -1,7 +1,8 @@
 """Copies of what training changes, and putting them back in place."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map, tree_map_only
 
 from hookfit import State
-from hookfit.toolkit import Journal, is_sharded, plain_name, traits_of
+from hookfit.toolkit import Journal, Walk, as_tensor, is_sharded, plain_name, traits_of
 from hookfit_recipes.live import Place, overwrite
+
+_LARGEST_CARRIED = 2**20  # In bytes.
 
 
 class Trained:
@@ -75,6 +78,24 @@ class Trained:
                 if change.place.in_module or not isinstance(change.new, int)
             )
 
+    def carried(self) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
+        """The path, value and setter of each small tensor that modules keep outside `state_dict`.
+
+        A recurrent state is one, and is None at first.
+        """
+        modules = [module for root in self._roots.values() for module in root.modules()]
+        for place in Walk(self._roots, saved=modules, skip=self._not_trained, code=False).places:
+            if place.holder is None:
+                continue
+            for key, value in place.items.items():
+                is_small = (
+                    as_tensor(value) is not None
+                    and type(value) is Tensor
+                    and value.nbytes <= _LARGEST_CARRIED
+                )
+                if type(key) is str and (value is None or is_small):
+                    yield f"{place.path}.{key}", value, partial(place.holder.set, key)
+
     def note_groups(self) -> None:
         self._groups_before = [dict(group) for group in self.groups()]
 
@@ -98,6 +119,7 @@ class Copy:
         self.step: int = saved["step"]
         self.losses: dict[str, Any] = saved["losses"]
         self._rest = {key: saved[key] for key in ("buffers", "groups", "plugins")}
+        self._rest["carried"] = saved.get("carried", {})  # Snapshots before version 5 lack it.
         # By the parameter itself, because a model may rename or gain parameters in mid-run.
         self._values = _by_parameter(trained.parameters(), saved["parameters"])
         self._states = [
@@ -112,6 +134,7 @@ class Copy:
             "step": step,
             "losses": losses,
             "buffers": {name: place.read() for name, place in trained.buffers().items()},
+            "carried": {path: value for path, value, _ in trained.carried()},
             "groups": [
                 {key: value for key, value in group.items() if _is_number(value)}
                 for group in trained.groups()
@@ -140,6 +163,15 @@ class Copy:
         for name, place in trained.buffers().items():
             if name in self._rest["buffers"]:
                 _put(place.read(), self._rest["buffers"][name])
+        for path, value, assign in trained.carried():
+            then = self._rest["carried"].get(path, value)
+            if value is None or (then is not None and torch.equal(then, value.to(then.device))):
+                continue
+            # A table that has grown or was built since is left, with whatever notes its length.
+            if then is not None and then.shape == value.shape:
+                assign(then.to(value.device, copy=True))
+            elif then is None and not value.isfinite().all():
+                assign(None)
         for optimizer, states in zip(trained.optimizers, self._states, strict=True):
             for parameter in _parameters_of(optimizer):
                 _restore_state(optimizer, parameter, states.get(parameter))

@@ -75,6 +75,30 @@ class Damage:
                     parameter.add_(self.value)
 
 
+class Carrying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.hidden = regressor(norm=False), torch.zeros(1)
+
+    def forward(self, x):
+        output = self.net(x) + self.hidden / 2
+        self.hidden = output.detach().mean(0)
+        return output
+
+
+def test_a_recurrent_state_forgets_a_bad_batch():
+    data = batches(30, scaled=[20], by=math.nan)
+    model = run(data, Rollback(), model=Carrying()).model
+    assert_same_weights(model, by_hand(without(data, [20]), model=Carrying()))
+
+
+def test_a_recurrent_state_returns_with_the_weights():
+    data, rollback = batches(30), Rollback(every_steps=10)
+    model = run(data, Damage(24), rollback, model=Carrying()).model
+    assert rollback.returns == [(26, 20)]
+    assert_same_weights(model, by_hand(without(data, range(21, 27)), model=Carrying()))
+
+
 @pytest.mark.parametrize("optimizer", [adam, slow_sgd])
 def test_two_scaled_batches_cost_almost_nothing(optimizer, capsys):
     held_out, rollback = batches(4, seed=1), Rollback()
