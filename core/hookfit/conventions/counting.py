@@ -1,10 +1,11 @@
 """How much a batch counts."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from hookfit.conventions.labels import Labels
 from hookfit.conventions.losses import IGNORED, LossTraits
@@ -82,6 +83,8 @@ class BatchCounter:
             items = samples * target.shape[2:].numel()
             return Size(samples, items, items)
         counted = self._labels.counted(target) if mapping else target
+        if mapping and isinstance(batch.get("shift_labels"), Tensor):
+            counted = batch["shift_labels"]  # A model that is given these leaves `labels` aside.
         if counted is None:
             return Size(samples, samples, samples)
         return Size(samples, *self._count(counted.long()))
@@ -157,8 +160,44 @@ def _checked_weight(weight: Number) -> float:
     )
 
 
+def _own_count(batch: Batch) -> int | None:
+    """The count of a batch whose first part has the rows of all its samples one after another."""
+    if isinstance(batch, PackedSequence):
+        return int(batch.batch_sizes[0])
+    if isinstance(batch, (Mapping, tuple, list)) and batch:
+        first = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+        if (count := _own_count(first)) is not None:
+            return count
+    graphs = (
+        None
+        if isinstance(batch, (Tensor, dict, tuple, list))
+        else getattr(batch, "num_graphs", None)
+    )
+    return graphs if isinstance(graphs, int) else None
+
+
+def _are_batches(parts: Iterable[Sequence[Batch]]) -> bool:
+    """Whether each part is a batch such as `(x, y)`, and not a list with an entry for each sample.
+
+    The tensors of a batch have equally many rows, and differ in their other dimensions or dtype.
+    """
+    for part in parts:
+        tensors = [leaf for leaf in leaves(part) if isinstance(leaf, Tensor) and leaf.ndim]
+        if len({len(tensor) for tensor in tensors}) != 1:
+            return False
+    kinds = (
+        {(t.shape[1:], t.dtype) for t in leaves(part) if isinstance(t, Tensor)} for part in parts
+    )
+    return all(len(found) > 1 for found in kinds)
+
+
 def count_samples(batch: Batch, *, warn: bool = False) -> int:
-    """The first dimension of the first tensor or array, else the length of the first list."""
+    """The first dimension of the first tensor or array, else the length of the first list.
+
+    Packed sequences count as sequences, and a batch with `num_graphs` as graphs.
+    """
+    if (count := _own_count(batch)) is not None:
+        return count
     values = (
         inner for leaf in leaves(batch) for inner in (leaf, *leaves(getattr(leaf, "__dict__", ())))
     )
@@ -171,7 +210,7 @@ def count_samples(batch: Batch, *, warn: bool = False) -> int:
         # Detection models take lists with one entry for each sample. Count those entries, unless
         # all tensors have the same first dimension.
         lengths = set(map(len, parts))
-        if len(lengths) == 1 and any(other != first for other in rows):
+        if len(lengths) == 1 and any(other != first for other in rows) and not _are_batches(parts):
             return lengths.pop()
     if first is not None:
         return first

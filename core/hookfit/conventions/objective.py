@@ -153,9 +153,12 @@ class Objective:
                 prediction = {key: value for key, value in result.items() if _is_batched(value)}
             return Output(None, prediction, target)
         self.lacks_labels = loss is not None and target is None
-        if self.labels.can_observe(target):
-            self.labels.observe(loss, prediction, target, functools.partial(_try, model, batch))
-        prediction, target = self.labels.paired(prediction, target)
+        if isinstance(batch.get("shift_labels"), Tensor):  # Each position's target, ready made.
+            target = batch["shift_labels"]
+        else:
+            if self.labels.can_observe(target):
+                self.labels.observe(loss, prediction, target, functools.partial(_try, model, batch))
+            prediction, target = self.labels.paired(prediction, target)
         # Logits of four dimensions are images, whose classes come first.
         class_dim = -1 if prediction is not result and getattr(prediction, "ndim", 4) < 4 else None
         if self._own_loss is None or target is None:
@@ -171,6 +174,8 @@ class Objective:
     def probe(self, model: nn.Module, batch: Batch) -> None:
         """With `loss=`, the model gets no labels. Give it them once, to see if it shifts them."""
         labels: Tree = batch.get("labels") if isinstance(batch, Mapping) else None
+        if labels is not None and "shift_labels" in batch:
+            labels = None
         # Set only afterwards: a batch that runs out of memory may come again in pieces.
         self.must_probe = self.labels.can_observe(labels) and self._probe(model, batch, labels)
 

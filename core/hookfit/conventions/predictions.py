@@ -5,8 +5,9 @@ from itertools import count
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from hookfit.tensors.trees import map_children
+from hookfit.tensors.trees import leaves, map_children
 from hookfit.values.errors import UsageError
 from hookfit.values.types import Tree
 
@@ -14,7 +15,7 @@ from hookfit.values.types import Tree
 def concatenate(
     parts: list[Tree], samples: list[int], pad_value: float, *, top: bool = True
 ) -> Tree:
-    """Join tensors along dimension 0 and lists end to end, within any other containers.
+    """Join tensors along dimension 0 and lists of samples end to end, within any other containers.
 
     Args:
         samples: How many samples each part stands for.
@@ -24,9 +25,12 @@ def concatenate(
         return None
     if isinstance(first, Tensor) and first.ndim:
         return _join_tensors(parts, samples, pad_value)
-    if isinstance(first, list):
+    if isinstance(first, PackedSequence):
+        sequences = [sequence for part in parts for sequence in unpack_sequence(part)]
+        return pack_sequence(sequences, enforce_sorted=False)
+    if isinstance(first, list) and not _are_heads(parts, samples):
         return [item for part in parts for item in part]
-    if isinstance(first, (tuple, Mapping)) or hasattr(first, "__dataclass_fields__"):
+    if isinstance(first, (list, tuple, Mapping)) or hasattr(first, "__dataclass_fields__"):
         columns = [_children(part) for part in parts]
         place = count()
 
@@ -40,6 +44,21 @@ def concatenate(
         f"predict() got {found} for a whole batch. Have forward= return a tensor or list with an "
         "entry for each sample, or Output(prediction=...)."
     )
+
+
+def _are_heads(parts: list[list[Tree]], samples: list[int]) -> bool:
+    """Whether each list has a fixed number of outputs, each with a row for each sample."""
+    shapes = [[getattr(leaf, "shape", ()) for leaf in leaves(part)] for part in parts]
+    has_rows = all(
+        found and all(shape[:1] == (count,) for shape in found)
+        for found, count in zip(shapes, samples, strict=True)
+    )
+    if not has_rows or len(set(map(len, parts))) > 1:
+        return False
+    # If there are as many outputs as samples, heads differ in shape, and alike in every batch.
+    further = {tuple(shape[1:] for shape in found) for found in shapes}
+    is_square = list(map(len, parts)) == samples
+    return not is_square or (len(further) == 1 and len(set(further.pop())) > 1)
 
 
 def _join_tensors(parts: list[Tensor], samples: list[int], pad_value: float) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hookfit.data.feed import Feed
 from hookfit.data.iterables import empty_error, length, one_shot_error
+from hookfit.data.refills import Refills
 from hookfit.values.snapshot_layout import Snapshot
 from hookfit.values.state import State
 from hookfit.values.types import Batch, StateDict
@@ -36,7 +37,8 @@ class Cursor:
         self.use(feed)
 
     def use(self, feed: Feed | None) -> None:
-        self.feed = feed
+        self.feed, self._refills = feed, Refills()
+        self._refills.are_possible = feed is not None and type(feed.given) not in (list, tuple)
         self.batches_per_epoch = self.first_length = self._length()
 
     def _length(self) -> int | None:
@@ -82,7 +84,12 @@ class Cursor:
         assert feed is not None
         while self.to_skip and any(self._world.gather(bool(feed.take(1)))):
             self.position, self.to_skip = self.position + 1, self.to_skip - 1
-        return feed.take(count), feed.latest
+        if count == 1 or not self._refills.are_possible:
+            return feed.take(count), feed.latest
+        feed.batches = self._refills.copying(feed.batches)
+        batches = feed.take(count)
+        self._refills.end_window()
+        return batches, feed.latest
 
     def undo_failed_take(self) -> bool:
         return self._feed.undo_failed_take()

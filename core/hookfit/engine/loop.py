@@ -103,9 +103,9 @@ def _update(
 ) -> tuple[State, Outcome]:
     """Compute the window's gradients and step the optimizers, unless a hook raises a skip.
 
-    A skipped step still counts as a step, with its samples. No optimizer is stepped, its loss and
-    metrics are left out of the means, and the next step clears its gradients. A skip from a hook
-    outside this function is turned into an error.
+    A skipped step still counts as a step, with its samples. No optimizer is stepped, nothing that
+    it has measured or logged joins the means, and the next step clears its gradients. A skip from a
+    hook outside this function is turned into an error.
     """
     run.meter.start_step(state.optimizers[0])
     run.step_values.start_step()
@@ -129,6 +129,7 @@ def _update(
         run.call.run_optimizer(state, closure)
     except SkipStep as skip:  # SkipEpoch is a kind of SkipStep.
         run.peers.require_all_to_skip(skip)
+        run.meter.undo_step()
         skip.__traceback__ = None  # It can form a reference cycle, which would leak the run.
         run.life.commit_step()
         latest = run.life.latest  # `state` is stale if the skip came after the first batch.

@@ -50,15 +50,35 @@ def move_state_to_parameters(optimizer: Optimizer) -> None:
 def load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
     """`load_state_dict`, keeping each tensor's dtype and giving it its parameter's layout."""
     optimizer.load_state_dict(saved)
+    if not has_torchs_layout(saved):
+        return
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     for number, parameter in zip(numbers, parameters_of([optimizer]), strict=True):
-        for key, value in saved["state"].get(number, {}).items():
-            if isinstance(value, Tensor) and key != "step" and value.layout == torch.strided:
-                optimizer.state[parameter][key] = _laid_out_like(parameter, value)
+        values, live = saved["state"].get(number), optimizer.state.get(parameter, {})
+        for key, value in values.items() if isinstance(values, dict) else ():
+            is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+            if is_dense and key != "step" and key in live:
+                live[key] = _laid_out_like(parameter, value)
+
+
+def has_torchs_layout(saved: StateDict) -> bool:
+    """An optimizer that wraps another may lay out its `state_dict` in any way."""
+    groups = saved.get("param_groups")
+    has_groups = isinstance(groups, list) and all("params" in group for group in groups)
+    return has_groups and isinstance(saved.get("state"), dict)
+
+
+def saved_groups(saved: object) -> list[StateDict]:
+    """The first parameter groups in a `state_dict`, however deep they lie."""
+    if isinstance(saved, dict) and isinstance(saved.get("param_groups"), list):
+        return list(saved["param_groups"])
+    inner = saved.values() if isinstance(saved, dict) else ()
+    return next(filter(None, map(saved_groups, inner)), [])
 
 
 def _laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
-    if is_lazy(parameter) or not value.ndim or value.shape != parameter.shape:
+    is_compressed = type(value) is not Tensor and not is_sharded(value)  # Such as 8-bit state.
+    if is_compressed or is_lazy(parameter) or not value.ndim or value.shape != parameter.shape:
         return value.to(parameter.device)
     fitted: Tensor = sharded_like(parameter, value)
     if fitted is value and is_sharded(value):  # Shards that fit are never held twice.

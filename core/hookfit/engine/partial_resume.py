@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from hookfit.engine.optimizer_state import hyperparameters
+from hookfit.engine.optimizer_state import hyperparameters, saved_groups
 from hookfit.engine.run import Run, link_of
 from hookfit.engine.snapshot import loose_parameters
 from hookfit.hooks.defaults import BUILTIN
@@ -86,7 +86,7 @@ def _keep_settings(run: Run, state: State, saved: Snapshot) -> None:
     rate whose scheduler is not restored.
     """
     first, now = saved["setup"]["hyperparameters"], hyperparameters(state.optimizers)
-    old = [group for values in saved["optimizers"] for group in values["param_groups"]]
+    old = [group for values in saved["optimizers"] for group in saved_groups(values)]
     new = [group for optimizer in state.optimizers for group in optimizer.param_groups]
     kept = run.dispatch.plugins.keys() - set(run.plan.restore.without)
     schedules = [

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from hookfit.engine.optimizer_state import hyperparameters
+from hookfit.engine.optimizer_state import hyperparameters, saved_groups
 from hookfit.engine.run import Run, link_of
 from hookfit.engine.snapshot import describe_setup, loose_parameters, snapshot, stateful_parts
 from hookfit.hooks.defaults import BUILTIN, builtin_plugins
@@ -114,8 +114,9 @@ def _check_optimizers(state: State, saved: Snapshot) -> None:
         return f"{name} with groups of {[len(group['params']) for group in groups]} parameters"
 
     names, states = saved["setup"]["optimizers"], saved["optimizers"]
-    then = list(map(outline, names, (values["param_groups"] for values in states)))
-    now = [outline(type(built).__name__, built.param_groups) for built in state.optimizers]
+    # The groups of an optimizer that wraps others are compared as it saves them.
+    then = list(map(outline, names, map(saved_groups, states)))
+    now = [outline(type(x).__name__, saved_groups(x.state_dict())) for x in state.optimizers]
     if then != now:
         raise ResumeError(
             f"The snapshot has {', '.join(then)}, but this run has {', '.join(now)}. Build the "

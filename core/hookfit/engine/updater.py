@@ -1,15 +1,15 @@
 """The run's optimizers, as the loop uses them."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import cast
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hookfit.engine.optimizer_state import hyperparameters, load_optimizer
+from hookfit.engine.optimizer_state import hyperparameters, load_optimizer, parameters_of
 from hookfit.engine.stepping import gradient_clearer, needs_closure, stepper
 from hookfit.tensors.modes import HasModes
+from hookfit.tensors.weights import sample_weights
 from hookfit.values.types import StateDict
 
 
@@ -30,7 +30,13 @@ class Updater:
         self._steppers = [
             None if needs_closure(optimizer) else stepper(optimizer) for optimizer in optimizers
         ]
-        self.needs_closure = hooked or None in self._steppers
+        self._is_hooked = hooked
+        self._untried = {
+            index
+            for index, optimizer in enumerate(optimizers)
+            if self._steppers[index] and not type(optimizer).__module__.startswith("torch.optim")
+        }
+        self.needs_closure = hooked or None in self._steppers or bool(self._untried)
         self.first_hyperparameters = hyperparameters(optimizers)
         self.with_modes = [
             cast(HasModes, optimizer) for optimizer in optimizers if _has_modes(optimizer)
@@ -56,14 +62,41 @@ class Updater:
 
     def step(self, closure: Callable[..., Tensor] | None) -> None:
         for index, step in enumerate(self._steppers):
-            if step is not None:
+            if step is None:
+                self._step_with_closure(index, closure)
+            elif index in self._untried:
+                self._find_out_about_closure(index, step, closure)
+            else:
                 step()
-                continue
-            assert closure is not None
-            # LBFGS first asks for the loss that was just computed. Reuse it, unless an earlier
-            # optimizer has changed the weights since.
-            known = [] if index else [closure(recompute=False)]
-            self.optimizers[index].step(partial(_next_loss, known, closure))  # type: ignore[arg-type]
+
+    def _step_with_closure(self, index: int, closure: Callable[..., Tensor] | None) -> None:
+        """LBFGS first asks for the loss that was just computed, and SAM first moves the weights."""
+        assert closure is not None
+        optimizer = self.optimizers[index]
+        # An earlier optimizer has changed the weights since.
+        unchanged = [] if index else [_marks(optimizer)]
+
+        def next_loss() -> Tensor:
+            is_known = bool(unchanged) and unchanged.pop() == _marks(optimizer)
+            return closure(recompute=not is_known)
+
+        optimizer.step(next_loss)  # type: ignore[arg-type]
+
+    def _find_out_about_closure(
+        self, index: int, step: Callable[[], object], closure: Callable[..., Tensor] | None
+    ) -> None:
+        """Many an optimizer that needs a closure has `closure=None`, and raises if it gets none."""
+        before = _marks(self.optimizers[index])
+        try:
+            step()
+        except Exception as error:
+            if "closure" not in repr(error).lower() or _marks(self.optimizers[index]) != before:
+                raise
+            self._steppers[index] = None
+        if self._steppers[index] is None:
+            self._step_with_closure(index, closure)
+        self._untried.remove(index)
+        self.needs_closure = self._is_hooked or None in self._steppers or bool(self._untried)
 
     def state_dict(self) -> list[StateDict]:
         return [optimizer.state_dict() for optimizer in self.optimizers]
@@ -82,5 +115,9 @@ def _flags(optimizer: object) -> list[bool]:
     return [value for table in tables for value in table.values() if isinstance(value, bool)]
 
 
-def _next_loss(known: list[Tensor], closure: Callable[[], Tensor]) -> Tensor:
-    return known.pop() if known else closure()
+def _marks(optimizer: Optimizer) -> object:
+    """Differs once a weight has moved, even through `.data`, or a gradient has been cleared."""
+    parameters = parameters_of([optimizer])
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    edits = [tensor._version for tensor in (*parameters, *gradients)]
+    return edits, sample_weights([parameter.detach() for parameter in parameters])

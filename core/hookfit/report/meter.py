@@ -69,7 +69,7 @@ class Meter:
         self._before_step = len(self._pending)
 
     def undo_step(self) -> None:
-        """Forget what hooks have logged in a step that failed, because it may be tried again."""
+        """Forget what hooks have logged in a step that was skipped, or that may be tried again."""
         del self._pending[self._before_step :]
 
     def bookmark(self) -> Callable[[], None]:

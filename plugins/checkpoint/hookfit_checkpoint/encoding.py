@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookfit import Record, UsageError
+from hookfit import Record, ResumeError, UsageError
 from hookfit.toolkit import is_sharded, local
 from hookfit_checkpoint.tensorfile import identity, is_storable
 
@@ -116,6 +116,11 @@ class _Encoder:
             name = f"{self.prefix}shard.{next(self._shard_numbers)}"
             self.tensors[name] = tensor
             return _tag("tensor", name)
+        if _is_wrapper(tensor) and not is_sharded(tensor):  # Such as an optimizer's 8-bit state.
+            layout = {"shape": list(tensor.shape), "strides": list(tensor.stride())}
+            kind = _class_name(type(tensor))
+            attributes = self.visit(dict(vars(tensor)), MAX_DEPTH // 2)
+            return _tag("wrapper", attributes, name=kind, dtype=str(tensor.dtype), **layout)
         if tensor.is_sparse:
             # Stored uncoalesced: coalescing would change the rounding of later sums.
             parts = [self._tensor(tensor._indices()), self._tensor(tensor._values())]
@@ -202,6 +207,34 @@ def _array(data: Tensor, node: Mapping[str, Any]) -> Any:
     return flat[0] if shape is None else flat.reshape(shape)
 
 
+def _is_wrapper(tensor: Tensor) -> bool:
+    """Whether this is a tensor without values of its own, which keeps them in its attributes."""
+    has_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return has_dispatch and any(isinstance(value, Tensor) for value in vars(tensor).values())
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _wrapper(attributes: dict[str, Any], node: Mapping[str, Any]) -> Tensor:
+    """Only a tensor class that the program has imported is used, and none of its code is run."""
+    kinds = [Tensor]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    named = [kind for kind in kinds if _class_name(kind) == node["name"]]
+    if not named:
+        raise ResumeError(
+            f"The checkpoint has a tensor of the class {node['name']}, which this program has not "
+            "imported. Build the optimizer that the saved run had."
+        )
+    tensor = Tensor._make_wrapper_subclass(
+        named[-1], node["shape"], strides=node["strides"], dtype=_dtype(node["dtype"]), device="cpu"
+    )
+    vars(tensor).update(attributes)
+    return tensor
+
+
 def _dtype(name: str) -> torch.dtype:
     return {str(each): each for each in vars(torch).values() if type(each) is torch.dtype}[name]
 
@@ -221,6 +254,7 @@ _FROM_VALUE: dict[str, Callable[[Any], Any]] = {
 _WITH_OPTIONS: dict[str, Callable[[Any, Mapping[str, Any]], Any]] = {
     "deque": lambda items, node: deque(items, node["maxlen"]),
     "array": _array,
+    "wrapper": _wrapper,
     "sparse": lambda parts, node: torch.sparse_coo_tensor(
         parts[0], parts[1], node["shape"], is_coalesced=node["coalesced"], check_invariants=True
     ),
