@@ -302,11 +302,11 @@ def test_labels_are_shifted_as_the_model_shifts_them(name, loss, dtype):
 
     def see(*pair):
         seen.append(pair)
-        return 0
+        return 0, 1
 
     options = {"loss": loss, "metrics": {"see": see, "acc": accuracy}, "progress": False}
     scores = evaluate(model, [batch], **options)
     fit(model, [batch], **options)
-    torch.testing.assert_close(seen, [expected] * 2, **rounding)
+    torch.testing.assert_close([seen[0], seen[-1]], [expected] * 2, **rounding)
     right = (seen[0][0].argmax(-1) == expected[1])[expected[1] != -100]
     assert scores["acc"] == pytest.approx(right.float().mean().item())

@@ -12,7 +12,6 @@ from devices.steps import moved
 from torch import nn
 
 from hookfit import (
-    HookfitWarning,
     NonFiniteLossError,
     UsageError,
     evaluate,
@@ -145,8 +144,6 @@ def test_targets_on_the_device_are_checked(device):
     x, y = moved(make_batches(4), device)[0]
     with pytest.raises(UsageError, match="neither class indices nor class probabilities"):
         fit(make_model(), [(x, x[:, :3])], device=device)
-    with pytest.warns(HookfitWarning, match="Some targets are -100"):
-        fit(make_model(), [(x, y.where(y > 0, -100))], loss=masked_mean, device=device)
     with pytest.raises(UsageError, match="weight= returned"):
         fit(make_model(), [(x, y)], weight=lambda batch: -batch[1].sum() - 1, device=device)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -42,9 +43,10 @@ def evaluate(
     plugins: Plugins = (),
     device: DeviceLike | None = None,
     progress: bool = True,
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """Score a model as validation does. The arguments are those of `fit`, and `data` is like `val`.
 
+    Each value is a float, except that a metric's matrix or curve comes back whole.
     The model's modes are left as they were. So are the random generators, by `no-trace`.
 
     Example:
@@ -65,7 +67,7 @@ def evaluate(
     objective = Objective(model, loss, forward, weight)
     scorer = Scorer(objective, metrics, val_metrics=None, val_predict=None)
     settings = {"batch_size": batch_size}
-    scores: dict[str, float] = {}
+    scores: dict[str, Any] = {}
 
     def score_sets() -> None:
         scores.update(score(session, state, sets, "data"))

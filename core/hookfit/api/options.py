@@ -103,7 +103,7 @@ class Options(TypedDict, total=False):
     restore: Annotated[Restore | None, Option(_restore)]
     val_every_epochs: Annotated[int, Option(_count, default=1, is_setting=True, needs_val=True)]
     val_batches: Annotated[int | None, Option(_optional_count, is_setting=True, needs_val=True)]
-    val_metrics: Annotated[MetricsLike | None, Option(needs_val=True)]
+    val_metrics: Annotated[MetricsLike | Mapping[str, MetricsLike] | None, Option(needs_val=True)]
     val_predict: Annotated[
         PredictFunction | None, Option(partial(_function, "(model, batch)"), needs_val=True)
     ]

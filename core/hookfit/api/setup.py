@@ -50,6 +50,7 @@ def set_up(model: nn.Module, data: Data | None, options: Options) -> State:
     scorer = Scorer(objective, options["metrics"], options["val_metrics"], options["val_predict"])
     if not val:
         scorer.refuse_whole_set_metrics()
+    scorer.check_sets(val)
 
     resume, inexact = options["resume"], list[str]()
     with noting_inexact(inexact):

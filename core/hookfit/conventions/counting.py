@@ -3,12 +3,11 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from hookfit.conventions.labels import Labels
-from hookfit.conventions.losses import IGNORED, LossTraits
+from hookfit.conventions.losses import LossTraits
 from hookfit.engine.contracts import Size
 from hookfit.report.terms import to_number
 from hookfit.tensors.trees import leaves, to_device
@@ -75,8 +74,8 @@ class BatchCounter:
             return self._by_samples(samples)
 
         known = not self._own_forward and (mapping or traits.cross_entropy)
-        if self._may_inspect(target):
-            self._inspect(target, known, by_default=known and traits.is_default and not mapping)
+        if known and traits.is_default and not mapping and self._may_inspect(target):
+            _check_default_targets(target)
         if not known or (mapping and target.is_floating_point()):
             return self._by_samples(samples)
         if target.is_floating_point():  # Class probabilities: a mean over all but dimension 1.
@@ -122,23 +121,14 @@ class BatchCounter:
         picked = class_weights[target.clamp(0, len(class_weights) - 1)]
         return to_number((picked * (target != traits.ignore_index)).sum()), count
 
-    def _inspect(self, target: Tensor, known: bool, by_default: bool) -> None:
-        """Look in the first batches for targets that the defaults would treat wrongly."""
-        if by_default and target.is_floating_point() and not are_probabilities(target, 1):
-            raise UsageError(
-                f"The default loss is cross-entropy, but these {target.dtype} targets of shape "
-                f"{tuple(target.shape)} are neither class indices nor class probabilities. Pass "
-                "loss=, such as F.mse_loss for regression, or convert labels with .long()."
-            )
-        if not known and target.dtype == torch.int64 and (target == IGNORED).any():
-            self._to_inspect = 0
-            warnings.warn(
-                "Some targets are -100, but batches are weighed by their samples, because the "
-                "loss is your own. If it is a mean over the other targets, pass weight= to count "
-                "those, as in lambda batch: (batch[1] != -100).sum().",
-                HookfitWarning,
-                stacklevel=2,
-            )
+
+def _check_default_targets(target: Tensor) -> None:
+    if target.is_floating_point() and not are_probabilities(target, 1):
+        raise UsageError(
+            f"The default loss is cross-entropy, but these {target.dtype} targets of shape "
+            f"{tuple(target.shape)} are neither class indices nor class probabilities. Pass "
+            "loss=, such as F.mse_loss for regression, or convert labels with .long()."
+        )
 
 
 def are_probabilities(target: Tensor, dim: int) -> Tensor | bool:

@@ -11,7 +11,9 @@ from hookfit.conventions.accuracy import accuracy
 from hookfit.conventions.objective import Objective
 from hookfit.conventions.pooling import Pool
 from hookfit.conventions.scores import AccuracyRule, Unambiguous
+from hookfit.conventions.whole_set import Scored, WholeSet
 from hookfit.report.terms import Term, scalar
+from hookfit.tensors.trees import leaves, map_tensors
 from hookfit.values.errors import UsageError
 from hookfit.values.output import Output
 from hookfit.values.types import BatchMetric, MetricsLike, Number, SetMetric, Tree
@@ -51,26 +53,28 @@ class Metrics:
             if isinstance(metric, torch.nn.Module):
                 metric.to(device)
 
-    def measure(self, output: Output, count: Number) -> list[Term]:
-        """The batch functions' values, each a mean over `count` items unless it has its own."""
+    def measure(self, output: Output, count: Number, in_set: bool = False) -> list[Term]:
+        """The batch functions' values, each a mean over `count` items unless it has its own.
+
+        In a set, all but `accuracy` are kept for the whole set instead.
+        """
         if output.target is None and not (
             self._objective.has_own_forward or self._objective.lacks_labels
         ):
             return []  # A plugin supplied the loss of an unlabelled batch.
         self._check_comparable(output)
         terms: list[Term] = []
+        prediction = _without_graph(output.prediction)
         for name, metric in self.of_batches.items():
             if metric is accuracy:  # It leaves out ignored targets, so it has its own count.
                 if output.target is None:
                     raise UsageError("accuracy needs a target. Return Output(..., target=y).")
                 terms.append((name, *self.accuracy_rule.count_right(output), True))
-                continue
-            with torch.no_grad():
-                result = metric(_without_graph(output.prediction), output.target)
-            what = f"The result of metrics[{name!r}]"
-            value, items = result if type(result) is tuple and len(result) == 2 else (result, None)
-            own_count = count if items is None else scalar(items, f"The count in {what.lower()}")
-            terms.append((name, scalar(value, what), own_count, False))
+            elif not in_set:
+                with torch.no_grad():
+                    terms.append(_term_of(name, metric(prediction, output.target), count))
+        if in_set:
+            self._whole_set.add(Scored(prediction, output.target, count))
         return terms
 
     def reset(self, world: World, device: torch.device) -> None:
@@ -80,6 +84,8 @@ class Metrics:
         self._classifying = Pool(classifying, world, device)
         self._others = Pool(others, world, device)
         self._unambiguous = Unambiguous() if classifying else None
+        functions = {name: fn for name, fn in self.of_batches.items() if fn is not accuracy}
+        self._whole_set, self._device = WholeSet(functions, _term_of), device
 
     def update(self, output: Output) -> None:
         if not self.of_sets:
@@ -94,16 +100,18 @@ class Metrics:
                 self._classifying.update(*pair)
         self._others.update(prediction, target)
 
-    def compute(self, world: World) -> dict[str, float]:
+    def compute(self, world: World) -> dict[str, object]:
         if self._unambiguous:
             for pair in self._unambiguous.finish(world):
                 self._classifying.update(*pair)
         self._classifying.join()
         self._others.join()
         del self._classifying, self._others  # They may hold the whole set's predictions.
-        values: dict[str, float] = {}
-        for name, metric in self.of_sets.items():
-            values |= _flattened(name, metric.compute())
+        results = self._whole_set.compute(world, self._device)
+        del self._whole_set
+        values: dict[str, object] = {}
+        for name, result in (results | {k: m.compute() for k, m in self.of_sets.items()}).items():
+            values |= _flattened(name, result)
         return values
 
     def _check_comparable(self, output: Output) -> None:
@@ -119,12 +127,26 @@ class Metrics:
             )
 
 
+def _term_of(name: str, result: object, count: Number) -> Term:
+    what = f"The result of metrics[{name!r}]"
+    value, items = result if type(result) is tuple and len(result) == 2 else (result, None)
+    own_count = count if items is None else scalar(items, f"The count in {what.lower()}")
+    return name, scalar(value, what), own_count, False
+
+
 def _without_graph(prediction: Tree) -> Tree:
     return prediction.detach() if isinstance(prediction, Tensor) else prediction
 
 
-def _flattened(key: str, result: object) -> dict[str, float]:
-    """A set metric's result by record key. Values by class become `f1/0`, `f1/1` and so on."""
+def _flattened(key: str, result: object) -> dict[str, object]:
+    """A result by key. Values by class become `f1/0` and so on. A matrix or a curve stays whole."""
+    has_arrays = type(result) in (tuple, list) and any(
+        getattr(leaf, "ndim", 0) for leaf in leaves(result)
+    )
+    if has_arrays or (
+        getattr(result, "ndim", 0) > 1 and math.prod(getattr(result, "shape", ())) > 1
+    ):
+        return {key: map_tensors(result, lambda tensor: tensor.cpu())}
     if isinstance(result, Mapping):
         parts = list(result.items())
     elif getattr(result, "ndim", 0) and math.prod(getattr(result, "shape", ())) > 1:

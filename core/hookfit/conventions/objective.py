@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hookfit.conventions.counting import BatchCounter
+from hookfit.conventions.counting import BatchCounter, count_samples
 from hookfit.conventions.labels import Labels
 from hookfit.conventions.losses import LossTraits
+from hookfit.conventions.reductions import Reductions
 from hookfit.conventions.zero_weight import zeroed_backward
 from hookfit.engine.contracts import Size
 from hookfit.inspection.journal import Journal
@@ -71,11 +72,43 @@ class Objective:
             and traits.option("weight", None) is None
             and not traits.option("label_smoothing", 0)
         )
+        is_torchs = str(getattr(getattr(loss, "func", loss), "__module__", "")).startswith(
+            "torch.nn."
+        )
+        is_own = self.has_own_forward or not (loss is None or is_torchs)
+        self._has_unknown_loss = is_own and not (predicting or self.has_own_weights)
+        self._is_sum: bool | None = None  # Whether that loss is a sum. The first pass shows it.
         self._gives_scalar = traits.cross_entropy and traits.reduction != "none"
 
     @property
     def forward(self) -> Callable[[nn.Module, Batch], Output]:
-        return self._call_forward if self.has_own_forward else self._read_batch
+        read = self._call_forward if self.has_own_forward else self._read_batch
+        return functools.partial(self._watch_loss, read) if self._has_unknown_loss else read
+
+    def _watch_loss(
+        self, read: Callable[[nn.Module, Batch], Output], model: nn.Module, batch: Batch
+    ) -> Output:
+        """Declare a sum as one. Outside training, give a mean its count as `weight`."""
+        is_training = torch.is_grad_enabled()
+        if self._is_sum is not None and (is_training or self._is_sum):
+            output = read(model, batch)
+            return output.replace(reduction="sum") if self._is_sum else output
+        reductions = Reductions(count_samples(batch))
+        with reductions.outside(model):
+            output = read(model, batch)
+        found = reductions.of(output.loss)
+        if found is None or output.reduction == "sum":
+            self._is_sum = False
+        elif self._is_sum is None:
+            self._is_sum = found.kind == "sum"
+        if self._is_sum:
+            return output.replace(reduction="sum")
+        is_counted = found is not None and found.kind == "mean" and output.reduction == "mean"
+        return (
+            output.replace(weight=found.count)
+            if found and is_counted and not is_training
+            else output
+        )
 
     @property
     def guesses_weights(self) -> bool:

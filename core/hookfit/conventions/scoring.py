@@ -1,5 +1,8 @@
 """The arguments `metrics`, `val_metrics` and `val_predict`, as the loop's one `Scorer`."""
 
+from collections.abc import Collection
+from typing import Any, cast
+
 import torch
 from torch import Tensor, nn
 
@@ -24,14 +27,23 @@ class Scorer:
         val_metrics: MetricsLike | None,
         val_predict: PredictFunction | None,
     ) -> None:
-        self._shared, self._val_only = Metrics(metrics, objective), Metrics(val_metrics, objective)
+        self._shared = Metrics(metrics, objective)
+        # A mapping of mappings has the metrics of each set, by its name.
+        is_nested = isinstance(val_metrics, dict) and any(
+            type(x) is dict for x in val_metrics.values()
+        )
+        by_set = cast(dict[str | None, Any], val_metrics if is_nested else {None: val_metrics})
+        self._by_set = {name: Metrics(given, objective) for name, given in by_set.items()}
+        self._no_metrics = self._val_only = Metrics(None, objective)
+        val_names = {name for found in self._by_set.values() for name in found.names}
         self._val_predict = val_predict
-        if both := self._shared.names & self._val_only.names:
+        if both := self._shared.names & val_names:
             raise UsageError(f"metrics= and val_metrics= both have {min(both)!r}. Rename one.")
-        if val_predict is not None and not self._val_only.names:
+        if val_predict is not None and not val_names:
             raise UsageError("val_predict= would be ignored: it feeds val_metrics=. Pass both.")
-        of_sets = [*self._shared.of_sets, *self._val_only.of_sets]
-        of_batches = [*self._shared.of_batches, *self._val_only.of_batches]
+        every = [self._shared, *self._by_set.values()]
+        of_sets = [name for found in every for name in found.of_sets]
+        of_batches = [name for found in every for name in found.of_batches]
         self.names = MetricNames(list(self._shared.of_batches), of_batches + of_sets, of_sets)
         self.needs_predictions = bool(self._shared.of_batches)
         self._ignore_index = objective.traits.ignore_index
@@ -45,8 +57,15 @@ class Scorer:
                 "Pass val=, or use a function (prediction, target)."
             )
 
+    def check_sets(self, names: Collection[str | None]) -> None:
+        for name in self._by_set.keys() - {None, *names}:
+            raise UsageError(
+                f"val_metrics= has metrics for the set {name!r}, but val= has no set of that name. "
+                "Pass val={name: data, ...} with the same names."
+            )
+
     def move_to(self, device: torch.device) -> None:
-        for metrics in (self._shared, self._val_only):
+        for metrics in (self._shared, *self._by_set.values()):
             metrics.move_to(device)
 
     def without_prediction(self, output: Output) -> Output:
@@ -54,7 +73,7 @@ class Scorer:
             self._may_count_tokens = _has_tokens(output)
         return Output(output.loss, None, output.target, output.logs, output.reduction)
 
-    def measure(self, output: Output, size: Size) -> list[Term]:
+    def measure(self, output: Output, size: Size, in_set: bool = False) -> list[Term]:
         weight, is_sum = size.weight, output.reduction == "sum"
         terms = [("loss", to_number(output.loss), weight, is_sum)]  # type: ignore[arg-type]
         for name, value in output.logs.items():
@@ -65,18 +84,19 @@ class Scorer:
         if self._may_count_tokens:
             terms.append((TOKENS, to_number((output.target != self._ignore_index).sum()), 1, True))
         if self._shared.of_batches:
-            terms += self._shared.measure(output, size.scored)
+            terms += self._shared.measure(output, size.scored, in_set)
         return terms
 
     def review(self) -> None:
         self._shared.accuracy_rule.review()
 
     def start_set(self, state: State) -> None:
+        self._val_only = self._by_set.get(None) or self._by_set.get(state.val_set, self._no_metrics)
         for metrics in (self._shared, self._val_only):
             metrics.reset(state.world, state.device)
 
     def output_for_metrics(self, model: nn.Module, batch: Batch, output: Output) -> Output:
-        if self._val_predict is None:
+        if self._val_predict is None or not self._val_only.names:
             return output
         result = self._val_predict(model, batch)
         if not isinstance(result, tuple) or len(result) != 2:
@@ -86,16 +106,16 @@ class Scorer:
         return Output(output.loss, *result)
 
     def score(self, output: Output, for_metrics: Output, size: Size) -> list[Term]:
-        terms = self.measure(output, size)
+        terms = self.measure(output, size, in_set=True)
         self._shared.update(output)
         if self._val_only.of_batches:
             count = size.samples if self._val_predict else size.scored
-            terms += self._val_only.measure(for_metrics, count)
+            terms += self._val_only.measure(for_metrics, count, in_set=True)
         self._val_only.update(for_metrics)
         return terms
 
-    def end_set(self, state: State) -> dict[str, float]:
-        scores: dict[str, float] = {}
+    def end_set(self, state: State) -> dict[str, object]:
+        scores: dict[str, object] = {}
         for metrics in (self._shared, self._val_only):
             scores |= metrics.compute(state.world)
             metrics.accuracy_rule.review()

@@ -15,7 +15,7 @@ from hookfit.engine.run import Run, Session
 from hookfit.engine.window import Window, make_window
 from hookfit.tensors.modes import HasModes, eval_mode
 from hookfit.values.state import State, evolve
-from hookfit.values.types import Batch, Batches, NamedSets
+from hookfit.values.types import Batch, Batches, NamedSets, Tree
 
 _SUSPICIOUSLY_MANY = 10_000
 
@@ -29,7 +29,8 @@ def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) ->
     scores: dict[str, float] = {}
 
     def score_and_record() -> None:
-        scores.update(score(run, validating, run.val, "val"))
+        found = score(run, validating, run.val, "val")
+        scores.update({key: value for key, value in found.items() if type(value) is float})
         emit_record(run, state, kind, {**values, **{f"val/{k}": v for k, v in scores.items()}})
 
     def in_eval_mode() -> None:
@@ -61,7 +62,7 @@ def transform_sets(session: Session, state: State, sets: NamedSets) -> NamedSets
     return {name: transform(replace(state, val_set=name), data) for name, data in sets.items()}
 
 
-def score(session: Session, state: State, sets: NamedSets, argument: str) -> dict[str, float]:
+def score(session: Session, state: State, sets: NamedSets, argument: str) -> dict[str, Tree]:
     """The loss and metrics of each set. `argument` is the name of the data in error messages."""
     scores = {}
     for name, data in sets.items():
@@ -71,7 +72,7 @@ def score(session: Session, state: State, sets: NamedSets, argument: str) -> dic
     return scores
 
 
-def _score_set(session: Session, state: State, data: Batches, argument: str) -> dict[str, float]:
+def _score_set(session: Session, state: State, data: Batches, argument: str) -> dict[str, Tree]:
     scorer, world = session.scorer, state.world
     limit = None
     if session.val_batches is not None:  # They are dealt out to the processes in turn.

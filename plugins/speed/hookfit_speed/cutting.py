@@ -1,8 +1,10 @@
 """Taking a range of samples out of a batch."""
 
+import math
 import numbers
 from collections.abc import Mapping
 from enum import Enum
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -68,3 +70,10 @@ def _cannot_cut(path: str, found: str) -> UsageError:
         "MicroBatch(count=lambda batch: <its samples>, cut=lambda batch, part: <the samples in "
         "that slice>); or use smaller batches with accumulate=."
     )
+
+
+def even_parts(samples: int, size: int) -> list[slice]:
+    """As few pieces as `size` allows, and as even as they can be."""
+    number = math.ceil(samples / size)
+    lengths = [samples // number + (index < samples % number) for index in range(number)]
+    return [slice(*ends) for ends in pairwise([0, *accumulate(lengths)])]

@@ -3,15 +3,18 @@
 import math
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from itertools import accumulate, pairwise
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from hookfit import Batch, Compute, State, UsageError, hookimpl
 from hookfit.toolkit import check_number, count_samples, records_arguments
-from hookfit_speed.cutting import Cutter
+from hookfit_speed.cutting import Cutter, even_parts
+from hookfit_speed.inside import InsideCuts
+from hookfit_speed.separable import MOST_SAMPLES, is_known_to_separate, separates
 from hookfit_speed.whole_samples import warn_of_batch_norm, watching_for_time_first
 
 
@@ -21,6 +24,9 @@ class MicroBatch:
 
     After a `torch.OutOfMemoryError` it halves the size of the pieces and tries the step again. It
     keeps the size that fits for the rest of the run, and after a resume.
+
+    If the loss mixes samples, as a contrastive one does, the batch is cut inside the call of the
+    model, so the loss gets whole outputs. That costs one more forward pass.
 
     Args:
         size: The most samples in a piece, from the first step on. By default, a batch stays whole
@@ -57,10 +63,15 @@ class MicroBatch:
         self.size = self.inference_size = self._given_size
         self._cutter = Cutter()
         self._has_cut = self._knows_layout = False
+        self._inside: InsideCuts | None = None
+        # What `separates` has found for each set of data, in a run and in each call of `evaluate`.
+        self._separates: dict[str, bool] = {}
+        self._separates_in_call: WeakKeyDictionary[object, dict[str, bool]] = WeakKeyDictionary()
 
     @hookimpl
-    def on_fit_setup(self) -> None:
+    def on_fit_setup(self, state: State) -> None:
         self._reset()
+        state.add_cleanup(partial(setattr, self, "_inside", None))
 
     @hookimpl
     def run_gradients(self, state: State, compute: Compute) -> None:
@@ -77,24 +88,47 @@ class MicroBatch:
         """None if pieces of this size fit. Otherwise the next size to try, in every process."""
         pieces: list[Batch] = []
         cut_lengths: set[int] = set()
+        stack = ExitStack()
+        inside = (self._inside if state.optimizers else None) or InsideCuts(
+            state.model, state.device
+        )
+        cuts_inside: bool | None = None
 
         def split(batch: Batch) -> list[Batch]:
-            own = [batch] if size is None or batch is None else self._split(batch, size)
-            if len(own) > 1:
-                cut_lengths.update(map(self._count, own))
-                if state.training and not self._has_cut:
-                    self._has_cut = True
-                    warn_of_batch_norm(state.model)
+            nonlocal cuts_inside
+            if size is not None and cuts_inside is None:  # Every process gets here once in a try.
+                cuts_inside = not self._loss_separates(state, batch, size)
+                if cuts_inside:
+                    inside.samples.clear()
+                    stack.enter_context(inside.cutting(size))
+            if size is None or batch is None:
+                own = [batch]
+            elif cuts_inside:
+                own = [batch]
+                inside.samples.add(self._count(batch))
+            else:
+                own = self._split(batch, size)
+                cut_lengths.update(map(self._count, own) if len(own) > 1 else ())
+            is_cut = size is not None and self._count_any(batch) > size
+            if is_cut and state.training and not self._has_cut:
+                self._has_cut = True
+                warn_of_batch_norm(state.model)
             pieces.extend(own)
             return own
 
-        must_watch = size is not None and self._cut is None and not self._knows_layout
-        with watching_for_time_first(state.model, cut_lengths) if must_watch else nullcontext():
+        if state.optimizers:  # The next call of `evaluate` may be for another model.
+            self._inside = inside
+        with stack:
+            if size is not None and self._cut is None and not self._knows_layout:
+                stack.enter_context(watching_for_time_first(state.model, cut_lengths))
             error = compute(split)
         if error is None:
             self._knows_layout |= bool(cut_lengths)
             return None
-        largest = max(state.world.gather(max(map(self._count_any, pieces))))
+        largest = max(map(self._count_any, pieces))
+        if cuts_inside and size is not None:
+            largest = min(largest, size)
+        largest = max(state.world.gather(largest))
         where = f"Step {state.step}" if state.training else f"A {state.split} batch"
         if largest <= 1:
             raise torch.OutOfMemoryError(
@@ -119,21 +153,45 @@ class MicroBatch:
         return 0 if batch is None else self._count(batch)
 
     def _split(self, batch: Batch, size: int) -> list[Batch]:
-        """As few pieces as `size` allows, and as even as they can be."""
         samples = self._count(batch)
         if samples <= size:
             return [batch]
-        number = math.ceil(samples / size)
-        lengths = [samples // number + (index < samples % number) for index in range(number)]
-        parts = [slice(*ends) for ends in pairwise([0, *accumulate(lengths)])]
+        return [self._take(batch, part) for part in even_parts(samples, size)]
+
+    def _take(self, batch: Batch, part: slice) -> Batch:
         if self._cut is not None:
-            return [self._cut(batch, part) for part in parts]
-        return [self._cutter(batch, samples, part) for part in parts]
+            return self._cut(batch, part)
+        return self._cutter(batch, self._count(batch), part)
+
+    def _loss_separates(self, state: State, batch: Batch, size: int) -> bool:
+        """Whether the pieces' losses add up to the batch's. While that is in doubt, they do not."""
+        if is_known_to_separate(state, batch):
+            return True
+        known = (
+            self._separates
+            if state.optimizers
+            else self._separates_in_call.setdefault(state.hooks, {})
+        )
+        key = f"{state.split}/{state.val_set}"
+        if key not in known:
+            counts = state.world.gather(self._count_any(batch))
+            if max(counts) <= size or min(counts) < 2:
+                return False
+            samples = min(*counts, max(2, size), MOST_SAMPLES)
+            self._take(batch, slice(1))  # A batch that cannot be cut is an error, and no finding.
+            found = state.world.gather(separates(state, partial(self._take, batch), samples))
+            if False in found or True in found:
+                known[key] = False not in found
+        return known.get(key, False)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"given": self._given_size, "size": self.size, "inference": self.inference_size}
+        sizes = {"given": self._given_size, "size": self.size, "inference": self.inference_size}
+        return sizes | {"separates": dict(self._separates)}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Go on with the sizes that were found, unless the caller has now given another."""
         if saved["given"] == self._given_size:
             self.size, self.inference_size = saved["size"], saved["inference"]
+            self._separates = dict(
+                saved.get("separates", {})
+            )  # Snapshots before version 5 lack it.

@@ -292,7 +292,7 @@ def test_a_batch_that_is_none_is_left_out_of_its_window():
 
 def test_a_loss_that_is_scaled_by_a_number_is_read_under_a_dispatch_mode():
     def loss(logits, y):
-        return 0.5 * F.cross_entropy(logits, y, reduction="sum")
+        return 0.5 * F.cross_entropy(logits, y, reduction="sum") + logits.square().mean()
 
     with FlopCounterMode(display=False), pytest.warns(HookfitWarning, match="sum"):
         fit(make_model(), make_batches(4, 2), loss=loss, accumulate=2)

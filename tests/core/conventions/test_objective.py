@@ -178,8 +178,8 @@ def test_predict_leaves_out_a_base_models_cache():
     assert {key: value.shape for key, value in found.items()} == {"last_hidden_state": (4, 3, 8)}
 
 
-def test_padding_under_a_loss_of_your_own_asks_for_weight():
-    data = make_batches(4)
+def test_padding_under_a_loss_of_your_own_is_counted_with_no_warning():
+    data = make_batches(4, 4)
     data[0][1][0] = -100
-    with pytest.warns(HookfitWarning, match="pass weight="):
-        fit(make_model(), data, loss=lambda p, y: F.cross_entropy(p, y), progress=False)
+    state = fit(make_model(), data, val=data, loss=lambda p, y: F.cross_entropy(p, y))
+    assert state.history[-1]["val/loss"] == pytest.approx(evaluate(state.model, data)["loss"])

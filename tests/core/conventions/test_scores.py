@@ -85,7 +85,7 @@ def test_a_value_for_each_class(size):
     for each in range(3):
         given = answers[classes == each]
         assert scores[f"recall/{each}"] == pytest.approx((given == each).float().mean().item())
-        assert scores[f"table/{each}/0"] == (given == 0).sum()
+        assert scores["table"][each, 0] == (given == 0).sum()
 
 
 @any_size

@@ -254,9 +254,9 @@ def test_a_batch_that_cannot_be_split_is_named_and_the_advice_works():
     plugin = MicroBatch(count=lambda batch: len(batch["y"]), cut=cut)
     model = train(limited_model(5), data, plugin, forward=forward).model
     assert_same_weights(model, hand_loop(limited_model(), pairs), atol=1e-6)
-    plugin = MicroBatch(count=lambda batch: len(batch["y"]), cut=lambda batch, part: batch)
+    plugin = MicroBatch(count=lambda batch: len(batch[1]), cut=lambda batch, part: batch)
     with pytest.raises(UsageError, match="asked for one sample"):
-        train(limited_model(5), data, plugin, forward=forward)
+        train(limited_model(5), pairs, plugin)
 
 
 class Pair(NamedTuple):

@@ -1,0 +1,144 @@
+"""Computing a metric function over a whole validation set, since F1 or a correlation is no mean."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hookfit.engine.peers import gather_in_order
+from hookfit.report.means import Means
+from hookfit.report.terms import Term
+from hookfit.tensors.trees import leaves, map_tensors, to_device
+from hookfit.values.errors import UsageError
+from hookfit.values.types import BatchMetric, Number, Tree
+from hookfit.values.world import World
+
+_FIRST_BYTES = 2**26  # Once so much is kept, a function that is a mean lets go of it.
+_MOST_BYTES = 2**32
+
+
+class Scored(NamedTuple):
+    prediction: Tree
+    target: Tree
+    count: Number  # How many items a mean over this batch stands for.
+
+
+class WholeSet:
+    """Keeps one set's predictions, and calls each function once, on all of them.
+
+    A function gets the mean of its batches instead if it returns its own count, if the batches
+    cannot be joined, or if it depends on the order of the rows, as one that compares pairs does.
+
+    Args:
+        term_of: Makes a term of the running means from a function's name, its result and a count.
+    """
+
+    def __init__(
+        self, functions: Mapping[str, BatchMetric], term_of: Callable[[str, object, Number], Term]
+    ) -> None:
+        self._of_whole, self._term_of = dict(functions), term_of
+        self._of_batches: dict[str, BatchMetric] = {}
+        self._names, self._means = list(functions), Means()
+        self._kept: list[Scored] = []
+        self._bytes, self._is_large = 0, False
+
+    @torch.no_grad()
+    def add(self, batch: Scored) -> None:
+        self._add_to_means(self._of_batches, [batch])
+        if not self._of_whole:
+            return
+        was_small = not self._is_large
+        tensors = [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+        self._bytes += sum(tensor.numel() * tensor.itemsize for tensor in tensors)
+        # Copies, because a model or a loader may write each batch into the same tensor.
+        self._kept.append(map_tensors(batch, torch.clone if was_small else _copy_to_cpu))
+        if was_small and self._bytes > _FIRST_BYTES and len(self._kept) > 1:
+            self._is_large = True
+            for name in [name for name in self._of_whole if self._is_mean(name)]:
+                self._of_batches[name] = function = self._of_whole.pop(name)
+                self._add_to_means({name: function}, self._kept)
+            self._kept = map_tensors(self._kept, _copy_to_cpu) if self._of_whole else []
+        elif self._bytes > _MOST_BYTES:
+            raise UsageError(
+                f"metrics[{next(iter(self._of_whole))!r}] is no mean, so it needs all predictions, "
+                "and those take over 4 GB. Use a metric with update and compute, as torchmetrics "
+                "has; or return smaller predictions, such as the classes in place of the logits."
+            )
+
+    @torch.no_grad()
+    def compute(self, world: World, device: torch.device) -> dict[str, object]:
+        """Each function's result. Every process must call this."""
+        if not self._names:
+            return {}
+        kept = self._kept
+        wanted = set(self._names).intersection(*world.gather(list(self._of_whole)))
+        if world.size > 1 and wanted:
+            kept = gather_in_order(world, map_tensors(kept, _copy_to_cpu))
+            kept = kept if self._is_large else to_device(kept, device)
+        joined = _joined(kept) if wanted else None
+        results = {name: _of_any_order(self._of_whole[name], joined) for name in sorted(wanted)}
+        lacks = world.gather([name for name in self._names if results.get(name) is None])
+        as_means = set().union(*lacks)
+        self._add_to_means({k: f for k, f in self._of_whole.items() if k in as_means}, self._kept)
+        means = self._means.joined(world).means()
+        return {k: means.get(k, math.nan) if k in as_means else results[k] for k in self._names}
+
+    def _add_to_means(self, functions: Mapping[str, BatchMetric], batches: list[Scored]) -> None:
+        for name, function in functions.items():
+            for prediction, target, count in batches:
+                self._means.add([self._term_of(name, function(prediction, target), count)])
+
+    def _is_mean(self, name: str) -> bool:
+        """Whether the mean over the parts of what is kept is the function's value for all of it."""
+        function, joined = self._of_whole[name], _joined(self._kept)
+        whole = _of_any_order(function, joined)
+        if whole is None:
+            return True
+        if not _is_number(whole):
+            return False
+        parts = Means()
+        for batch in self._kept:
+            parts.add([self._term_of(name, function(*batch[:2]), batch.count)])
+        return math.isclose(float(whole), parts.means()[name], rel_tol=1e-4)  # type: ignore[arg-type]
+
+
+def _joined(batches: list[Scored]) -> tuple[Tensor, Tensor] | None:
+    """All predictions and all targets, if they are tensors with the same rows."""
+    for prediction, target, _ in batches:
+        is_plain = all(type(part) is Tensor and part.ndim for part in (prediction, target))
+        if not is_plain or len(prediction) != len(target):
+            return None
+    if len({(batch.prediction.shape[1:], batch.target.shape[1:]) for batch in batches}) != 1:
+        return None
+    predictions, targets, _ = zip(*batches, strict=True)
+    return torch.cat(predictions), torch.cat(targets)
+
+
+def _of_any_order(function: BatchMetric, joined: tuple[Tensor, Tensor] | None) -> object:
+    """The function's result, or None if it has a count or is another for shuffled rows."""
+    if joined is None:
+        return None
+    generator = torch.Generator().manual_seed(0)
+    order = torch.randperm(len(joined[0]), generator=generator, device="cpu")
+    try:
+        result, shuffled = function(*joined), function(joined[0][order], joined[1][order])
+    except Exception:  # It takes only one batch. If it is at fault, it raises again for that.
+        return None
+    if type(result) is tuple and len(result) == 2 and all(map(_is_number, result)):
+        return None
+    if _is_number(result):
+        first, second = float(result), float(shuffled)  # type: ignore[arg-type]
+        is_same = math.isclose(first, second, rel_tol=1e-3, abs_tol=1e-6) or math.isnan(first)
+        return result if is_same else None
+    return result
+
+
+def _is_number(value: object) -> bool:
+    shape = getattr(value, "shape", None)
+    return isinstance(value, (int, float)) or (shape is not None and math.prod(shape) == 1)
+
+
+def _copy_to_cpu(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True)

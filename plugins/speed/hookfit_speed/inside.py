@@ -1,0 +1,166 @@
+"""Cutting a batch inside the call of the model, so that the loss sees whole outputs.
+
+Each piece is run again in the backward pass, so only one piece's activations exist at a time.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hookfit import UsageError
+from hookfit.toolkit import Trial, checked_indices, leaves, map_children
+from hookfit_speed.checkpointed import CheckpointedForward
+from hookfit_speed.cutting import even_parts
+
+
+class InsideCuts:
+    """Cuts the calls of the outermost modules that take and give a row for each sample.
+
+    A module that gives anything else, such as a loss or a table of all pairs, is called whole, and
+    its children are cut instead.
+
+    Attributes:
+        samples: The numbers of samples in the batches at hand.
+        has_cut: Whether any call has been cut since `cutting` began.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._can_be_cut: dict[nn.Module, bool] = {}
+        self._is_inside = self.has_cut = False
+        self.samples: set[int] = set()
+
+    @contextmanager
+    def cutting(self, size: int) -> Iterator[None]:
+        self.has_cut = False
+        with ExitStack() as stack:
+            for name, module in self._model.named_modules():
+                # Code may call a submodule, or a method of the model that does.
+                if type(module).forward is not nn.Module.forward:
+                    stack.callback(_put_back, module, vars(module).get("forward"))
+                    vars(module)["forward"] = partial(
+                        self._call, name, module, module.forward, size
+                    )
+            yield
+
+    def _call_whole(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._is_inside = True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._is_inside = False
+
+    def _call(
+        self,
+        name: str,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        size: int,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        rows = 0 if self._is_inside else self._rows((args, kwargs))
+        if rows <= size or self._can_be_cut.get(module) is False or _mixes_rows(module):
+            return forward(*args, **kwargs)
+        if module not in self._can_be_cut:
+            self._can_be_cut[module] = self._keeps_rows_apart(module, forward, (args, kwargs), rows)
+            return self._call(name, module, forward, size, *args, **kwargs)
+        on_piece = CheckpointedForward(name, module, self._device, unwatched=[self])
+        on_piece.__wrapped__ = partial(self._call_whole, forward)
+        parts, outputs = even_parts(rows, size), []
+        for part in parts:
+            piece_args, piece_kwargs = _rows_of((args, kwargs), rows, part)
+            outputs.append(on_piece(*piece_args, **piece_kwargs))
+        self.has_cut = True
+        return _joined(outputs, [part.stop - part.start for part in parts])
+
+    def _keeps_rows_apart(
+        self, module: nn.Module, forward: Callable[..., Any], arguments: Any, rows: int
+    ) -> bool:
+        """Whether two rows give together what they give apart, in eval mode."""
+        outputs = []
+        with Trial(module, device=self._device, copy_weights=False) as trial, torch.no_grad():
+            trial.enter_context(checked_indices(self._device))
+            trial.eval(module)
+            try:
+                for part in (slice(1), slice(1, 2), slice(2)):
+                    args, kwargs = _rows_of(arguments, rows, part)
+                    outputs.append(self._call_whole(forward, *args, **kwargs))
+                apart, together = _tensors(_joined(outputs[:2], [1, 1])), _tensors(outputs[2])
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:
+                return False
+        return len(apart) == len(together) > 0 and all(map(_is_close, apart, together))
+
+    def _rows(self, arguments: object) -> int:
+        """The first dimension of the first tensor, if that may be the samples, views or halves."""
+        tensors = (leaf for leaf in leaves(arguments) if isinstance(leaf, Tensor) and leaf.ndim)
+        rows = next(map(len, tensors), 0)
+        is_related = rows and any(not rows % n or not n % rows for n in self.samples if n)
+        return rows if is_related else 0
+
+
+def _put_back(module: nn.Module, own_forward: object) -> None:
+    if own_forward is None:
+        vars(module).pop("forward", None)  # A failed try has been undone by now.
+    else:
+        vars(module)["forward"] = own_forward
+
+
+def _mixes_rows(module: nn.Module) -> bool:
+    """Whether this layer reads dimension 0 as time, or takes statistics over it."""
+    is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
+    return is_norm or getattr(module, "batch_first", None) is False
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _is_close(first: Tensor, second: Tensor) -> bool:
+    """Loosely, since kernels round in another way for another number of rows."""
+    if first.shape != second.shape or not first.numel():
+        return first.shape == second.shape
+    first, second = (tensor.float().nan_to_num(0, 0, 0) for tensor in (first, second))
+    return bool((first - second).norm() <= 0.05 * second.norm())
+
+
+def _rows_of(value: Any, rows: int, part: slice) -> Any:
+    """Tensors of another length, such as a shared mask, go into every piece."""
+    if isinstance(value, Tensor):
+        return value[part] if value.shape[:1] == (rows,) else value
+    return map_children(value, lambda child: _rows_of(child, rows, part))
+
+
+def _joined(outputs: list[Any], lengths: list[int]) -> Any:
+    first = outputs[0]
+    if isinstance(first, Tensor):
+        has_rows = [output.shape[:1] for output in outputs] == [(n,) for n in lengths]
+        if not has_rows or len({output.shape[1:] for output in outputs}) > 1:
+            raise _cannot_join()
+        return torch.cat(outputs)
+    columns: list[list[Any]] = [[] for _ in outputs]
+    for output, children in zip(outputs, columns, strict=True):
+        map_children(output, partial(_collect, children))
+    if len(set(map(len, columns))) > 1:
+        raise _cannot_join()
+    by_place = zip(*columns, strict=True)
+    return map_children(first, lambda _: _joined(list(next(by_place)), lengths))
+
+
+def _cannot_join() -> UsageError:
+    return UsageError(
+        "MicroBatch cannot join the model's outputs for the pieces of a batch, because their "
+        "shapes differ beyond dimension 0. Pad them to one shape, or save memory with Recompute."
+    )
+
+
+def _collect(children: list[Any], child: Any) -> Any:
+    children.append(child)
+    return child
