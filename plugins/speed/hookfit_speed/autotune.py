@@ -1,6 +1,7 @@
 """Choosing the speed plugins by timing them on the run's own model and batch."""
 
 from collections.abc import Generator, Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,20 +23,29 @@ from hookfit_speed.pinning import can_pin
 from hookfit_speed.process_settings import can_keep_memory
 from hookfit_speed.tuning import report
 from hookfit_speed.tuning.candidates import Candidate, find_candidates
-from hookfit_speed.tuning.choice import EXACT, PLUGINS, Choice, Switchboard, as_code
+from hookfit_speed.tuning.choice import (
+    EXACT,
+    PLUGINS,
+    Choice,
+    Switchboard,
+    as_code,
+    lower_precision,
+)
 from hookfit_speed.tuning.loading import batching_seconds, prefetched_once_chosen
 from hookfit_speed.tuning.page_faults import FaultWatch
+from hookfit_speed.tuning.precision_watch import PrecisionWatch, Progress
 from hookfit_speed.tuning.search import Search
 from hookfit_speed.wrapper import DataWrapper, change_wrapped_data
 
-_VERSION = 1
+_VERSION = 2  # Version 1 has no "precision_watch".
 
 
 class Autotune:
     """Time the speed plugins before the first update, and train with those that pay.
 
     It prints what it chose, the gain, and the plain plugins that do the same. The search leaves no
-    trace, the choice is saved with the run, and everything is put back when the run ends.
+    trace, the choice is saved with the run, and everything is put back when the run ends. A lower
+    precision is checked again as the run goes, and gives way to float32 once it is not enough.
 
     Args:
         exact: Take only what leaves the weights bit for bit as they are without Autotune.
@@ -46,6 +56,7 @@ class Autotune:
 
     Attributes:
         choice: The arguments of each chosen plugin by its name, or None before the search.
+            A precision that was given up is no longer in it.
 
     Example:
         fit(model, data, optimizer=optimizer, epochs=10, plugins=["autotune"])
@@ -75,6 +86,7 @@ class Autotune:
         self.reports_only = self.exact  # Then a resume may add or drop it without a warning.
         self.choice: Choice | None = None
         self._device = ""  # The type of the device that the choice was made for.
+        self._progress = Progress()
         self._release()
 
     def _release(self) -> None:
@@ -85,6 +97,7 @@ class Autotune:
         self._lazy_at: int | None = None  # The step that first met a lazy module.
         self._plain_predictions = False
         self._faults: FaultWatch | None = None
+        self._precision: PrecisionWatch | None = None
 
     def plugins(self) -> list[Any]:
         """New plain plugins that do what was chosen, for a run that needs no search."""
@@ -153,9 +166,11 @@ class Autotune:
         if state.hooks is not self._run or not state.training:
             return
         if self.choice is None:
-            self._choose(state, batch)
-        elif self._faults is not None:
+            return self._choose(state, batch)
+        if self._faults is not None:
             self._watch_faults(state, self._faults)
+        if self._precision is not None:
+            self._watch_precision(state, batch, self._precision)
 
     def _watch_faults(self, state: State, watch: FaultWatch) -> None:
         assert self.choice is not None
@@ -167,10 +182,23 @@ class Autotune:
             )
         if faults or watch.is_done:
             self._faults = None
-            state.hooks.retire(self, "transform_batch")
+            self._retire_idle_hooks(state)
+
+    def _watch_precision(self, state: State, batch: Batch, watch: PrecisionWatch) -> None:
+        assert self.choice is not None
+        errors = watch.lasting_errors(state, batch)
+        if errors is None:
+            return
+        dropped = lower_precision(self.choice)
+        self.choice = {name: self.choice[name] for name in self.choice if name not in dropped}
+        self._switch(state, self.choice)
+        self._precision = None
+        self._retire_idle_hooks(state)
+        state.print(report.back_to_float32(state.step, dropped, errors.gradients))
 
     def _choose(self, state: State, batch: Batch) -> None:
         assert self._model is not None
+        self._progress = Progress()
         ruled_out, obstacle = self._ruled_out(state), _obstacle(state)
         tensors = (*state.model.parameters(), *state.model.buffers())
         if any(map(is_lazy, tensors)) and self._lazy_at is None and state.world.size == 1:
@@ -221,14 +249,24 @@ class Autotune:
             self._plain_predictions = _reads_predictions(state)
         if "keep-memory" not in choice and self._may_keep_memory(state):
             self._faults = FaultWatch(state)
-        # Hooks that do nothing would still slow a small model down.
-        idle = [] if self._faults else ["transform_batch"]
-        if not choice.keys() & {"amp", "channels-last", "compile"}:
-            idle += ["run_forward"]
-        if "fused-optimizer" not in choice:
-            idle += ["on_gradients", "on_step_end"]
-        state.hooks.retire(self, *idle)
+        if lower_precision(choice):
+            assert self._model is not None
+            self._precision = PrecisionWatch(self._model, choice, self._progress)
+        self._retire_idle_hooks(state)
         state.print(report.report(headline, verdicts, choice))
+
+    def _retire_idle_hooks(self, state: State) -> None:
+        """Hooks that do nothing would still slow a small model down."""
+        assert self.choice is not None
+        wraps_forward = bool(self.choice.keys() & {"amp", "channels-last", "compile"})
+        is_fused, watches_precision = "fused-optimizer" in self.choice, self._precision is not None
+        has_work = {
+            "transform_batch": self._faults is not None or watches_precision,
+            "run_forward": wraps_forward or watches_precision,
+            "on_gradients": is_fused,
+            "on_step_end": is_fused or watches_precision,
+        }
+        state.hooks.retire(self, *(hook for hook in has_work if not has_work[hook]))
 
     # Outermost, as in AMP, so that other plugins' wrappers run under autocast too.
     @hookimpl(wrapper=True, tryfirst=True)
@@ -238,6 +276,8 @@ class Autotune:
             return (yield)
         with board.autocast(), board.compiled():
             output = yield
+        if self._precision is not None and state.training and isinstance(output, Output):
+            self._precision.note_loss(state, output.loss)
         is_unusual = "amp" in board.choice or "channels-last" in board.choice
         is_read = self._plain_predictions or not state.training
         if not (is_unusual and is_read and isinstance(output, Output)):
@@ -251,9 +291,11 @@ class Autotune:
             self._board.fusion.start_step()
 
     @hookimpl(tryfirst=True)
-    def on_step_end(self) -> None:
+    def on_step_end(self, state: State) -> None:
         if self._board is not None and self._board.fusion is not None:
             self._board.fusion.end_step()
+        if self._precision is not None:
+            self._precision.end_step(state)
 
     @hookimpl
     def on_fit_end(self, error: BaseException | None) -> None:
@@ -267,7 +309,12 @@ class Autotune:
     def state_dict(self) -> dict[str, Any]:
         if self.choice is None:
             return {}
-        return {"version": _VERSION, "device": self._device, "choice": self.choice}
+        return {
+            "version": _VERSION,
+            "device": self._device,
+            "choice": self.choice,
+            "precision_watch": asdict(self._progress),
+        }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         if not saved:
@@ -279,6 +326,7 @@ class Autotune:
             )
         self._device = saved["device"]
         self.choice = {name: dict(arguments) for name, arguments in saved["choice"].items()}
+        self._progress = Progress(**saved.get("precision_watch", {}))
 
 
 def _obstacle(state: State) -> str | None:

@@ -8,7 +8,13 @@ import sys
 
 import pytest
 import torch
-from plugins.speed.tuning_clock import clock, make_cnn, make_image_loader
+from plugins.speed.tuning_clock import (
+    clock,
+    make_cnn,
+    make_image_loader,
+    make_linear,
+    make_regression,
+)
 from torch import nn
 
 from hookfit import UsageError, fit, get_weights, hookimpl, snapshot
@@ -74,8 +80,27 @@ def tune(parallel):
     return choice, tuned, plain, resumed
 
 
+def outgrow_bf16():
+    """Only one process sees it: the other's batches are all 0, so it has no error."""
+
+    def run(*plugins, **options):
+        model = make_linear()
+        model[1].bias = None
+        options |= {"loss": nn.MSELoss(), "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+        return fit(model, data, steps=150, plugins=[*plugins, "ddp"], progress=False, **options)
+
+    blank = torch.zeros(64, 16), torch.zeros(64, 1)
+    data = [batch for real in make_regression() for batch in (blank, real)]
+    autotune = Autotune(without="compile", seconds=1000)
+    with clock({"amp"}):
+        stopped = snapshot(run(autotune, StopAt(30)))
+        resumed = weights(run(autotune, resume=stopped))
+        tuned = weights(run(autotune))
+    return stopped["plugins"]["Autotune"]["choice"], autotune.choice, tuned, resumed
+
+
 def work():
-    found = {}
+    found = {"outgrown": outgrow_bf16()}
     for name in ("ddp", "fsdp"):
         stopped = snapshot(train(FastBatches(), name, StopAt(4)))
         with contextlib.redirect_stdout(io.StringIO()) as printed:
@@ -99,7 +124,8 @@ def work():
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    paths = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     command = [sys.executable, __file__]
     ranks = [subprocess.Popen([*command, rank], cwd=folder, env=env) for rank in "01"]
     try:
@@ -152,6 +178,16 @@ def test_all_processes_make_the_same_choice(results, name, expected):
         choice, tuned, plain, resumed = rank[name]["tuned"]
         assert choice.keys() == expected
         torch.testing.assert_close([plain, resumed], [tuned, tuned], rtol=0, atol=0)
+
+
+def test_all_processes_return_to_float32_together(results):
+    x, y = (torch.cat(column).double() for column in zip(*make_regression(), strict=True))
+    slopes = torch.linalg.lstsq(x, y).solution.T.float()
+    for rank in results:
+        early, late, tuned, resumed = rank["outgrown"]
+        assert "amp" in early and "amp" not in late
+        torch.testing.assert_close(tuned["1.weight"], slopes, rtol=0, atol=1e-5)
+        torch.testing.assert_close(resumed, tuned, rtol=0, atol=0)
 
 
 if __name__ == "__main__":

@@ -83,3 +83,18 @@ def make_images(samples=22):
 
 def make_image_loader(samples=22, **options):
     return DataLoader(TensorDataset(*make_images(samples)), 8, shuffle=True, **options)
+
+
+def make_linear(outputs=1):
+    torch.manual_seed(0)
+    return nn.Sequential(Timed(), nn.Linear(16, outputs))
+
+
+def make_regression(*, noise=0.0, batch_size=64, seed=1):
+    """Batches whose targets are a linear function of the inputs, plus noise."""
+    generator = torch.Generator().manual_seed(seed)
+    x, slopes, errors = (
+        torch.randn(shape, generator=generator) for shape in [(512, 16), (16, 1), (512, 1)]
+    )
+    y = x @ slopes + noise * errors
+    return list(zip(x.split(batch_size), y.split(batch_size), strict=True))

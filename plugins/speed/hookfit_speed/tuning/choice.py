@@ -41,6 +41,11 @@ PLUGINS: dict[str, type] = {
 EXACT = ("fast-batches", "keep-memory", "prefetch")
 
 
+def lower_precision(choice: Choice) -> Choice:
+    """The part of a choice that computes with fewer digits than float32 has."""
+    return {name: choice[name] for name in ("amp", "matmul-precision") if name in choice}
+
+
 def as_code(name: str, arguments: Mapping[str, Any]) -> str:
     listed = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
     return f"{PLUGINS[name].__name__}({listed})"

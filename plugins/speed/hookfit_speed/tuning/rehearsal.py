@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ class Timing(NamedTuple):
 
 
 class Rehearsal:
-    """The run's own model, loss and optimizers, to be used inside `no_trace`.
+    """The run's own model, loss and optimizers. All but `aside` needs `no_trace` around it.
 
     Every trial starts from the same buffers, attributes and random numbers. The weights stay the
     same too, unless an optimizer changes them at a learning rate of 0.
@@ -65,13 +65,18 @@ class Rehearsal:
         listed = (each.dtype for each in state.hooks.plugins.values() if isinstance(each, AMP))
         self.given_dtype = next(listed, None)
 
-    @contextmanager
-    def no_trace(self) -> Iterator[None]:
+    def _touched_by_a_pass(self) -> list[object]:
         state = self._state
-        kept = [self._model, state.model, *state.modules.values(), *state.optimizers, state.forward]
+        kept: list[object] = [self._model, state.model, *state.modules.values(), state.forward]
         # A hook on a module or a parameter may collect what it sees.
         kept += [vars(each).get(name) for each in self._model.modules() for name in _MODULE_HOOKS]
         kept += [getattr(each, name) for each in self._parameters for name in _TENSOR_HOOKS]
+        return kept
+
+    @contextmanager
+    def no_trace(self) -> Iterator[None]:
+        state = self._state
+        kept = [*self._touched_by_a_pass(), *state.optimizers]
         with warnings.catch_warnings(), Trial(*kept, device=state.device):
             warnings.simplefilter("ignore")  # The real step gives those that still apply.
             for optimizer in state.optimizers:
@@ -92,19 +97,38 @@ class Rehearsal:
     def result(self, choice: Choice, *, training: bool = True, nudge: float = 0.0) -> Result:
         """The loss and gradients. `nudge` is a relative error to give the weights first."""
         with self._under(choice) as trial:
-            if not training:
-                trial.eval(self._model)
-                if any(isinstance(module, nn.RNNBase) for module in self._model.modules()):
-                    trial.enter_context(without_cudnn())  # It has no backward pass in eval mode.
             if nudge:
                 _nudge(self._parameters, nudge)
-            drawn = _generator_states(self._state.device)
-            batch, began = _copied(self.batch), self.now()
-            loss = self._passes(batch)
-            seconds = self.now() - began
-            is_random = not all(map(torch.equal, drawn, _generator_states(self._state.device)))
-            gradients = [each.grad for each in self._parameters]
-        return Result(float(loss), gradients, seconds, is_random)
+            return self._result(trial, backward=True, training=training)
+
+    def aside(self, choice: Choice, *, backward: bool, training: bool) -> Result:
+        """One pass between real steps, with `choice` on top of the settings that are in effect.
+
+        It leaves no trace by itself, and copies only the weights that the pass writes to.
+        """
+        with (
+            warnings.catch_warnings(),
+            torch.compiler.set_stance("force_eager"),  # Compiling for one pass would never pay.
+            closing(self._board),
+            Trial(
+                *self._touched_by_a_pass(), device=self._state.device, copy_on_write=True
+            ) as trial,
+        ):
+            warnings.simplefilter("ignore")
+            self._board.switch(choice)
+            return self._result(trial, backward=backward, training=training)
+
+    def _result(self, trial: Trial, *, backward: bool, training: bool) -> Result:
+        if not training:
+            trial.eval(self._model)
+            if any(isinstance(module, nn.RNNBase) for module in self._model.modules()):
+                trial.enter_context(without_cudnn())  # It has no backward pass in eval mode.
+        drawn = _generator_states(self._state.device)
+        batch, began = _copied(self.batch), self.now()
+        loss = self._passes(batch, backward=backward)
+        seconds = self.now() - began
+        is_random = not all(map(torch.equal, drawn, _generator_states(self._state.device)))
+        return Result(float(loss), [each.grad for each in self._parameters], seconds, is_random)
 
     def validate(self, choice: Choice) -> None:
         """A forward pass as validation makes it, in which some layers take other paths."""
@@ -151,13 +175,14 @@ class Rehearsal:
         if fusion:
             fusion.end_step()
 
-    def _passes(self, batch: Batch) -> Tensor:
+    def _passes(self, batch: Batch, *, backward: bool = True) -> Tensor:
         for parameter in self._parameters:
             parameter.grad = None
         loss = self._forward(batch)
         if loss is None:
             raise UsageError("the model gives no loss without the other plugins")
-        loss.backward()
+        if backward:
+            loss.backward()
         return loss.detach()
 
     def _forward(self, batch: Batch) -> Tensor | None:

@@ -16,6 +16,14 @@ def as_list(choice: Choice) -> str:
     return f"[{', '.join(as_code(name, arguments) for name, arguments in choice.items())}]"
 
 
+def back_to_float32(step: int, dropped: Choice, gradients: float) -> str:
+    names = " and ".join(as_code(name, arguments) for name, arguments in dropped.items())
+    return (
+        f"Autotune: back to float32 from step {step} on, as {names} now changes the gradients "
+        f"by {gradients:.0%}."
+    )
+
+
 def gain(plain_s: float, tuned_s: float, spent_s: float, with_update: bool) -> str:
     took = f"The search took {spent_s:.2f} s."
     step = "a step" if with_update else "a step without its update"
