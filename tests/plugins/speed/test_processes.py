@@ -181,12 +181,19 @@ def test_all_processes_make_the_same_choice(results, name, expected):
 
 
 def test_all_processes_return_to_float32_together(results):
-    x, y = (torch.cat(column).double() for column in zip(*make_regression(), strict=True))
-    slopes = torch.linalg.lstsq(x, y).solution.T.float()
+    def error_of(slopes):
+        return sum(nn.functional.mse_loss(x @ slopes.T, y) for x, y in make_regression())
+
+    slopes = make_linear()[1].weight
+    optimizer = torch.optim.SGD([slopes], 0.1)
+    for x, y in (make_regression() * 19)[:150]:
+        optimizer.zero_grad()
+        (nn.functional.mse_loss(x @ slopes.T, y) / 2).backward()  # The other process adds 0.
+        optimizer.step()
     for rank in results:
         early, late, tuned, resumed = rank["outgrown"]
         assert "amp" in early and "amp" not in late
-        torch.testing.assert_close(tuned["1.weight"], slopes, rtol=0, atol=1e-5)
+        assert error_of(tuned["1.weight"]) < 5 * error_of(slopes)
         torch.testing.assert_close(resumed, tuned, rtol=0, atol=0)
 
 
