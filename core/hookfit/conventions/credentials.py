@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from hookfit.values.types import Tree
 
@@ -11,7 +11,7 @@ HIDDEN = "<hidden>"
 
 # These are matched against a name in lower case, with "_" between its words.
 _SECRET_NAME = re.compile(
-    r"pass(word|wd|phrase)|(^|_)(secrets?|credentials?|authorization|cookie|webhook)(_|$)"
+    r"pass(word|wd|phrase)|(^|_)(secrets?|credentials?|creds|authorization|cookies?|webhook)(_|$)"
     r"|(^|_)(token|auth|pwd|sig|signature|connection_string|storage_options)(_\d+)?$"
     r"|(^|_)(api|access|secret|private|account|auth|license|wandb|comet|openai|hf)"
     r"_?(key|token)s?(_id|_value|_\d+)?$|(^|_)(db|sql|mysql|pg|smtp|mail|ftp|proxy|user)_pass$"
@@ -22,7 +22,7 @@ _SPECIAL_TOKEN = re.compile(
     r"|special|image|placeholder|initializer|instance|trigger|pool|pooling)_token$"
 )
 # Such a name is a credential's only if its value looks random.
-_DOUBTFUL_NAME = re.compile(r"(^|_)(keys?|pass|pat|jwt|bearer)$")
+_DOUBTFUL_NAME = re.compile(r"(^|_)(keys?|tokens|pass|pat|jwt|bearer)$")
 
 _PASSWORD = re.compile(r"pass(word|wd)$", re.IGNORECASE)
 _MARKER = re.compile(r"<[^<>]{1,30}>|\[[A-Z_]+\]")  # Such as <|im_start|> or [MASK].
@@ -63,6 +63,16 @@ def hide_secrets(value: Tree, name: str = "") -> Tree:
     return _hide(value, name, _secrets_in_environment())
 
 
+def secret_filter() -> Callable[[Tree, str], Tree]:
+    """`hide_secrets` for many calls in a row. It reads the environment only once.
+
+    Example:
+        hide = secret_filter()
+        rows = [hide(value, name) for name, value in settings]
+    """
+    return functools.partial(_hide, known=_secrets_in_environment())
+
+
 def _hide(value: Tree, name: str, known: list[str]) -> Tree:
     if isinstance(value, Mapping):
         is_secret = _is_secret_name(name)
@@ -92,6 +102,7 @@ def _flag_of(item: object, before: object, name: str) -> str:
     """The name that a list's item stands under: the flag before it, or else the list's own."""
     is_flag = isinstance(before, str) and re.fullmatch(r"--?[A-Za-z][\w.-]*", before)
     is_value = isinstance(item, str) and not item.startswith("--")
+    is_flag = is_flag or (isinstance(before, str) and before.lower() in ("authorization", "cookie"))
     return str(before) if is_flag and is_value and not _is_secret_name(name) else name
 
 

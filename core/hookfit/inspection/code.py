@@ -16,7 +16,10 @@ Origin = Literal["base", "library", "program"]
 
 _LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST"}
 _STORES = {"STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL"}
-_APPENDS = {"append", "extend", "add"}
+_APPENDS = {"append", "extend"}
+_CLOCKS = {"time", "monotonic", "perf_counter", "now", "utcnow"}
+_CALLS = ("CALL", "PRECALL", "PUSH_NULL")
+_CALLED = ("forward", "__", "on_", "transform_", "run_", "get_")  # By torch, Python or hookfit.
 
 
 @cache
@@ -34,24 +37,53 @@ def origin_of(module: str) -> Origin:
 class Uses:
     """What one function does with attributes, outer variables and keys, each by its last name.
 
-    In `if self.table is None: self.table = make()`, "table" is read, tested and assigned.
+    In `if self.table is None: self.table = make()`, "table" is read, tested and assigned. To
+    append to a list or to set an item of a dict is not to read it.
     """
 
     function: str
     globals: list[str] = field(default_factory=list)
     read: set[str] = field(default_factory=set)
     tested: set[str] = field(default_factory=set)  # Read for a condition.
-    assigned: set[str] = field(default_factory=set)
-    appended: set[str] = field(default_factory=set)  # This alone does not count as reading.
     read_first: set[str] = field(default_factory=set)  # Read, and then assigned.
-    # For each assigned name, those that were tested before it was assigned.
-    conditions: dict[str, set[str]] = field(default_factory=dict)
+    from_clock: set[str] = field(default_factory=set)  # Assigned a time.
+    # For each name that it assigns, those that it has tested before.
+    assigned: dict[str, set[str]] = field(default_factory=dict)
 
-    def _assign(self, name: str) -> None:
-        if name not in self.assigned:
-            self.read_first |= {name} & self.read
-            self.conditions[name] = set(self.tested)
-        self.assigned.add(name)
+
+class Code:
+    """What some functions together do with names.
+
+    Args:
+        methods: The names of those that are methods, and so may be called only from outside.
+    """
+
+    def __init__(self, functions: Iterable[object], methods: Iterable[str] = ()) -> None:
+        self._all = uses_of(functions)
+        self.read = {name for uses in self._all for name in uses.read}
+        self.tested = {name for uses in self._all for name in uses.tested}
+        self.assigned = {name for uses in self._all for name in uses.assigned}
+        self.mentioned = self.read | self.assigned
+        unused = {name for name in methods if not name.startswith(_CALLED)} - self.read
+        running = (uses for uses in self._all if uses.function not in {*unused, "on_fit_end"})
+        self.read_in_training = {name for uses in running for name in uses.read}
+
+    def readers(self, name: object) -> list[Uses]:
+        return [uses for uses in self._all if name in uses.read] if name in self.read else []
+
+    def assigners(self, name: object) -> list[Uses]:
+        is_assigned = name in self.assigned
+        return [uses for uses in self._all if name in uses.assigned] if is_assigned else []
+
+    def conditions(self, name: str) -> set[str]:
+        """The names that are tested before this one is assigned."""
+        return {tested for uses in self.assigners(name) for tested in uses.assigned[name]}
+
+    def is_output(self, name: str) -> bool:
+        """Whether it is assigned, and is read only by a function that has just assigned it."""
+        readers = self.readers(name)
+        is_local = all(name in uses.assigned and name not in uses.read_first for uses in readers)
+        return name in self.assigned and is_local
 
 
 def uses_of(functions: Iterable[object]) -> list[Uses]:
@@ -68,25 +100,34 @@ def uses_of(functions: Iterable[object]) -> list[Uses]:
 def _read(code: CodeType) -> Uses:
     """Read a function's bytecode, and that of the lambdas and comprehensions in it."""
     uses = Uses(code.co_name)
-    in_statement: list[str] = []  # The names that were loaded since the last statement ended.
-    is_walrus = False
+    loaded: list[str] = []  # The names that the current statement has loaded so far.
+    reads_clock = is_walrus = is_constant = False
     for step, following in pairwise(_instructions(code)):
-        name = step.argval
+        name, target = step.argval, None
         if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL") and name not in uses.globals:
             uses.globals.append(name)
         if step.opname in _LOADS and type(name) is str:
-            is_appended = following.opname in _LOADS and following.argval in _APPENDS
-            (uses.appended if is_appended else uses.read).add(name)
-            in_statement.append(name)
+            loaded = [] if name in _APPENDS else [*loaded, name]
+            reads_clock |= name in _CLOCKS and following.opname.startswith(_CALLS)
         elif step.opname in _STORES:
-            uses._assign(name)
-        elif step.opname == "STORE_SUBSCR" and in_statement:
-            uses._assign(in_statement[-1])
+            target = name
+        elif step.opname == "STORE_SUBSCR" and loaded:
+            target = loaded.pop()  # The dict in `cache[key] = x`, and the key in `flags["on"] = x`.
+            if is_constant and loaded:
+                loaded.pop()
         elif "_IF_" in step.opname:
-            uses.tested.update(in_statement)
-        if step.opname.startswith(("STORE_", "POP_")) and not is_walrus:
-            in_statement = []
+            uses.tested.update(loaded)
+        if step.opname.startswith(("STORE_", "POP_", "RETURN_", "YIELD_")):
+            uses.read.update(loaded)
+            if target is not None and target not in uses.assigned:
+                uses.read_first |= {target} & uses.read
+                uses.from_clock |= {target} if reads_clock else set()
+                uses.assigned[target] = set(uses.tested)
+            if not is_walrus:
+                loaded, reads_clock = [], False
+        is_constant = step.opname == "LOAD_CONST" and type(name) is str
         is_walrus = step.opname in ("COPY", "DUP_TOP") and following.opname.startswith("STORE_")
+    uses.read.update(loaded)
     return uses
 
 

@@ -1,5 +1,6 @@
 """The one journal: it notes a program's values, says which have changed, and puts them back."""
 
+from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hookfit.inspection.code import Uses
+from hookfit.inspection.code import Code
 from hookfit.inspection.contents import (
     SMALL,
     GeneratorNote,
@@ -24,6 +25,8 @@ from hookfit.inspection.contents import (
 from hookfit.inspection.holders import MISSING
 from hookfit.inspection.walk import ATOMS, SEQUENCES, Place, Sample, Walk, read_collection
 from hookfit.values.attributes import is_a
+
+_LONG = 256
 
 
 @dataclass(eq=False)
@@ -65,8 +68,10 @@ class Change:
 
     @property
     def only_grew(self) -> bool:
-        """Whether this is a list or a set to which items were added, and nothing else was done."""
-        if self.how != "edited" or not is_a(self.new, (list, set)):
+        """Whether items were added to this list, set or unbounded deque, and nothing else."""
+        if self.how != "edited" or not is_a(self.new, (list, set, deque)):
+            return False
+        if type(self.new) is deque and self.new.maxlen:
             return False
         then, now = self.place.items, read_collection(self.place)
         if type(now) is Sample:
@@ -100,9 +105,8 @@ class Journal:
             cannot be undone. It may also be the paths of those to copy.
         options: Those of `Walk`.
 
-    Attributes:
-        written: The paths that have changed before a `renew`. Of the tensors and arrays of over
-            16 MB, only these are copied, unless that is free. At first, all float buffers are.
+    Of the tensors and arrays of over 16 MB, it copies those that have changed before a `renew`, and
+    any whose copy is free. At first, it copies all float buffers.
 
     Example:
         with Journal({"model": model}), torch.no_grad():
@@ -112,8 +116,9 @@ class Journal:
     def __init__(
         self, roots: Mapping[str, object], *, copies: bool | Container[str] = True, **options: Any
     ) -> None:
-        self.written: set[str] = set()
+        self._written: set[str] = set()
         self._knows_writes = False
+        self._hot: set[str] = set()  # The paths of the places in which something has changed.
         self._skip = list(options.pop("skip", ()))
         self._walk_again = partial(Walk, roots, skip=self._skip, **options)
         self._start(copies)
@@ -121,7 +126,9 @@ class Journal:
     def _start(self, copies: bool | Container[str]) -> None:
         self._notes: dict[Place, Note] = {}  # First, so that there are never two copies.
         self.walk = self._walk_again()
-        self._uses: list[Uses] | None = None
+        self._code: Code | None = None
+        self._tables = _tables_of(self.walk)
+        self._cold = set[Place]().union(*self._tables.values())
         self._stale: set[Place] = set()  # Several functions may share a variable that has changed.
         self._holders = [place for place in self.walk.places if place.holder is not None]
         self._hook_counts = {place: count for place in self._holders if (count := _hooks_of(place))}
@@ -136,21 +143,27 @@ class Journal:
         if is_a(value, Tensor) or is_array(value):
             # Large integer buffers are quantized weights or masks.
             is_float = place.in_module and getattr(value.dtype, "is_floating_point", False)
-            is_written = place.path in self.written or (is_float and not self._knows_writes)
+            is_written = place.path in self._written or (is_float and not self._knows_writes)
             return TensorNote(place, _is_copied(place, copies), is_written)
         can_change = place.items is not None and not is_a(value, (tuple, frozenset))
         return SequenceNote(place) if can_change else None
 
-    def changes(self, *, thorough: bool = True) -> list[Change]:
+    def changes(self, *, thorough: bool = True, everywhere: bool | None = None) -> list[Change]:
         """What differs from the notes.
 
         Args:
             thorough: With False, the host does not wait for a device and reads no large tensor. A
                 write to one of those is then seen only if torch has counted it.
+            everywhere: With False, a long collection that has not changed before a `renew` is taken
+                for a table, and only its length is read. By default it is as `thorough`.
         """
+        reads_tables = thorough if everywhere is None else everywhere
+        left_out = () if reads_tables else self._in_tables()
         found: dict[object, Change] = {}
         for place in self._holders:
             assert place.holder is not None
+            if place in left_out:
+                continue
             then, now = place.items, place.holder.read()
             if same_items((*then, *then.values()), (*now, *now.values())):
                 continue
@@ -161,50 +174,69 @@ class Journal:
                     change = Change(place, "assigned", key, old, new)
                     found.setdefault(place.holder.address(key), change)
         for place, note in self._notes.items():
-            if how := note.how_changed(thorough):
+            if place not in left_out and (how := note.how_changed(thorough)):
                 found[place] = Change(place, how, place.key, note.old, place.value)
         return list(found.values())
 
+    def _in_tables(self) -> set[Place]:
+        """The long collections that have never been seen to change, and all that is in them."""
+        if not self._knows_writes:
+            return set()
+        is_hot = (table for table in self._tables if table.path in self._hot or _has_grown(table))
+        if hot := list(is_hot):
+            for table in hot:
+                del self._tables[table]
+            self._cold = set().union(*self._tables.values())
+        return self._cold
+
     @property
-    def uses(self) -> list[Uses]:
+    def code(self) -> Code:
         """What the functions of these objects do with names."""
-        if self._uses is None:
-            self._uses = self.walk.uses()
-        return self._uses
+        if self._code is None:
+            self._code = self.walk.code()
+        return self._code
 
     def is_log(self, change: Change) -> bool:
-        """Whether this is a list that only grows, and is not read where it is appended to."""
-        if not change.only_grew:
+        """Whether this adds to a collection that training does not read."""
+        if change.how == "assigned":
+            is_item = change.old is MISSING and is_a(change.place.value, dict)
+            if not is_item or change.key in self.code.mentioned:
+                return False
+        elif not change.only_grew:
             return False
-        return not any(change.key in uses.appended & uses.read for uses in self.uses)
-
-    def is_output(self, change: Change) -> bool:
-        """Whether the code assigns this value, and reads it only after it has done so."""
-        readers = [uses for uses in self.uses if change.key in uses.read]
-        is_assigned = any(change.key in uses.assigned for uses in self.uses)
-        is_local = all(change.key in uses.assigned - uses.read_first for uses in readers)
-        return change.how == "assigned" and is_assigned and is_local
+        lineage = change.place.lineage()
+        containers = lineage[: max(lineage.index(change.owner), 1)]
+        return all(self.code.read_in_training.isdisjoint(place.names) for place in containers)
 
     def marks_hooks(self, change: Change) -> bool:
-        """Whether this is a flag that may say that hooks have been put on modules.
+        """Whether this is a flag that may say that hooks have been put on modules or weights.
 
         Those hooks are neither saved nor taken off again, so the flag must not be either.
         """
         if change.new is not True or change.old is True:
             return False
-        is_set = any(change.key in uses.assigned for uses in self.uses)
-        if is_set and not any(change.key in uses.tested for uses in self.uses):
+        if change.key in self.code.assigned - self.code.tested:
             return False
-        hooked = (p for p in self._holders if _hooks_of(p) > self._hook_counts.get(p, 0))
         is_of_module = is_a(change.owner.value, nn.Module)
-        return any(not is_of_module or change.owner in place.lineage() for place in hooked)
+        return any(not is_of_module or change.owner in place.lineage() for place in self.hooked())
+
+    def hooked(self) -> list[Place]:
+        """The modules that have gained a hook, or whose weights have."""
+        return [p for p in self._holders if _hooks_of(p) > self._hook_counts.get(p, 0)]
+
+    def learn(self, changes: list[Change]) -> None:
+        """Expect more such changes, and few others. `renew` calls this."""
+        self._written.update(change.path for change in changes)
+        self._hot.update(place.path for change in changes for place in change.place.lineage())
+        self._knows_writes = True
 
     def renew(self, changes: list[Change], *, copies: bool | Container[str] = True) -> None:
         """Note the values as they are now, given what has changed. Logs are no longer watched."""
-        self.written.update(change.path for change in changes)
-        self._knows_writes = True
-        self._skip += [change.new for change in changes if self.is_log(change)]
-        if any(map(_brings_objects, changes)):
+        self.learn(changes)
+        logs = [change.place for change in changes if self.is_log(change)]
+        self._skip += [log.value for log in logs if not is_a(log.value, dict) or _is_long(log)]
+        replacing = [change for change in changes if _brings_objects(change)]
+        if not all(map(self._follow_tensor, replacing)):
             self._start(copies)
             return
         for place in self._stale:
@@ -212,13 +244,24 @@ class Journal:
             place.items = place.holder.read()
         self._stale.clear()
         changed = {change.place for change in changes}
-        for place in list(self._notes):
+        changed |= {self.walk.by_path[change.path] for change in replacing}  # type: ignore[arg-type]
+        for place in self._notes.keys() - (self._in_tables() - changed):
             # Sums are slow to make, and a write that torch did not count shows in them later.
             is_copied = self._notes[place].old is not MISSING or _is_copied(place, copies)
             if place in changed or (type(self._notes[place]) is TensorNote and is_copied):
                 del self._notes[place]
                 if note := self._note(place, copies):
                     self._notes[place] = note
+
+    def _follow_tensor(self, change: Change) -> bool:
+        """If one tensor has taken another's place, watch the new one. That saves a new walk."""
+        place = self.walk.by_path.get(change.path)
+        if place is None or place not in self._notes or place.parent is not change.place:
+            return False
+        if type(change.old) is not Tensor or type(change.new) is not Tensor or len(place.names) > 1:
+            return False
+        place.value = change.new
+        return True
 
     def undo(self, changes: Iterable[Change] | None = None) -> list[str]:
         """Put back these changes, or all. Returns the paths of those that had no copy."""
@@ -238,10 +281,11 @@ class Journal:
         They get copies of the tensors, since a graph may still need the tensors themselves.
         """
         stand_ins: dict[int, Tensor] = {}
+        tables = self._in_tables()
         with ExitStack() as stack:
             for place, note in self._notes.items():
                 value = place.value
-                if note.old is MISSING or getattr(value, "requires_grad", False):
+                if place in tables or note.old is MISSING or getattr(value, "requires_grad", False):
                     continue
                 if not (is_a(value, Tensor) and place.parent and place.parent.holder):
                     present = self._note(place, copies=True) or note
@@ -249,18 +293,45 @@ class Journal:
                     write_contents(value, note.old)
                 elif value.nbytes <= SMALL or note.how_changed(thorough=value.is_cpu):
                     stand_ins[id(value)] = note.old.to(value.device, copy=True)
-            for place in self._holders:
+            for place in (place for place in self._holders if place not in tables):
                 assert place.holder is not None
                 stack.callback(place.holder.write, place.holder.read())
                 place.holder.write({k: stand_ins.get(id(v), v) for k, v in place.items.items()})
             yield
 
 
+def _is_long(place: Place) -> bool:
+    is_collection = is_a(place.value, (dict, *SEQUENCES))
+    return is_collection and (type(place.items) is Sample or len(place.items) > _LONG)
+
+
+def _tables_of(walk: Walk) -> dict[Place, list[Place]]:
+    """Each outermost long collection, with itself and the places in it."""
+    tables: dict[Place, list[Place]] = {}
+    table_of: dict[Place | None, Place] = {}
+    for place in walk.places:
+        if table := table_of.get(place.parent) or (place if _is_long(place) else None):
+            table_of[place] = table
+            tables.setdefault(table, []).append(place)
+    return tables
+
+
+def _has_grown(table: Place) -> bool:
+    kind: Any = next(kind for kind in (dict, *SEQUENCES) if is_a(table.value, kind))
+    noted = table.items.length if type(table.items) is Sample else len(table.items)
+    return bool(kind.__len__(table.value) != noted)
+
+
 def _hooks_of(place: Place) -> int:
     if not is_a(place.value, nn.Module):
         return 0
-    own = vars(place.value)  # torch has no public way to list a module's hooks.
-    return len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]) + len(own["_backward_hooks"])
+    own = vars(place.value)  # torch has no public way to list hooks.
+    count = (
+        len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]) + len(own["_backward_hooks"])
+    )
+    for weight in own["_parameters"].values():
+        count += len(getattr(weight, "_backward_hooks", None) or ())
+    return count
 
 
 def _is_copied(place: Place, copies: bool | Container[str]) -> bool:

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from hookfit.hooks.dispatch import Hooks
 from hookfit.inspection import holders
-from hookfit.inspection.code import Uses, origin_of, uses_of
+from hookfit.inspection.code import Code, Origin, origin_of, uses_of
 from hookfit.inspection.loaders import kept_iterator_name
 from hookfit.tensors.rng import Generators
 from hookfit.values.attributes import has_method, is_a, own_attributes
@@ -28,12 +28,12 @@ from hookfit.values.world import World
 
 
 class Limits(NamedTuple):
-    followed: int  # The items of a longer collection are compared, but not looked into.
+    followed: int  # Of a longer collection, only a sample of the items is looked into.
     objects: int  # The walk stops after so many objects that are no modules.
     summed: int  # In bytes. Of a larger tensor or array, only some values are compared.
 
 
-OF_PROGRAM = Limits(followed=100_000, objects=500_000, summed=2**31)
+OF_PROGRAM = Limits(followed=5_000, objects=500_000, summed=2**31)
 OF_DATA = Limits(followed=256, objects=20_000, summed=2**20)
 DEEPEST = 200
 # Reading an item writes to its reference count, and so copies memory that workers share. Of a
@@ -57,6 +57,8 @@ class Place:
         path: Such as "model.encoder.config". It is the same whenever the program is run.
         key: Its name or index in `parent`.
         in_data, in_module: Whether the way leads through a loader or dataset, or through a module.
+        in_sample: Whether it leads through an item that stands for many which were left out.
+        names: `key`, and its names on any further ways to it.
         holder: Reads and sets what it holds by name, if it holds anything that way.
         items: What the holder or the sequence held when this place was last read.
     """
@@ -68,12 +70,20 @@ class Place:
     in_data: bool = False
     in_module: bool = False
     depth: int = 0
+    in_sample: bool = False
+    names: tuple[Any, ...] = ()
     holder: holders.Holder | None = None
     items: Any = None
 
     @property
     def limits(self) -> Limits:
         return OF_DATA if self.in_data else OF_PROGRAM
+
+    @property
+    def origin(self) -> Origin:
+        """Whose class or function this is."""
+        named = self.value if is_a(self.value, (FunctionType, type)) else type(self.value)
+        return origin_of(str(named.__module__))
 
     def lineage(self) -> list["Place"]:
         """This place, its parent, and so on up to the root."""
@@ -143,10 +153,11 @@ class Walk:
         found = self.find(self._generator_kinds).items()
         return {path: rng for path, rng in found if not is_a(rng, random.SystemRandom)}
 
-    def uses(self) -> list[Uses]:
-        """What each function that was found does with names. Constructors are left out."""
-        functions = self.find(FunctionType).values()
-        return uses_of(found for found in functions if found.__name__ != "__init__")
+    def code(self) -> Code:
+        """What the functions that were found do with names. Constructors are left out."""
+        places = [place for place in self.places if type(place.value) is FunctionType]
+        methods = (p.value.__name__ for p in places if p.parent and is_a(p.parent.value, type))
+        return Code((p.value for p in places if p.value.__name__ != "__init__"), methods)
 
     def _visit(self, starts: list[Place]) -> None:
         stack = starts[::-1]
@@ -156,7 +167,8 @@ class Walk:
             if type(value) in ATOMS or is_a(value, _NEVER_ENTERED):
                 continue
             if id(value) in self._seen:
-                self.by_path.setdefault(place.path, self._seen[id(value)])
+                if first := self.by_path.setdefault(place.path, self._seen[id(value)]):
+                    first.names += () if place.key in first.names else (place.key,)
                 continue
             if is_a(value, nn.Parameter) and place.parent and not self._parameters:
                 continue
@@ -173,7 +185,11 @@ class Walk:
     def _child(parent: Place, key: object, value: object) -> Place:
         is_wrapped = type(key) is str and key in ("_orig_mod", "__self__")
         path = parent.path if is_wrapped else f"{parent.path}.{key}"
-        return Place(path, value, parent, key, parent.in_data, parent.in_module, parent.depth + 1)
+        in_sample = parent.in_sample or (
+            not is_a(parent.value, nn.Module) and len(parent.items or ()) > parent.limits.followed
+        )
+        zone = parent.in_data, parent.in_module, parent.depth + 1, in_sample
+        return Place(path, value, parent, key, *zone, names=(key,))
 
     def _enter(self, place: Place) -> list[tuple[Any, Any]]:
         """Read a place, and return the objects in it with their keys."""
@@ -187,7 +203,11 @@ class Walk:
             found = self._read(place, holder)
             if issubclass(kind, LazyModuleMixin) and "_initialize_hook" in place.items:
                 place.holder = place.items = None  # Its first call cannot be undone or repeated.
-            return found
+            hooks = [
+                *vars(value)["_forward_pre_hooks"].values(),
+                *vars(value)["_forward_hooks"].values(),
+            ]
+            return found + [(f"hook {n}", hook) for n, hook in enumerate(hooks)]
         if issubclass(kind, (dict, *SEQUENCES)):
             return self._enter_collection(place)
         if issubclass(kind, (Tensor, ModuleType, *self._generator_kinds)):
@@ -214,7 +234,8 @@ class Walk:
         found = [("attributes", own)] if (own := own_attributes(value)) else []
         if type(items) is dict:
             place.holder = holders.Holder(value)
-        if type(items) is Sample or len(items) > place.limits.followed:
+        is_long = len(items) > place.limits.followed
+        if type(items) is Sample or (is_long and place.in_data):
             return found
         # A set has no order, and a key that is an object no name, to find it by in another process.
         if type(items) is dict:
@@ -222,7 +243,10 @@ class Walk:
             pairs: Iterable[tuple[Any, Any]] = zip(keys, items.values(), strict=True)
         else:
             pairs = () if is_a(value, (set, frozenset)) else enumerate(items)
-        return [pair for pair in pairs if type(pair[1]) not in ATOMS] + found
+        objects = [pair for pair in pairs if type(pair[1]) not in ATOMS]
+        if is_long:
+            objects = objects[::-1][:: len(objects) // SAMPLED + 1]
+        return objects + found
 
     def _enter_object(self, place: Place) -> list[tuple[Any, Any]]:
         value, kind = place.value, type(place.value)
@@ -230,6 +254,8 @@ class Walk:
         is_known = is_stateful(value) or is_a(value, (*_DATA, SimpleNamespace, argparse.Namespace))
         if origin == "base" and not is_known:
             return []
+        if place.parent and getattr(kind, "stateless", False) is True:
+            return []  # A plugin, or one of its helpers, that keeps only what each run makes anew.
         self._enter_class_later(place)
         found = self._read(place, holders.Attributes(value))
         if is_a(value, DataLoader):  # Its iterator belongs to one epoch.

@@ -1,9 +1,9 @@
 """Helpers for plugin authors. Like the names in `hookfit` itself, these are public."""
 
 from hookfit.conventions.counting import count_samples
-from hookfit.conventions.credentials import hide_secrets
+from hookfit.conventions.credentials import hide_secrets, secret_filter
 from hookfit.data.iterables import data_parts, is_one_shot, iterate, length
-from hookfit.inspection.code import Uses, uses_of
+from hookfit.inspection.code import Code, Uses, uses_of
 from hookfit.inspection.contents import as_tensor, count_edits, write_contents
 from hookfit.inspection.finding import find_generators, find_inside, remember_rng
 from hookfit.inspection.graph import LossGraph, read_loss_graph
@@ -39,6 +39,7 @@ from hookfit.values.types import has_state
 __all__ = [
     "Change",
     "Claim",
+    "Code",
     "Generators",
     "Journal",
     "LossGraph",
@@ -94,6 +95,7 @@ __all__ = [
     "safe_key",
     "same_run",
     "sample_weights",
+    "secret_filter",
     "train_mode",
     "traits_of",
     "try_lock",

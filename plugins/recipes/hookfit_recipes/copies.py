@@ -73,7 +73,7 @@ class Trained:
         if journal := self._journal:
             journal.undo(
                 change
-                for change in journal.changes()
+                for change in journal.changes(everywhere=False)
                 if change.how != "drawn" and not journal.is_log(change)
                 if change.place.in_module or not isinstance(change.new, int)
             )

@@ -7,7 +7,7 @@ unchanged.
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 from enum import Enum
 from types import ModuleType
@@ -23,16 +23,11 @@ from hookfit.toolkit import Journal, map_children, remember_rng, without_cudnn
 
 
 class CheckpointedForward:
-    """Stands in for `module.forward`. The module keeps its class, its names and its hooks.
+    """Stands in for `module.forward`. The module keeps its class, its names and its hooks."""
 
-    Args:
-        unwatched: Objects that the module holds, and whose values are not its own.
-    """
+    stateless = True  # What it keeps is not the module's state.
 
-    def __init__(
-        self, name: str, module: nn.Module, device: torch.device, unwatched: Iterable[object] = ()
-    ) -> None:
-        self._unwatched = list(unwatched)
+    def __init__(self, name: str, module: nn.Module, device: torch.device) -> None:
         self._name, self._module = name, module
         self._device = device
         self._spare: list[Journal] = []  # Those that no graph needs any more.
@@ -66,7 +61,7 @@ class CheckpointedForward:
     def _note(self) -> Journal:
         """To renew a journal is quicker than to make one."""
         if not self._spare:
-            return Journal({"block": self._module}, skip=[self, *self._unwatched])
+            return Journal({"block": self._module})
         journal = self._spare.pop()
         journal.renew(journal.changes(thorough=False))
         return journal

@@ -28,6 +28,8 @@ class InsideCuts:
         has_cut: Whether any call has been cut since `cutting` began.
     """
 
+    stateless = True  # What it keeps is not the model's state.
+
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
         self._can_be_cut: dict[nn.Module, bool] = {}
@@ -70,7 +72,7 @@ class InsideCuts:
         if module not in self._can_be_cut:
             self._can_be_cut[module] = self._keeps_rows_apart(module, forward, (args, kwargs), rows)
             return self._call(name, module, forward, size, *args, **kwargs)
-        on_piece = CheckpointedForward(name, module, self._device, unwatched=[self])
+        on_piece = CheckpointedForward(name, module, self._device)
         on_piece.__wrapped__ = partial(self._call_whole, forward)
         parts, outputs = even_parts(rows, size), []
         for part in parts:

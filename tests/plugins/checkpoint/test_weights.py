@@ -221,6 +221,7 @@ def add_lora(model):
     model[3].requires_grad_(True)
 
 
+@pytest.mark.filterwarnings("ignore:.*the run changed model.peft_config")
 @pytest.mark.parametrize("change", [prune_first, grow, swap_a_layer, add_mask, add_lora])
 @pytest.mark.parametrize("options", [{}, {"trainable_only": True, "background": True}])
 def test_a_model_that_is_changed_in_mid_run_is_saved(train, change, options):

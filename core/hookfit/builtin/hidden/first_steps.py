@@ -4,7 +4,7 @@ from typing import TypedDict
 
 from torch import Tensor
 
-from hookfit.toolkit import Change, Journal, is_a, warn_inexact
+from hookfit.toolkit import Change, Journal, Place, is_a, warn_inexact
 
 
 class SavedFirstSteps(TypedDict):
@@ -20,6 +20,7 @@ class FirstSteps:
         before: The paths that hooks had assigned before the first step.
         once: The values that the first step assigned and the second did not, by path.
         every_step: The paths that both assigned.
+        hooked: The modules on which the first step has put hooks.
         has_seen_two: Whether that is known, from this run or from the one that it resumes.
     """
 
@@ -28,6 +29,7 @@ class FirstSteps:
         self.before: set[str] = set()
         self.once: dict[str, object] = {}
         self.every_step: set[str] = set()
+        self.hooked: set[Place] = set()
         self.has_seen_two = False
         self._to_build: list[str] = []
         self._built: dict[str, Journal] = {}
@@ -38,10 +40,12 @@ class FirstSteps:
         self.looks += 1
         if self.looks == 1:
             self.before, self.once = set(assigned), assigned
+            self.hooked = set(self._journal.hooked())
         elif self.looks == 2:
             new = {k: v for k, v in assigned.items() if v is not self.once.get(k, Change.MISSING)}
             self.once = {k: v for k, v in new.items() if k not in self.every_step}
             self.before -= new.keys()
+            self.hooked = set(self._journal.hooked()) - self.hooked
             if lacking := [path for path in self._to_build if path not in assigned]:
                 warn_inexact(
                     f"the first step has not built {lacking[0]} again. Build it in __init__."
@@ -62,7 +66,9 @@ class FirstSteps:
         if built.path not in self._built:
             known = [place.value for place in self._journal.walk.places]
             # As an item, since a walk looks deeper into a root.
-            self._built[built.path] = Journal({"": [built.new]}, copies=False, skip=known)
+            self._built[built.path] = Journal(
+                {"": [built.new]}, copies=False, skip=known, parameters=True
+            )
         return self._built[built.path]
 
     def state_dict(self, built: list[str]) -> SavedFirstSteps:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, TypedDict
 
-from torch import nn
+from torch import Tensor, nn
 
-from hookfit.builtin.hidden.rules import Rules
-from hookfit.builtin.hidden.storable import Unstorable, from_stored, to_stored, write_into
+from hookfit.builtin.hidden.rules import Rules, name_of
+from hookfit.builtin.hidden.storable import Storer, Unstorable, from_stored, write_into
 from hookfit.toolkit import Change, Generators, Journal, Place, is_a, is_stateful, warn_inexact
 
 ADVICE = "Give its owner state_dict and load_state_dict, or a module get_extra_state."
@@ -80,15 +80,16 @@ class Keeper:
             _add(saved, change, change.new, value)
         for path, place in stateful.items():
             try:
-                saved["states"][path] = to_stored(place.value.state_dict())
+                saved["states"][path] = Storer().stored(place.value.state_dict())
             except Unstorable:
                 lost.append(path)
         return saved, lost
 
     def first_values(self, saved: SavedValues) -> SavedValues:
         """What the places in `saved` held as the run began, where that is known."""
-        first = nothing_saved()
-        for change in self.journal.changes():
+        first, storer = nothing_saved(), Storer()
+        is_empty = not (saved["assigned"] or saved["written"])
+        for change in () if is_empty else self.journal.changes():
             path, old = change.place.path, change.old
             if change.how == "assigned":
                 is_saved = change.key in saved["assigned"].get(path, ())
@@ -96,7 +97,11 @@ class Keeper:
                 is_saved = path in saved["written"] and old is not Change.MISSING
             try:
                 if is_saved:
-                    stored = None if old is Change.MISSING else to_stored(old, str(change.key))
+                    stored = (
+                        None
+                        if old is Change.MISSING
+                        else storer.stored(old, name_of(change, storer))
+                    )
                     _add(first, change, old, stored)
             except Unstorable:
                 continue
@@ -138,7 +143,7 @@ class Keeper:
             self._known.add((place, True, key))
 
     def _changes(self) -> list[Change]:
-        changes = self.journal.changes()
+        changes = _one_for_each_cache(self.journal.changes())
         changed = {(change.place, change.how == "assigned", change.key) for change in changes}
         for place, is_assigned, key in self._known - changed:
             if is_assigned:
@@ -152,15 +157,29 @@ class Keeper:
 
     def _saved_as_a_whole(self, change: Change) -> Place | None:
         """The outermost object around a change that has a `state_dict`. Data saves its own."""
+        if change.place.in_module or (is_a(change.new, Tensor) and change.new.requires_grad):
+            around_modules = [place for place in change.place.lineage() if place.in_module]
+            if not any(is_stateful(place.value) for place in around_modules):
+                return None  # An optimizer's `state_dict` lacks the weights that it holds.
         around = (place for place in change.place.lineage() if not place.in_data)
         return next(reversed([place for place in around if is_stateful(place.value)]), None)
 
     def _is_in_state_of_data(self, change: Change) -> bool:
         """Whether data that has a `state_dict` has changed this itself, and not a hook."""
-        if not any(is_stateful(place.value) for place in change.place.lineage()):
+        if not any(p.in_data and is_stateful(p.value) for p in change.place.lineage()):
             return False
-        is_own = any(change.key in uses.assigned for uses in self.journal.uses)
+        is_own = change.key in self.journal.code.assigned
         return is_own or change.how != "assigned" or str(change.key).startswith("_")
+
+
+def _one_for_each_cache(changes: list[Change]) -> list[Change]:
+    """Of the samples that data has put into a dict by their index, one stands for all."""
+    found: dict[object, Change] = {}
+    for change in changes:
+        is_new = change.place.in_data and change.how == "assigned" and change.old is Change.MISSING
+        is_sample = is_new and type(change.key) is int and type(change.new) not in (int, float)
+        found.setdefault(change.place if is_sample else change, change)
+    return list(found.values())
 
 
 def _is_generator_state(change: Change) -> bool:

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from hookfit import Output, State
 from hookfit.builtin.hidden.first_steps import FirstSteps
-from hookfit.builtin.hidden.storable import KEEP, Unstorable, size_of, stored_key, to_stored
-from hookfit.toolkit import Change, Journal, is_a, leaves, uses_of
+from hookfit.builtin.hidden.storable import KEEP, Storer, Unstorable, size_of
+from hookfit.toolkit import Change, Journal, Place, is_a, is_stateful, leaves, uses_of
 
 _MOST_BYTES = 2**24  # To save of a value in the data, of a kept activation or of a module's log.
 _LONGEST_LOG = 256  # A module's list that only grows is saved up to this length, as it may be read.
+_PROGRESS = {"step", "epoch", "samples", "history", "val/loss", "train/loss"}
+_OF_STATE = {"builtins", "collections", "itertools", "random", "types", "numpy", "torch", "hookfit"}
 
 
 class Rules:
@@ -30,23 +32,32 @@ class Rules:
 
     def sort(self, changes: list[Change], in_epoch: bool) -> tuple[dict[Change, Any], list[str]]:
         """The changes to save, each with its stored value, and the paths that are lost."""
-        stored: dict[Change, Any] = {}
-        others = []
+        storer, stored, others = Storer(), dict[Change, Any](), dict[object, Change]()
         for change in changes:
             if not self._is_left_alone(change):
                 try:
-                    stored[change] = self._stored(change)
-                except Unstorable:
-                    others.append(change)
-        credentials = [change for change in stored if _holds_credential(change, stored[change])]
-        lost, self.set_up = [], []
-        for change in (*others, *credentials):
-            # A credential's guard, such as the time at which it expires, is the new process's too.
-            guards_itself = change not in credentials and self._is_checked(change)
-            guards = [] if guards_itself else self._guards(change, stored)
+                    stored[change] = self._stored(change, storer)
+                except Unstorable:  # One new entry of a cache stands for all.
+                    others.setdefault(change.place if _is_new_item(change) else change, change)
+        for flag in [change for change in stored if self._marks_set_up(change, stored)]:
+            del stored[flag]
+        # A credential's guard, such as the time at which it expires, is the new process's too.
+        for credential in [c for c in stored if _holds_credential(c, stored[c])]:
+            for guard in self._guards(credential, stored):
+                del stored[guard]
+        hooked = (p for p in self._journal.hooked() if p not in self.first_steps.hooked)
+        lost, self.set_up = [f"the hooks of {place.path}" for place in hooked], []
+        for change in others.values():
+            matters = self._matters(change)
+            needs_guards = change.place.in_data or (matters and not self._is_checked(change))
+            guards = self._guards(change, stored) if needs_guards else []
+            if not change.place.in_data:  # A best score is state, whatever is built along with it.
+                guards = [guard for guard in guards if type(guard.new) is not float]
+            elif self._is_checked(change):
+                guards = []
             for guard in guards:
                 del stored[guard]
-            if change in credentials or not self._matters(change):
+            if not matters:
                 continue
             if not self._is_built_again(change, guards, in_epoch) or self._has_state(change):
                 lost.append(change.path)
@@ -56,26 +67,26 @@ class Rules:
         return stored, lost
 
     def _is_left_alone(self, change: Change) -> bool:
-        value = change.new
+        value, code = change.new, self._journal.code
         if is_a(value, (State, Output)) or _is_snapshot(value) or self._is_request_to_stop(change):
             return True
-        if self._journal.is_log(change):
-            return not (change.place.in_module and len(value) <= _LONGEST_LOG)
-        if value is True:  # A library that adds a flag from code that is out of sight has set up.
-            is_unknown = change.old is Change.MISSING and not self._is_mentioned(change)
-            return is_unknown or self._journal.marks_hooks(change)
+        if any(change.key in uses.from_clock for uses in code.assigners(change.key)):
+            return True  # A time means nothing to another process.
+        if self._journal.is_log(change) and not change.place.in_data:
+            is_short = len(change.place.value) <= _LONGEST_LOG
+            return not (change.place.in_module and is_short)
         return is_a(value, Tensor) and _is_computed_anew(change)
 
-    def _stored(self, change: Change) -> Any:
+    def _stored(self, change: Change, storer: Storer) -> Any:
         value = change.new
-        name = str(stored_key(change.key) if change.how == "assigned" else change.key)
-        if change.place.in_data and self._fills_cache(change):
+        if change.place.in_sample or (change.place.in_data and self._fills_cache(change)):
             raise Unstorable
+        name = name_of(change, storer)
         if value is Change.MISSING:  # It was deleted. An object may have been part of some set-up.
-            return to_stored(change.old, name)
+            return None if change.old is Change.MISSING else storer.stored(change.old, name)
         if change.how != "assigned" and type(value) in (list, nn.Parameter):
             value = _without_objects(change) if type(value) is list else value.detach()
-        stored = to_stored(value, name)
+        stored = storer.stored(value, name)
         if (change.place.in_data or change.only_grew) and size_of(stored) > _MOST_BYTES:
             raise Unstorable
         return stored
@@ -84,41 +95,60 @@ class Rules:
         """Whether data has put samples in a container, or has loaded them on first use."""
         if change.how != "assigned":
             old = change.old if type(change.old) is list else []
-            return any(item is None for item in old)
-        in_container = change.owner is not change.place and not self._is_mentioned(change)
+            return self._journal.is_log(change) or any(item is None for item in old)
+        is_item = (
+            change.owner is not change.place and change.key not in self._journal.code.mentioned
+        )
         is_number = type(change.new) in (int, float, bool)
-        return _was_unset(change) and not is_number and (in_container or self._is_checked(change))
+        return _was_unset(change) and not is_number and (is_item or self._is_checked(change))
 
     def _is_request_to_stop(self, change: Change) -> bool:
         """Whether a signal handler sets it, or it is a flag or text that a stop depends on."""
         if change.how != "assigned" or type(change.new) not in (bool, int, str):
+            return False
+        if type(change.key) is not str:
             return False
         handlers = map(signal.getsignal, signal.valid_signals())
         if any(change.key in uses.assigned for uses in uses_of(handlers)):
             return True
         return type(change.new) is not int and change.key in self._stop_reads
 
+    def _marks_set_up(self, flag: Change, saved: Collection[Change]) -> bool:
+        """Whether a flag stands for something that was done once, and that no snapshot holds."""
+        code = self._journal.code
+        if flag.new is not True or flag.old is True:
+            return False
+        if flag.old is Change.MISSING and flag.key not in code.mentioned:
+            return True  # A library has added it, from code that is out of sight.
+        if self._journal.marks_hooks(flag):
+            return True
+        # A hook's `if not self.ready:` that waits for nothing else, and sets nothing that is saved.
+        if flag.place.in_module or flag.place.in_data or flag.key not in code.conditions(flag.key):
+            return False
+        others = {change.key for change in saved if change is not flag}
+        waits = code.conditions(flag.key) & (others | _PROGRESS)
+        return not waits and not any(flag.key in code.conditions(key) for key in others)
+
     def _guards(self, built: Change, saved: Collection[Change]) -> list[Change]:
         """The values that say whether `built` is there, as `self.ready` may.
 
         Restoring one without that object would keep the resumed run from building it again.
         """
-        in_data = built.place.in_data
+        in_data, code = built.place.in_data, self._journal.code
         if built.path in self.first_steps.every_step or (built.only_grew and not in_data):
             return []
-        conditions, of_callers = set(), set()
-        for uses in self._journal.uses:
-            if built.key in uses.assigned:
-                conditions |= uses.conditions[built.key] & uses.assigned
-            else:
-                of_callers |= uses.tested
+        builders = code.assigners(built.key)
+        conditions = code.conditions(built.key) & {
+            key for uses in builders for key in uses.assigned
+        }
         guards = []
         for change in saved:
             is_guard = change.key in conditions
             if change.owner is built.owner:
-                is_guard |= change.key in of_callers
-                is_guard |= change.new is True and not self._is_mentioned(change)
-                is_guard |= in_data and bool(self._assigners(change))
+                callers = (uses for uses in code.readers(change.key) if uses not in builders)
+                is_guard |= any(change.key in uses.tested for uses in callers)
+                is_guard |= change.new is True and change.key not in code.mentioned
+                is_guard |= in_data and change.key in code.assigned
             if is_guard and change is not built:
                 guards.append(change)
         return guards
@@ -128,28 +158,31 @@ class Rules:
 
     def _matters(self, change: Change) -> bool:
         """Whether a resumed run may miss this change, which cannot be saved."""
+        code = self._journal.code
         if change.place.in_data:  # Anything but a transform is a cache. The batches are compared.
             return callable(change.old) and change.how == "assigned"
-        if change.how != "assigned":
-            return not self._journal.is_log(change)
+        if self._journal.is_log(change) or _is_of_a_service(change):
+            return False
+        if change.how != "assigned" or change.place.in_sample:
+            return True
         layers = [value for value in (change.old, change.new) if is_a(value, nn.Module)]
-        if change.place.in_module and any(list(layer.parameters()) for layer in layers):
-            return False  # The weights load only into a model that has been built like this one.
-        if str(change.key).startswith("_") and not self._is_mentioned(change):
+        if any(list(layer.parameters()) for layer in layers):
+            # A model's weights load only if it has been built like this one.
+            return not change.place.in_module
+        if str(change.key).startswith("_") and change.key not in code.mentioned:
             return False  # torch's own book-keeping.
-        is_item = change.owner is not change.place
-        if is_item and change.old is Change.MISSING and not self._is_mentioned(change):
-            return False  # A new entry in a cache or a log.
-        readers = [uses for uses in self._journal.uses if change.key in uses.read]
-        is_conditional = any(uses.conditions.get(change.key) for uses in readers)
+        if _is_new_item(change) and change.key not in code.mentioned:
+            # An entry under a parameter is an optimizer's state. Any other is a cache's.
+            return is_a(change.key, Tensor)
+        is_conditional = any(uses.assigned.get(change.key) for uses in code.readers(change.key))
         is_renewed = change.path in self.first_steps.every_step or not is_conditional
-        return not (self._journal.is_output(change) and is_renewed)
+        return not (code.is_output(change.key) and is_renewed)
 
     def _is_built_again(self, change: Change, guards: list[Change], in_epoch: bool) -> bool:
         if change.how != "assigned" or change.path in self.first_steps.every_step:
             return False
         if self._is_of_epoch(change):  # An epoch that is resumed does not start again.
-            readers = {uses.function for uses in self._journal.uses if change.key in uses.read}
+            readers = {uses.function for uses in self._journal.code.readers(change.key)}
             is_missed = in_epoch and readers != {"on_epoch_start"}
             return not is_missed and bool(guards or self._is_checked(change))
         if change.path in self.first_steps.once and self.first_steps.has_seen_two:
@@ -157,23 +190,48 @@ class Rules:
         return _was_unset(change) and bool(guards or self._is_checked(change))
 
     def _is_of_epoch(self, change: Change) -> bool:
-        return change.path in self.first_steps.before or "on_epoch_start" in self._assigners(change)
+        assigners = {uses.function for uses in self._journal.code.assigners(change.key)}
+        return change.path in self.first_steps.before or "on_epoch_start" in assigners
 
     def _has_state(self, built: Change) -> bool:
         """Whether an object would be built again as it was at first, and not as it is now."""
         journal = self.first_steps.inside(built)
         changes = [inner for inner in journal.changes() if not journal.is_log(inner)]
-        return bool(journal.walk.generators()) or not all(map(_was_unset, changes))
+        has_own = journal.walk.generators() or journal.walk.find(nn.Parameter)
+        return bool(has_own) or not all(map(_was_unset, changes))
 
     def _is_checked(self, change: Change) -> bool:
         """Whether code assigns it only after a look at it, as in `if self.file is None`."""
-        return any(change.key in uses.conditions.get(change.key, ()) for uses in self._journal.uses)
+        return change.key in self._journal.code.conditions(change.key)
 
-    def _is_mentioned(self, change: Change) -> bool:
-        return any(change.key in uses.read | uses.assigned for uses in self._journal.uses)
 
-    def _assigners(self, change: Change) -> set[str]:
-        return {uses.function for uses in self._journal.uses if change.key in uses.assigned}
+def name_of(change: Change, storer: Storer) -> str:
+    """The name by which the filter of credentials judges a value."""
+    keys = [place.key for place in reversed(change.place.lineage())]
+    return storer.name_for([*keys, storer.key(change.key)] if change.how == "assigned" else keys)
+
+
+def _is_new_item(change: Change) -> bool:
+    return (
+        change.how == "assigned"
+        and change.old is Change.MISSING
+        and change.owner is not change.place
+    )
+
+
+def _is_of_a_service(change: Change) -> bool:
+    """Whether a hook keeps another library's object, such as a bar, a figure or a table of logs."""
+    if change.place.in_module:
+        return False
+    if (
+        change.owner.origin == "library"
+        and change.owner.parent
+        and not callable(change.owner.value)
+    ):
+        return True
+    package = type(change.new).__module__.partition(".")[0]
+    is_foreign = Place("", change.new).origin != "program" and package not in _OF_STATE
+    return is_foreign and not (callable(change.new) or is_stateful(change.new))
 
 
 def _holds_credential(change: Change, stored: Any) -> bool:

@@ -100,10 +100,13 @@ class NoTrace:
         if not state.optimizers:  # This is `evaluate`, which may calibrate buffers on purpose.
             with Generators(devices=state.devices).kept(), self._data_kept([state.model]):
                 return (yield)
-        self._start(state)
+        trained = self._start(state)
         self._find_generators()
-        with self._generators_kept(state):
-            return (yield)
+        try:
+            with self._generators_kept(state):
+                return (yield)
+        finally:
+            trained.end_pause()
 
     # Innermost, so that it keeps the buffers as other wrappers set them, such as averaged ones.
     @hookimpl(wrapper=True, trylast=True)
@@ -141,7 +144,9 @@ class NoTrace:
         assert self._repeated is not None
         self._rewind()
         self._start(state).undo_step()
-        self._repeated.undo(c for c in self._repeated.changes() if not self._repeated.is_log(c))
+        self._repeated.undo(
+            c for c in self._repeated.changes(everywhere=False) if not self._repeated.is_log(c)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """A resumed run may validate before it has made a step."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hookfit.toolkit import Change, Journal, Place, as_tensor, count_edits, is_a
 
@@ -35,13 +35,15 @@ class TrainedState:
         self._resets: dict[str, Any] = {}  # To set a value to this again is to reset it.
         self._left_by_validation: dict[str, bool] = {}  # With whether it is worth a line.
         self._set_by_hooks: set[str] = set()
+        self._after_pause: list[Change] = []
         self._said: set[str] = set()
 
     def see_first_step(self, parameters: dict[str, Tensor]) -> None:
         """Call this before the first update. `parameters` are those that its passes wrote to."""
-        self._learn(self._journal.changes(thorough=False))
+        changes = self._journal.changes(thorough=False)
+        self._learn(changes)
         self._journal = Journal(self._roots | parameters, copies=False, skip=self._skip)
-        self._journal.written |= self._trained
+        self._journal.learn(changes)
 
     def _learn(self, changes: Iterable[Change]) -> None:
         for change in changes:
@@ -95,10 +97,10 @@ class TrainedState:
 
     @contextmanager
     def kept_from_validation(self) -> Iterator[Callable[[], None]]:
-        """Undo what validation's batches do. Call the given function after the last batch.
+        """Undo what validation's batches do to buffers. Call the given function after the last.
 
-        Outputs, and buffers that only validation writes to, such as a count of hits, keep their
-        values until the context ends, so that record hooks can read them.
+        Buffers that only validation writes to, such as a count of hits, keep their values until the
+        context ends, so that record hooks can read them. Other values do until `end_pause`.
         """
         self._training_pauses(copies=True, thorough=True)
         left = [path for path, is_count in self._left_by_validation.items() if is_count]
@@ -108,49 +110,67 @@ class TrainedState:
                 f"Validation changes {unsaid[0]}. Training does not, so it is not put back. If "
                 "training reads it, validation changes the weights."
             )
-        later: list[Change] = []
+        after_record: list[Change] = []
 
         def end_batches() -> None:
             changes = self._journal.changes()
-            now = self._sort([c for c in changes if not self._journal.is_log(c)], later)
-            self._undo(now, "Validation")
+            self._undo(self._sort(self._without_logs(changes), after_record), "Validation")
             self._journal.renew(changes, copies=False)
             self._set_by_hooks.clear()
 
         try:
             yield end_batches
         finally:
-            if later:
-                self._undo([c for c in later if c.path not in self._set_by_hooks], "Validation")
-                self._journal.renew(self._journal.changes(), copies=False)
+            self._undo_unless_set(after_record)
 
-    def _sort(self, changes: list[Change], later: list[Change]) -> list[Change]:
-        """The changes of validation to undo at once. Others are added to `later`, or stay."""
+    def end_pause(self) -> None:
+        """Every hook around the validation has had its look at what the batches left."""
+        changes, self._after_pause = self._after_pause, []
+        self._undo_unless_set(changes)
+
+    def _undo_unless_set(self, changes: list[Change]) -> None:
+        if changes:
+            since = self._journal.changes()
+            self._set_by_hooks.update(change.path for change in since)
+            self._undo([c for c in changes if c.path not in self._set_by_hooks], "Validation")
+            self._journal.renew([*since, *self._journal.changes()], copies=False)
+
+    def _sort(self, changes: list[Change], after_record: list[Change]) -> list[Change]:
+        """The changes of validation to undo at once. Others are undone later, or stay."""
         now = [change for change in changes if change.how == "drawn"]
-        groups = _by_owner(changes)
+        is_output = self._journal.code.is_output if changes else bool
         resized = [
-            c for c in changes if _is_resized(c) and (c.is_buffer or c.path in self._trained)
+            change
+            for change in changes
+            if _is_resized(change)
+            if change.is_buffer or (change.path in self._trained and not is_output(change.key))
         ]
         around_resized = {place for change in resized for place in change.owner.lineage()}
-        for owner, group in groups.items():
-            buffers = [change for change in group if change.is_buffer]
+        for owner, group in _by_owner(changes).items():
+            buffers = [change for change in group if change.is_buffer or _is_weight(change)]
             # Other values often describe a buffer or a table, as its length does.
-            if any(c.path in self._trained for c in buffers) or any(c in resized for c in group):
+            if any(change.path in self._trained or change in resized for change in buffers):
                 now += group
                 continue
+            has_table = any(change in resized for change in group)
             for change in group:
-                if change.path in self._trained:
-                    (later if self._journal.is_output(change) else now).append(change)
-                elif owner in around_resized and type(change.new) is int:
+                if owner in around_resized and type(change.new) is int and not has_table:
                     now.append(change)
                 elif buffers:
-                    later.append(change)
+                    after_record.append(change)
+                elif change.how == "assigned" and is_output(change.key) and not has_table:
+                    continue  # Training sets it anew before it looks at it.
+                elif has_table or change.path in self._trained:
+                    self._after_pause.append(change)
                 else:
                     self._left_by_validation[change.path] = _is_count(change)
         return now
 
     def _changes(self) -> list[Change]:
-        return [change for change in self._journal.changes() if not self._journal.is_log(change)]
+        return self._without_logs(self._journal.changes(everywhere=False))
+
+    def _without_logs(self, changes: list[Change]) -> list[Change]:
+        return [change for change in changes if not self._journal.is_log(change)]
 
     def _undo(self, changes: list[Change], cause: str) -> None:
         for path in set(self._journal.undo(changes)) - self._said:
@@ -183,8 +203,14 @@ def _by_owner(changes: Iterable[Change]) -> dict[Place, list[Change]]:
     return groups
 
 
+def _is_weight(change: Change) -> bool:
+    return is_a(change.new, nn.Parameter)
+
+
 def _is_count(change: Change) -> bool:
     """Whether a number or a tensor has moved on. One that is set for the first time is a cache."""
+    if change.owner.origin != "program":
+        return False  # Such as a metric.
     old = change.old
     if old is Change.MISSING and type(change.key) is str:
         old = getattr(type(change.owner.value), change.key, None)
