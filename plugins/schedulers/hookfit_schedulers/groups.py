@@ -1,6 +1,7 @@
 """Reading and writing the settings of an optimizer's parameter groups, such as `lr`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -76,6 +77,17 @@ def write_settings(optimizer: Optimizer, settings: Sequence[Mapping[str, Any]]) 
             del group[key]
         for key, value in values.items():
             put(group, key, value)
+
+
+@contextmanager
+def only_first(optimizer: Optimizer, count: int) -> Iterator[None]:
+    """Hide the groups after the first `count` from a scheduler that does not cover them yet."""
+    later = optimizer.param_groups[count:]
+    del optimizer.param_groups[count:]
+    try:
+        yield
+    finally:
+        optimizer.param_groups.extend(later)
 
 
 def rewind(optimizer: Optimizer, state: State) -> None:

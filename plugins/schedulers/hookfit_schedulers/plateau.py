@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Generator, Mapping
 from typing import Any
 
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hookfit import Monitor, Record, ResumeWarning, State, UsageError, hookimpl
@@ -26,7 +27,8 @@ class Plateau:
         factor: What the rate is multiplied by.
         patience: How many validations without improvement pass. The next one lowers the rate.
         optimizer: The index of the optimizer to schedule. The default is all of them.
-        **kwargs: For `ReduceLROnPlateau`: `threshold`, `cooldown`, `min_lr` and so on.
+        **kwargs: For `ReduceLROnPlateau`: `threshold`, `cooldown`, `min_lr` and so on. If
+            `min_lr` is a list, its last entry also holds for further groups.
 
     Attributes:
         schedulers: Those of the current or latest run, one for each optimizer.
@@ -68,10 +70,19 @@ class Plateau:
     def on_fit_setup(self, state: State) -> None:
         self.monitor.check(state)
         optimizers = groups.chosen("Plateau", self.optimizer, state)
-        self.schedulers = [ReduceLROnPlateau(each, **self.kwargs) for each in optimizers]
+        options = {key: value for key, value in self.kwargs.items() if key != "min_lr"}
+        self.schedulers = [
+            ReduceLROnPlateau(each, min_lr=self._floors(each), **options) for each in optimizers
+        ]
         for optimizer in optimizers:
             groups.rewind(optimizer, state)
         self._loaded = False
+
+    def _floors(self, optimizer: Optimizer) -> list[float]:
+        """The lowest rate of each group that the optimizer has now."""
+        given = self.kwargs.get("min_lr", 0)
+        floors = list(given) if isinstance(given, (list, tuple)) else [given]
+        return floors + floors[-1:] * (len(optimizer.param_groups) - len(floors))
 
     # A wrapper runs before every plain hook, so it cannot undo a rate that one of them sets.
     @hookimpl(wrapper=True)
@@ -89,6 +100,8 @@ class Plateau:
     def on_record(self, state: State, record: Record) -> None:
         if (value := self.monitor.read_scheduled(state, record)) is not None:
             for scheduler in self.schedulers:
+                if len(scheduler.min_lrs) < len(scheduler.optimizer.param_groups):
+                    scheduler.min_lrs = self._floors(scheduler.optimizer)
                 # torch would accept an infinite score as the best, and nothing could beat it.
                 scheduler.step(value if math.isfinite(value) else math.nan)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import SequentialLR
 
 from hookfit_schedulers import stepping
 from hookfit_schedulers.groups import Settings, put, rates, read_settings, set_rates, write_settings
@@ -34,6 +35,7 @@ class ResumableScheduler:
         interval: str,
     ) -> None:
         self.optimizer, self.start, self._interval = optimizer, start, interval
+        self._factory, self._options = factory, options
         self._done = 0
         # By the index of a group whose rate was set at a resume: the factor for the scheduler's
         # rates from then on, and the highest rate allowed.
@@ -84,6 +86,34 @@ class ResumableScheduler:
         for index in self._scaling:
             self._scale(index)
         return changes[0]
+
+    def has_new_groups(self) -> bool:
+        return len(self.optimizer.param_groups) > len(self.start)
+
+    def with_new_groups(self) -> "ResumableScheduler":
+        """A scheduler at the same step that also covers the groups which were added since.
+
+        Schedulers keep lists with an entry for each group, under names of their own. So this one
+        is built again with all the groups, and stepped to where it was.
+        """
+        known, found = len(self.start), read_settings(self.optimizer)
+        start = [*self.start, *found[known:]]
+        new = ResumableScheduler(
+            self.optimizer, self._factory, self._options, start, self._interval
+        )
+        # SequentialLR goes back to each group's first rate at its milestones.
+        is_sequence = isinstance(new.scheduler, SequentialLR)
+        on_the_curve = range(len(start)) if is_sequence else new.overwritten_groups()
+        new.step_quietly(self._done)
+        new._scaling = self._scaling
+        if (state := self.state_dict()["state"]) is not None:  # A hook may have changed it.
+            new.scheduler.load_state_dict(_extended(state, new._scheduler_state()))
+        write_settings(self.optimizer, found[:known])
+        for index in range(known, len(start)):
+            if index not in on_the_curve:  # It goes on from its rate, as in a hand-written loop.
+                put(self.optimizer.param_groups[index], "lr", found[index]["lr"])
+        new.note_rates()
+        return new
 
     def step(self) -> None:
         overwritten = self.overwritten_groups() if self._scaling else ()
@@ -174,6 +204,15 @@ def _without_order_warning() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
         yield
+
+
+def _extended(old: Any, new: Any) -> Any:
+    """The state `old`, with the entries that the lists in `new` have for further groups."""
+    if type(old) is dict and type(new) is dict:
+        return {key: _extended(value, new.get(key)) for key, value in old.items()}
+    if type(old) is list and type(new) is list and len(old) <= len(new):
+        return [*map(_extended, old, new), *new[len(old) :]]
+    return old
 
 
 def _is_plain(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from torch.optim import Optimizer, lr_scheduler
@@ -10,6 +11,7 @@ from torch.optim import Optimizer, lr_scheduler
 from hookfit import ResumeWarning, State, UsageError, hookimpl
 from hookfit.toolkit import check_flag, records_arguments
 from hookfit_schedulers import groups
+from hookfit_schedulers.additions import AdditionWatch
 from hookfit_schedulers.plateau import Plateau
 from hookfit_schedulers.resumable import ResumableScheduler
 from hookfit_schedulers.watch import Watch
@@ -39,6 +41,8 @@ class Schedule:
         schedulers: Those of the current or latest run, one for each optimizer.
 
     Notes:
+        - A parameter group that is added in mid-run is scheduled from its first update. That builds
+          the scheduler again, so `schedulers` then has a new one.
         - timm's schedulers are given the number of steps or epochs done, and apply each group's
           `lr_scale`. Their `t_in_epochs` must agree with `interval`. Use `Plateau` in place of
           timm's plateau scheduler.
@@ -72,6 +76,7 @@ class Schedule:
         self.schedulers: list[Any] = []
         self._optimizers = optimizers
         self._resumables: list[ResumableScheduler] = []
+        self._additions: list[AdditionWatch] = []
         self._saved: Mapping[str, Any] | None = None
         self._total: int | None = None
         self._count = 0
@@ -83,6 +88,13 @@ class Schedule:
         self._reset(groups.chosen(self._name, self.optimizer, state))
         self._total_for(state)
         self._rewind(state)
+        for optimizer in self._optimizers:
+            self._additions.append(AdditionWatch(optimizer, self._cover_new_groups))
+        state.add_cleanup(self._stop_watching)
+
+    def _stop_watching(self) -> None:
+        while self._additions:
+            self._additions.pop().close()
 
     def _rewind(self, state: State, keep: Sequence[Optimizer] = ()) -> None:
         if self.kwargs.get("last_epoch", -1) == -1:  # With last_epoch=, torch needs `initial_lr`.
@@ -108,6 +120,7 @@ class Schedule:
                     "will replace the learning rate that an on_fit_start hook set, after one "
                     f"{self.interval}. In a new run, build the optimizer with that rate instead.",
                 )
+        self._cover_new_groups()
         return result
 
     def _start(self, state: State) -> None:
@@ -127,10 +140,18 @@ class Schedule:
     def on_epoch_start(self, state: State) -> None:
         self._refit(state)  # Each train_epoch extends a run that was given no limit.
 
+    # Last, to find the groups that other hooks have added.
+    @hookimpl(specname="on_epoch_start", trylast=True)
+    def _after_epoch_start(self) -> None:
+        self._cover_new_groups()
+
     # Last, so that other hooks still find the rate that this step used.
     @hookimpl(trylast=True)
     def on_step_end(self, state: State, skipped: bool) -> None:
         self._refit(state)  # The engine learns an epoch's length only after on_epoch_start.
+        self._cover_new_groups()
+        for watch in self._additions:
+            watch.rest()
         if skipped:
             self._check_skips(state)
             return
@@ -142,6 +163,7 @@ class Schedule:
     # Last, so that other hooks still find the rate that this epoch used.
     @hookimpl(trylast=True)
     def on_epoch_end(self) -> None:
+        self._cover_new_groups()
         if self.interval == "epoch" and self._count_one():
             for resumable in self._resumables:
                 resumable.step_quietly(1)
@@ -152,6 +174,20 @@ class Schedule:
         if finished and self._total and self.interval == "step":
             cause = "its epochs had fewer steps than the data's length said"
             self._watch.check_end(self._count, self._total, cause)
+
+    def _cover_new_groups(self) -> None:
+        for index, resumable in enumerate(self._resumables):
+            if not resumable.has_new_groups():
+                continue
+            try:
+                self._resumables[index] = resumable.with_new_groups()
+            except (ValueError, IndexError) as error:
+                raise UsageError(
+                    f"{self._name} cannot cover a parameter group that was added in mid-run: "
+                    f"{error}. In place of a list with an entry for each group, pass one value, or "
+                    "a factory that makes the list from optimizer.param_groups."
+                ) from error
+            self.schedulers[index] = self._resumables[index].scheduler
 
     def _refit(self, state: State) -> None:
         """Fit the curve to the run's total, if that has changed."""
@@ -223,10 +259,15 @@ class Schedule:
         """Build the schedulers and continue from `saved`. Returns what has changed, or None."""
         self._count, self._before = saved["count"], saved["before"]
         then = groups.rates(self._optimizers[0])[0]
-        self._build(state, [each["start"] for each in saved["tracks"]])
-        count = min(self._count, self._total or self._count)
-        pairs = zip(self._resumables, saved["tracks"], strict=True)
-        changes = [resumable.resume(each, count) for resumable, each in pairs]
+        starts = [each["start"] for each in saved["tracks"]]
+        with ExitStack() as stack:
+            # A group may have been added after the schedule's last hook and before the save.
+            for optimizer, start in zip(self._optimizers, starts, strict=True):
+                stack.enter_context(groups.only_first(optimizer, len(start)))
+            self._build(state, starts)
+            count = min(self._count, self._total or self._count)
+            pairs = zip(self._resumables, saved["tracks"], strict=True)
+            changes = [resumable.resume(each, count) for resumable, each in pairs]
         if not (change := next(filter(None, changes), None)):
             return None
         return (

@@ -129,6 +129,7 @@ class OneCycle(Schedule):
 
     Args:
         max_lr: The peak, or one for each parameter group. The default is the optimizer's rate.
+            A group past the end of the list, such as one added in mid-run, peaks at its own rate.
         optimizer: The index of the optimizer to schedule. The default is all of them.
         **kwargs: For `OneCycleLR`. Momentum is cycled if the optimizer has `momentum` or `betas`.
 
@@ -240,4 +241,6 @@ def _one_cycle(
     options.setdefault("cycle_momentum", bool({"momentum", "betas"} & optimizer.defaults.keys()))
     if options.get("pct_start", 0.3) * options.get("total_steps", 0) == 1:
         options["pct_start"] *= 1 - 1e-12  # Torch divides by zero for a rise of exactly one step.
+    if isinstance(max_lr, (list, tuple)):
+        max_lr = [*max_lr, *rates(optimizer)[len(max_lr) :]]
     return OneCycleLR(optimizer, rates(optimizer) if max_lr is None else max_lr, **options)
