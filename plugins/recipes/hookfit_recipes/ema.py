@@ -13,6 +13,7 @@ from hookfit.toolkit import check_flag, check_number, train_mode, whole
 from hookfit_recipes.averages import Averages
 from hookfit_recipes.live import LiveTensors, overwrite
 
+_DEFAULT_DECAY = 0.999
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -25,21 +26,30 @@ class EMA:
     use the averages only for the trained model, and only until its weights are changed.
 
     Args:
-        decay: The share of the average that each step keeps.
+        decay: The share of the average that each step keeps. The default warms up to 0.999, which
+            suits a run of any length.
         warmup: Keep at most (1 + n) / (10 + n) after n steps, so that the start is soon forgotten.
+            It is off by default if `decay` is given. With neither, a resumed run keeps its setting.
 
     Example:
-        ema = EMA(0.999)
+        ema = EMA()
         fit(model, data, val=val, epochs=10, plugins=[ema])
         ema.copy_to(model)
     """
 
     follows_weights = True  # When Rollback returns to earlier weights, the averages return too.
 
-    def __init__(self, decay: float = 0.999, *, warmup: bool = False) -> None:
+    def __init__(self, decay: float | None = None, *, warmup: bool | None = None) -> None:
+        self._is_default = decay is None and warmup is None
+        warmup = decay is None if warmup is None else warmup
+        decay = _DEFAULT_DECAY if decay is None else decay
         self.decay = check_number("decay", decay, at_least=0, below=1, owner="EMA")
         self.warmup = check_flag("warmup", warmup, owner="EMA")
         self._reset(None)
+
+    def describe_arguments(self) -> dict[str, Any]:
+        """The settings in effect, which a resume may have taken from the saved run."""
+        return {"decay": self.decay, "warmup": self.warmup}
 
     def _reset(self, model: nn.Module | None) -> None:
         self._model = None if model is None else weakref.ref(model)
@@ -64,6 +74,8 @@ class EMA:
     @hookimpl
     def on_fit_setup(self, state: State) -> None:
         self._reset(state.model)
+        if self._is_default:
+            self.warmup = True  # An earlier run may have resumed one without it.
 
     # First, so that what other hooks do to a buffer is not taken for the forward pass's work.
     @hookimpl(specname="on_step_end", tryfirst=True)
@@ -99,10 +111,12 @@ class EMA:
             self._averages.detach()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"updates": self._updates, **self._averages.state_dict()}
+        return {"updates": self._updates, "warmup": self.warmup, **self._averages.state_dict()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._updates = saved["updates"]
+        if self._is_default:
+            self.warmup = saved.get("warmup", False)  # Up to 0.2.0, the default had no warm-up.
         self._averages.load_state_dict(saved, self._trained())
 
     def _trained(self) -> nn.Module | None:

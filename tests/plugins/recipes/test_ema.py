@@ -85,12 +85,39 @@ def test_warmup_and_skipped_steps():
 
 
 @pytest.mark.parametrize(
+    ("options", "decays"),
+    [
+        ({}, [2 / 11, 3 / 12, 4 / 13, 5 / 14, 6 / 15]),
+        ({"decay": 0.999}, [0.999] * 5),
+        ({"warmup": False}, [0.999] * 5),
+    ],
+)
+def test_only_the_default_warms_up_unasked(options, decays):
+    train(ema := EMA(**options), path := Trajectory())
+    torch.testing.assert_close(ema.weights["0.weight"], path.average("0.weight", decays).float())
+
+
+def test_a_run_that_was_saved_when_the_default_had_no_warmup_goes_on_without():
+    saved = snapshot(train(EMA(0.999), StopAt(2)))
+    del saved["plugins"]["EMA"]["warmup"]
+    saved = snapshot(train(EMA(), StopAt(4), resume=saved))
+    resumed = train(ema := EMA(), resume=saved)
+    assert not resumed.inexact
+    train(unbroken := EMA(0.999))
+    assert_equal(ema.weights, unbroken.weights)
+
+    train(ema)  # In a new run, the same object warms up.
+    train(fresh := EMA(), resume=snapshot(train(EMA(), StopAt(2))))
+    assert_equal(ema.weights, fresh.weights)
+
+
+@pytest.mark.parametrize(
     ("dtype", "kept"), [(torch.bfloat16, torch.float32), (torch.float64, torch.float64)]
 )
 def test_averages_are_at_least_fp32(dtype, kept):
     data = make_batches(4, 4, 4, dtype=dtype)
     options = {"data": data, "val": data}
-    state = train(ema := EMA(), path := Trajectory(), model=make_model(dtype=dtype), **options)
+    state = train(ema := EMA(0.999), path := Trajectory(), model=make_model(dtype=dtype), **options)
     torch.testing.assert_close(
         ema.weights["0.weight"], path.average("0.weight", [0.999] * 5).to(kept), rtol=1e-6, atol=0
     )
