@@ -10,13 +10,17 @@ from typing import Any, BinaryIO
 from safetensors import SafetensorError
 
 from hookfit import ResumeError
+from hookfit_checkpoint import beside_model
 from hookfit_checkpoint.contents import Contents, errors_as_damage
 from hookfit_checkpoint.folders import Score
 from hookfit_checkpoint.manifest import Damaged, damaged
 from hookfit_checkpoint.tensorfile import file_checksum, read_metadata
 
 BEST = "best.safetensors"
-FORMAT = 2  # Format 1 has no "format" key and no checksum.
+FORMAT = 3
+# A file with only the model's weights keeps this format, which earlier releases read too. Format 1
+# has no "format" key and no checksum.
+_MODEL_ONLY_FORMAT = 2
 
 _ABOUT, _CHECKSUM = "hookfit.best", "hookfit.crc32"
 _BLANK = "00000000"  # Stands in for the checksum's digits while it is computed.
@@ -64,7 +68,9 @@ def score_of(about: Score) -> Score:
 
 def write(path: Path, weights: Contents, about: Score, cancelled: Event) -> None:
     """Write the file, and then put its checksum into its own header."""
-    weights.metadata |= {_ABOUT: json.dumps({"format": FORMAT, **about}), _CHECKSUM: _BLANK}
+    has_more = any(name.startswith(beside_model.PREFIX) for name in weights.tensors)
+    version = FORMAT if has_more else _MODEL_ONLY_FORMAT
+    weights.metadata |= {_ABOUT: json.dumps({"format": version, **about}), _CHECKSUM: _BLANK}
     crc = weights.write(path, cancelled)["crc32"]
     with path.open("r+b") as file:
         digits = _DIGITS.search(_read_header(file))

@@ -16,7 +16,7 @@ from hookfit.toolkit import (
     is_sharded,
     records_arguments,
 )
-from hookfit_checkpoint import lock, origin, store
+from hookfit_checkpoint import beside_model, lock, origin, store
 from hookfit_checkpoint.ranks import run_and_share, run_everywhere
 from hookfit_checkpoint.saver import Saver
 from hookfit_checkpoint.schedule import Schedule
@@ -43,7 +43,7 @@ class Checkpoint:
         every_minutes: Also save once this long has passed since the last save. If only
             `every_epochs` is set it is 30, for epochs that are very long or never end.
         monitor: A record key such as "val/loss". The weights that score best on it go to
-            `run_dir/best.safetensors`.
+            `run_dir/best.safetensors`, with whatever is trained beside the model.
         mode: "min" or "max", as for `hookfit.Monitor`.
         keep: How many of the newest checkpoints to keep. None for all.
         keep_best: How many of the best checkpoints to keep as well.
@@ -139,6 +139,7 @@ class Checkpoint:
         run_and_share(state.world, lambda: self._lock_and_recover(state, run_dir, files))
         saver = (ShardedSaver if self.sharded else Saver)(files, self.monitor, self.background)
         self._saver = saver
+        self._trained = beside_model.Trained(state) if self.monitor else None
         signals = self._signals
         state.add_cleanup(lambda: saver.close(signals.interrupted_twice))
         self._schedule = Schedule(
@@ -194,8 +195,8 @@ class Checkpoint:
     @hookimpl
     def on_record(self, state: State, record: Record) -> None:
         value = self.monitor.read(state, record) if self.monitor else None
-        if value is not None:
-            self._schedule.requested |= self._saver.score(state, value)
+        if value is not None and self._trained is not None:
+            self._schedule.requested |= self._saver.score(state, value, self._trained)
 
     @hookimpl
     def on_epoch_end(self, state: State) -> None:

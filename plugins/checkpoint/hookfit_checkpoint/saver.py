@@ -17,7 +17,7 @@ import torch
 
 import hookfit
 from hookfit import HookfitWarning, Monitor, State, get_weights, snapshot
-from hookfit_checkpoint import best, contents, folders, store
+from hookfit_checkpoint import beside_model, best, contents, folders, store
 from hookfit_checkpoint.manifest import Manifest, Sums
 from hookfit_checkpoint.origin import Origin, claim_best, matching_snapshot
 from hookfit_checkpoint.ranks import run_and_share, run_everywhere
@@ -148,7 +148,7 @@ class Saver:
             "plugins": list(state.hooks.plugins),
         }
 
-    def score(self, state: State, value: float) -> bool:
+    def score(self, state: State, value: float, trained: beside_model.Trained) -> bool:
         """Write the weights if `value` is the best. Return whether it is among `keep_best`."""
         monitor, world, keep = self.monitor, state.world, self.store.keep_best
         assert monitor is not None and self.criterion is not None
@@ -174,7 +174,8 @@ class Saver:
             left_out, infinite = self._examine(state, weights, weights)
             if self._may_write(state, weights, infinite, "kept as the best"):
                 about = {"run": self._run, "step": state.step, "epoch": state.epoch, **score}
-                self._export(state, weights, left_out, about)
+                others = trained.weights(state, gather=not self.sharded)
+                self._export(state, weights | others, left_out, about)
                 self._best_value = value
         return is_kept
 

@@ -2,17 +2,17 @@
 
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 from hookfit import ResumeError, ResumeWarning, UsageError, get_weights, set_weights
 from hookfit.toolkit import is_sharded, local, plain_name, whole
 from hookfit_checkpoint import best, folders, indexed, manifest
+from hookfit_checkpoint.beside_model import PREFIX, Targets, live_tensors
 from hookfit_checkpoint.contents import read_weights
 from hookfit_checkpoint.manifest import MODEL, NAME
 from hookfit_checkpoint.resharding import Layout
@@ -21,13 +21,24 @@ from hookfit_checkpoint.tensorfile import identity, is_storable, tensor_checksum
 _SAMPLED = 4096
 
 
-def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> Path:
+def load_weights(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    loss: object = None,
+    forward: object = None,
+    modules: Mapping[str, nn.Module] | None = None,
+    parameters: Sequence[Tensor] = (),
+) -> Path:
     """Copy saved weights into `model`, which may be compiled, wrapped or sharded.
 
     Args:
         model: Changed in place, and only if every name and shape fits.
         path: A safetensors file; a checkpoint, sharded or not; a run folder, for its best weights
             if it has them and else its last; or a folder from Hugging Face's `save_pretrained`.
+        loss, forward: The modules that `fit` was given, to be filled from the best weights too.
+        modules: Likewise, plugins' modules by their names in `state.modules`.
+        parameters: Likewise, all trained parameters that no module holds, in the optimizers' order.
 
     Returns:
         The file that was read. For weights in several files, their manifest or index.
@@ -40,6 +51,7 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> Path:
             f"load_weights() got a {type(model).__name__} and a {type(path).__name__}. Pass a "
             "model and a path. Checkpoint.best is None until a monitor= has had a value."
         )
+    targets = Targets(model, loss, forward, modules or {}, parameters)
     file = _find(Path(path).expanduser())
     frozen: dict[str, int] = {}
     if file.name.endswith(indexed.SUFFIX):
@@ -49,7 +61,10 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str]) -> Path:
     else:
         best.verify(file)
         weights, frozen = read_weights(file)
-    set_weights(model, _with_ties(model, with_frozen(model, weights, frozen, file)))
+    targets.check(weights, file)
+    of_model = {name: value for name, value in weights.items() if not name.startswith(PREFIX)}
+    set_weights(model, _with_ties(model, with_frozen(model, of_model, frozen, file)))
+    targets.fill(weights)
     return file
 
 
@@ -76,17 +91,11 @@ def _is_way_to_weights(name: str) -> bool:
     return manifest.is_own_file(name) and not name.startswith("state")
 
 
-def _live_tensors(model: nn.Module) -> dict[str, Any]:
-    """The model's own parameters and buffers, by the names that `get_weights` gives."""
-    live = [each for each in model.state_dict(keep_vars=True).values() if not is_lazy(each)]
-    return dict(zip(get_weights(model, gather=False), live, strict=True))
-
-
 def _with_ties(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
     """Add the missing names of tied tensors: other programs store only one name for each."""
     keys = {
         name: id(each) if is_sharded(each) else identity(each)
-        for name, each in _live_tensors(model).items()
+        for name, each in live_tensors(model).items()
         if is_storable(local(each))
     }
     given = {key: weights[name] for name, key in keys.items() if name in weights}
@@ -127,7 +136,7 @@ class Frozen:
         weights = get_weights(model, gather=gather)
         self._parameters = {
             name: each
-            for name, each in _live_tensors(model).items()
+            for name, each in live_tensors(model).items()
             if isinstance(each, nn.Parameter) and is_storable(local(weights[name]))
             if not each.requires_grad
         }

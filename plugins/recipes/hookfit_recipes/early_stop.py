@@ -18,7 +18,8 @@ from hookfit import (
     hookimpl,
     set_weights,
 )
-from hookfit.toolkit import check_flag, check_number, plain_name, records_arguments
+from hookfit.toolkit import check_flag, check_number, plain_name, records_arguments, whole
+from hookfit_recipes.beside_model import BesideModel
 
 
 @records_arguments
@@ -31,7 +32,8 @@ class EarlyStop:
         min_delta: By how much a value must beat the best to be an improvement.
         mode: "min" or "max", as for `hookfit.Monitor`.
         restore_best: Leave the model with the weights that scored best, if the run ends without
-            an error. Its last checkpoint still holds those of the last step.
+            an error. So too the modules given as `loss=` or `forward=`, those of plugins, and any
+            other trained parameter. The last checkpoint still holds the weights of the last step.
 
     Attributes:
         best: The best value so far, or None.
@@ -74,6 +76,7 @@ class EarlyStop:
         self.best_step: int | None = None
         self._bad_validations = 0
         self._best_weights: dict[str, Any] | None = None
+        self._best_beside_model: dict[str, Any] = {}
         self._lazy_names: set[str] = set()
         # Reaching `steps=` brings a validation that a longer run would not have. If it is the best,
         # this holds the best before it, which applies again if the run goes on.
@@ -108,12 +111,14 @@ class EarlyStop:
         if change := self._model_change(state.model):
             _warn(f"EarlyStop starts afresh at step {state.step}: {change}.")
             self.best = self.best_step = self._best_weights = None
+            self._best_beside_model = {}
         if not self.monitor.improves(value, self.best, self.min_delta):
             return False
         self.best, self.best_step = value, state.step
         if self.restore_best:
             # on_record runs inside run_validation, so with EMA this copies the averages.
-            self._best_weights = _copy_weights(state.model)
+            self._best_weights = _copy_weights(get_weights(state.model))
+            self._best_beside_model = _copy_weights(BesideModel(state).weights())
         return True
 
     def _forget_extra_validation(self) -> None:
@@ -127,12 +132,15 @@ class EarlyStop:
             "best_step": self.best_step,
             "waited": self._bad_validations,
             "weights": self._best_weights,
+            "beside_model": self._best_beside_model,
         }
 
     def _set_progress(self, saved: Mapping[str, Any]) -> None:
         self.best, self.best_step = saved["best"], saved["best_step"]
         self._bad_validations = saved["waited"]
         self._best_weights = saved["weights"] if self.restore_best else None
+        # Up to 0.2.0, only the model's weights were kept.
+        self._best_beside_model = saved.get("beside_model", {}) if self.restore_best else {}
 
     @hookimpl
     def get_stop_reason(self) -> str | None:
@@ -149,10 +157,17 @@ class EarlyStop:
             return
         if change := self._model_change(model):
             _warn(f"EarlyStop leaves the model with its last weights: {change}.")
-        else:
-            # Restore in a cleanup, which runs after every on_fit_end hook. The last checkpoint
-            # is saved in such a hook, and must hold the weights of the last step.
-            state.add_cleanup(lambda: _restore(model, weights))
+            return
+        beside_model, kept = BesideModel(state), self._best_beside_model
+        if misfits := beside_model.misfits(kept):
+            _warn(
+                f"EarlyStop leaves {misfits[0]!r} with its last value: what it kept of step "
+                f"{self.best_step} lacks that weight, or has it in another shape."
+            )
+        # Restore in cleanups, which run after every on_fit_end hook. The last checkpoint is saved
+        # in such a hook, and must hold the weights of the last step.
+        state.add_cleanup(lambda: _restore(model, weights))
+        state.add_cleanup(lambda: beside_model.restore(kept))
 
     def _model_change(self, model: nn.Module) -> str | None:
         """Why the best weights no longer fit a model that was pruned or has grown, or None."""
@@ -206,8 +221,8 @@ def _restore(model: nn.Module, weights: Mapping[str, Any]) -> None:
     set_weights(model, {**get_weights(model), **weights})
 
 
-def _copy_weights(model: nn.Module) -> dict[str, Any]:
-    """The model's weights on the CPU, with tied weights copied once."""
+def _copy_weights(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Whole copies on the CPU, with tied weights copied once."""
     copies: dict[object, Tensor] = {}
 
     def copied(value: object) -> object:
@@ -218,4 +233,6 @@ def _copy_weights(model: nn.Module) -> dict[str, Any]:
             copies[place, value.dtype] = value.to("cpu", copy=True)
         return copies[place, value.dtype]
 
-    return {name: copied(value) for name, value in get_weights(model).items()}
+    # All are gathered first: the address of one that was freed could be taken for a tie.
+    gathered = {name: whole(value) for name, value in weights.items()}
+    return {name: copied(value) for name, value in gathered.items()}

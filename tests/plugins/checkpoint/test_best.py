@@ -65,8 +65,8 @@ def test_a_flipped_bit_in_any_byte_is_noticed(scored):
 
 def test_a_newer_format_is_refused(scored):
     scored(1)
-    BEST.write_bytes(BEST.read_bytes().replace(rb"format\": 2", rb"format\": 3"))
-    with pytest.raises(ResumeError, match=r"has format 3.*Upgrade"):
+    BEST.write_bytes(BEST.read_bytes().replace(rb"format\": 2", rb"format\": 4"))
+    with pytest.raises(ResumeError, match=r"has format 4.*Upgrade"):
         load_weights(make_model(dropout=0.3), BEST)
 
 
