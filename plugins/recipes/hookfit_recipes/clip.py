@@ -41,9 +41,6 @@ class Clip:
     """
 
     stateless = True
-    # The default is the class's, so that it is not among the arguments that a resume compares. A
-    # run that was saved before there was this argument would seem to have changed.
-    optimizer: int | None = None
 
     def __init__(
         self,
@@ -60,9 +57,10 @@ class Clip:
                 raise UsageError(f"Clip has {name}={given!r}. Pass a number above 0.")
         self.max_norm, self.value, self.norm_type = max_norm, value, norm_type
         if optimizer is not None:
-            self.optimizer = check_number(
-                "optimizer", optimizer, whole=True, at_least=0, owner="Clip"
-            )
+            optimizer = check_number("optimizer", optimizer, whole=True, at_least=0, owner="Clip")
+        self.optimizer = optimizer
+        # A run that was saved before there was this argument still resumes exactly.
+        self.harmless_arguments = ("optimizer",) if optimizer is None else ()
         self._key = "grad_norm"
         self._turns: Turns | None = None
 
