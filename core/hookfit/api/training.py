@@ -75,7 +75,8 @@ def fit(model: M, data: Data, **options: "Unpack[Options]") -> State[M]:
         val_every_epochs: Validate after every so many epochs, and after the run's last.
         val_batches: Validate on only so many batches of each set, counted over all processes.
             An endless validation stream needs it.
-        val_metrics: Like `metrics`, but computed only in validation.
+        val_metrics: Like `metrics`, but computed only in validation. With named sets it may be
+            `{set_name: metrics}`.
         val_predict: `val_predict(model, batch)` returning `(prediction, target)` for
             `val_metrics`, such as generated text and its reference. It runs after each validation
             batch's forward pass, and does not affect the loss or `metrics`. A function among

@@ -140,6 +140,9 @@ class Describe:
     @hookimpl(wrapper=True, tryfirst=True)
     def on_fit_start(self, state: State) -> Generator[None, object, object]:
         if self._saved is not None:
+            for name, plugin in state.hooks.plugins.items():
+                if traits_of(plugin).describe_arguments:  # It may have kept the saved run's.
+                    self._plugins[name] = plugin_arguments(plugin)
             with advisory(state, "The comparison with the saved run"):
                 self._name_changes(state, self._saved)
         return (yield)
@@ -160,6 +163,8 @@ class Describe:
             harmless = traits_of(state.hooks.plugins[name]).harmless_arguments
             goes_on_computing = name in computing and name not in self._restore.without
             for path, change in _changes(name, first, arguments, last).items():
+                if path not in flatten(first) and arguments.get(path, _NOT_SET) is None:
+                    continue  # An option that the plugin has gained since, and that is not used.
                 matters = goes_on_computing and path not in harmless
                 (decisive if matters else others).append(change)
         if decisive and not state.inexact:

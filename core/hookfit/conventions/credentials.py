@@ -24,6 +24,7 @@ _SPECIAL_TOKEN = re.compile(
 # Such a name is a credential's only if its value looks random.
 _DOUBTFUL_NAME = re.compile(r"(^|_)(keys?|tokens|pass|pat|jwt|bearer)$")
 
+_FLAG_OR_HEADER = re.compile(r"--?[A-Za-z][\w.-]*|[Aa]uthorization|[Cc]ookie")
 _PASSWORD = re.compile(r"pass(word|wd)$", re.IGNORECASE)
 _MARKER = re.compile(r"<[^<>]{1,30}>|\[[A-Z_]+\]")  # Such as <|im_start|> or [MASK].
 _CHANGE_OF_KIND = re.compile(r"[a-z](?=[A-Z\d])|[A-Z](?=\d)|\d(?=[A-Za-z])")
@@ -100,9 +101,8 @@ def _hide(value: Tree, name: str, known: list[str]) -> Tree:
 
 def _flag_of(item: object, before: object, name: str) -> str:
     """The name that a list's item stands under: the flag before it, or else the list's own."""
-    is_flag = isinstance(before, str) and re.fullmatch(r"--?[A-Za-z][\w.-]*", before)
+    is_flag = isinstance(before, str) and _FLAG_OR_HEADER.fullmatch(before)
     is_value = isinstance(item, str) and not item.startswith("--")
-    is_flag = is_flag or (isinstance(before, str) and before.lower() in ("authorization", "cookie"))
     return str(before) if is_flag and is_value and not _is_secret_name(name) else name
 
 

@@ -105,7 +105,7 @@ class Objective:
             return output.replace(reduction="sum")
         is_counted = found is not None and found.kind == "mean" and output.reduction == "mean"
         return (
-            output.replace(weight=found.count)
+            output.replace(weight=found.items)
             if found and is_counted and not is_training
             else output
         )

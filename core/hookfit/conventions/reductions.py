@@ -26,11 +26,11 @@ class Reduction(NamedTuple):
 
     Attributes:
         kind: A "sum" over its items; a "weighted" sum, whose weights may already add up to one; a
-            "mean" over `count` items; or "other".
+            "mean" over so many `items`; or "other".
     """
 
     kind: Literal["sum", "weighted", "mean", "other"]
-    count: Number = 0
+    items: Number = 0
 
 
 _OTHER = Reduction("other")
@@ -40,7 +40,7 @@ class Reductions(TorchFunctionMode):
     """Follows the scalars that are computed while it is on."""
 
     def __init__(self, samples: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._samples = samples
         # By id, with the tensor itself, so that no other gets its id. Only scalars are kept.
         self._found: dict[int, tuple[Tensor, Reduction]] = {}

@@ -1,6 +1,6 @@
 """The arguments `metrics`, `val_metrics` and `val_predict`, as the loop's one `Scorer`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, cast
 
 import torch
@@ -24,7 +24,7 @@ class Scorer:
         self,
         objective: Objective,
         metrics: MetricsLike | None,
-        val_metrics: MetricsLike | None,
+        val_metrics: MetricsLike | Mapping[str, MetricsLike] | None,
         val_predict: PredictFunction | None,
     ) -> None:
         self._shared = Metrics(metrics, objective)

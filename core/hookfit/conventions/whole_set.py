@@ -22,7 +22,7 @@ _MOST_BYTES = 2**32
 class Scored(NamedTuple):
     prediction: Tree
     target: Tree
-    count: Number  # How many items a mean over this batch stands for.
+    items: Number  # How many items a mean over this batch stands for.
 
 
 class WholeSet:
@@ -100,7 +100,7 @@ class WholeSet:
             return False
         parts = Means()
         for batch in self._kept:
-            parts.add([self._term_of(name, function(*batch[:2]), batch.count)])
+            parts.add([self._term_of(name, function(*batch[:2]), batch.items)])
         return math.isclose(float(whole), parts.means()[name], rel_tol=1e-4)  # type: ignore[arg-type]
 
 

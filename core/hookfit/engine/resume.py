@@ -198,7 +198,7 @@ def _warn_of_overruled_settings(state: State, then: SavedSetup, now: SavedSetup)
     overruled = [
         f"{name}={value} gives way to {last[name]}"
         for name, value in now["hyperparameters"].items()
-        if name in last and value not in (first.get(name), last[name])
+        if name in first and name in last and value not in (first[name], last[name])
     ]
     if overruled:
         warnings.warn(

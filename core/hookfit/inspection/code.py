@@ -101,7 +101,7 @@ def _read(code: CodeType) -> Uses:
     """Read a function's bytecode, and that of the lambdas and comprehensions in it."""
     uses = Uses(code.co_name)
     loaded: list[str] = []  # The names that the current statement has loaded so far.
-    reads_clock = is_walrus = is_constant = False
+    reads_clock = is_walrus = has_named_key = is_constant = False
     for step, following in pairwise(_instructions(code)):
         name, target = step.argval, None
         if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL") and name not in uses.globals:
@@ -112,9 +112,13 @@ def _read(code: CodeType) -> Uses:
         elif step.opname in _STORES:
             target = name
         elif step.opname == "STORE_SUBSCR" and loaded:
-            target = loaded.pop()  # The dict in `cache[key] = x`, and the key in `flags["on"] = x`.
-            if is_constant and loaded:
-                loaded.pop()
+            # The target of `log[n] = x` or `log[state.step] = x` is "log". Of `d["a"] = x`, "a".
+            key = loaded.pop() if has_named_key and len(loaded) > 1 else None
+            target = loaded.pop()
+            if key is not None and is_constant:
+                target = key
+            elif key is not None:
+                loaded.append(key)
         elif "_IF_" in step.opname:
             uses.tested.update(loaded)
         if step.opname.startswith(("STORE_", "POP_", "RETURN_", "YIELD_")):
@@ -125,7 +129,8 @@ def _read(code: CodeType) -> Uses:
                 uses.assigned[target] = set(uses.tested)
             if not is_walrus:
                 loaded, reads_clock = [], False
-        is_constant = step.opname == "LOAD_CONST" and type(name) is str
+        has_named_key = step.opname in _LOADS and type(name) is str
+        is_constant = step.opname == "LOAD_CONST"
         is_walrus = step.opname in ("COPY", "DUP_TOP") and following.opname.startswith("STORE_")
     uses.read.update(loaded)
     return uses

@@ -26,7 +26,7 @@ from hookfit.inspection.holders import MISSING
 from hookfit.inspection.walk import ATOMS, SEQUENCES, Place, Sample, Walk, read_collection
 from hookfit.values.attributes import is_a
 
-_LONG = 256
+_FEW, _LONG = 16, 256
 
 
 @dataclass(eq=False)
@@ -127,6 +127,7 @@ class Journal:
         self._notes: dict[Place, Note] = {}  # First, so that there are never two copies.
         self.walk = self._walk_again()
         self._code: Code | None = None
+        self._lacks_items = False
         self._tables = _tables_of(self.walk)
         self._cold = set[Place]().union(*self._tables.values())
         self._stale: set[Place] = set()  # Several functions may share a variable that has changed.
@@ -230,13 +231,22 @@ class Journal:
         self._hot.update(place.path for change in changes for place in change.place.lineage())
         self._knows_writes = True
 
-    def renew(self, changes: list[Change], *, copies: bool | Container[str] = True) -> None:
-        """Note the values as they are now, given what has changed. Logs are no longer watched."""
+    def renew(
+        self, changes: list[Change], *, copies: bool | Container[str] = True, thorough: bool = False
+    ) -> None:
+        """Note the values as they are now, given what has changed. Logs are no longer watched.
+
+        Args:
+            thorough: Whether to look into the items that long collections have gained.
+        """
         self.learn(changes)
         logs = [change.place for change in changes if self.is_log(change)]
         self._skip += [log.value for log in logs if not is_a(log.value, dict) or _is_long(log)]
-        replacing = [change for change in changes if _brings_objects(change)]
-        if not all(map(self._follow_tensor, replacing)):
+        # To look into each new item of a growing collection would make every step slower.
+        with_objects = [change for change in changes if _brings_objects(change)]
+        replacing = [change for change in with_objects if not _is_long(change.place, _FEW)]
+        self._lacks_items |= len(replacing) < len(with_objects)
+        if (thorough and self._lacks_items) or not all(map(self._follow_tensor, replacing)):
             self._start(copies)
             return
         for place in self._stale:
@@ -244,12 +254,14 @@ class Journal:
             place.items = place.holder.read()
         self._stale.clear()
         changed = {change.place for change in changes}
-        changed |= {self.walk.by_path[change.path] for change in replacing}  # type: ignore[arg-type]
+        changed.update(filter(None, (self.walk.by_path[change.path] for change in replacing)))
         for place in self._notes.keys() - (self._in_tables() - changed):
             # Sums are slow to make, and a write that torch did not count shows in them later.
             is_copied = self._notes[place].old is not MISSING or _is_copied(place, copies)
             if place in changed or (type(self._notes[place]) is TensorNote and is_copied):
                 del self._notes[place]
+                if place.items is not None:
+                    place.items = read_collection(place)
                 if note := self._note(place, copies):
                     self._notes[place] = note
 
@@ -300,9 +312,9 @@ class Journal:
             yield
 
 
-def _is_long(place: Place) -> bool:
+def _is_long(place: Place, most: int = _LONG) -> bool:
     is_collection = is_a(place.value, (dict, *SEQUENCES))
-    return is_collection and (type(place.items) is Sample or len(place.items) > _LONG)
+    return is_collection and (type(place.items) is Sample or len(place.items) > most)
 
 
 def _tables_of(walk: Walk) -> dict[Place, list[Place]]:

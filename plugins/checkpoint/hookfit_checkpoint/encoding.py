@@ -229,7 +229,11 @@ def _wrapper(attributes: dict[str, Any], node: Mapping[str, Any]) -> Tensor:
             "imported. Build the optimizer that the saved run had."
         )
     tensor = Tensor._make_wrapper_subclass(
-        named[-1], node["shape"], strides=node["strides"], dtype=_dtype(node["dtype"]), device="cpu"
+        named[-1],
+        node["shape"],
+        strides=node["strides"],
+        dtype=_dtype(node["dtype"]),
+        device=torch.device("cpu"),
     )
     vars(tensor).update(attributes)
     return tensor

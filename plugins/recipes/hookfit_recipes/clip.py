@@ -59,8 +59,6 @@ class Clip:
         if optimizer is not None:
             optimizer = check_number("optimizer", optimizer, whole=True, at_least=0, owner="Clip")
         self.optimizer = optimizer
-        # A run that was saved before there was this argument still resumes exactly.
-        self.harmless_arguments = ("optimizer",) if optimizer is None else ()
         self._key = "grad_norm"
         self._turns: Turns | None = None
 

@@ -13,8 +13,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from hookfit import Restore, fit, hookimpl, snapshot
+from hookfit import HookfitWarning, Restore, fit, hookimpl, snapshot
+from hookfit.inspection.holders import Holder
 from hookfit_schedulers import Plateau
+from hookfit_speed import MicroBatch
 from reference import (
     StopAt,
     assert_same_weights,
@@ -113,6 +115,51 @@ def list_that_is_read_as_it_grows():
     return {"plugins": [on_batch_end]}
 
 
+def critic_that_is_first_named_through_its_optimizer():
+    model, the_critic = make_model(), nn.Linear(6, 1)
+    optimizer = torch.optim.SGD(the_critic.parameters(), 0.1)
+
+    @hookimpl
+    def transform_batch(batch):
+        optimizer.zero_grad()
+        the_critic(batch[0]).square().mean().backward()
+        optimizer.step()
+        return batch[0] + the_critic(batch[0]).detach(), batch[1]
+
+    return {"model": model, "plugins": [transform_batch]}
+
+
+def history_that_another_method_reads():
+    class AutoClip:
+        def __init__(self):
+            self.norms, self.best, self.where = [], 9.0, None
+
+        def limit(self):
+            return sum(self.norms) / len(self.norms) * self.best / 2
+
+        @hookimpl
+        def on_gradients(self, state):
+            self.norms.append(nn.utils.clip_grad_norm_(state.parameters(), 99).item())
+            if self.norms[-1] < self.best:
+                self.best, self.where = self.norms[-1], range(state.step)
+            nn.utils.clip_grad_norm_(state.parameters(), self.limit())
+
+    return {"plugins": [AutoClip()]}
+
+
+def module_hook_that_counts():
+    class Fading:
+        calls = 0
+
+        def __call__(self, module, given, output):
+            self.calls += 1
+            return output / self.calls
+
+    model = make_model()
+    model[0].register_forward_hook(Fading())
+    return {"model": model, "val": VAL}
+
+
 def counts_and_an_ordered_bank():
     counts, bank = Counter(), OrderedDict()
 
@@ -183,7 +230,8 @@ def dataset_that_keeps_one_shard():
         *(teacher_that_follows_through_data, flag_of_a_drop_in_the_rate, flag_of_a_module_hook),
         *(list_that_is_read_as_it_grows, counts_and_an_ordered_bank),
         *(generator_that_each_epoch_replaces, weights_that_a_hook_shares_with_the_sampler),
-        dataset_that_keeps_one_shard,
+        *(dataset_that_keeps_one_shard, critic_that_is_first_named_through_its_optimizer),
+        *(history_that_another_method_reads, module_hook_that_counts),
     ],
 )
 def test_a_run_in_three_parts_is_exact(build, stop, tmp_path):
@@ -444,3 +492,88 @@ def test_validation_keeps_its_persistent_workers_if_they_draw_nothing():
     val = DataLoader(Stamped(*make_tensors(8)), 4, num_workers=1, persistent_workers=True)
     fit(make_model(), DATA, forward=forward, val=val, epochs=3)
     assert len(workers) == 24 and len(set(workers)) == 1
+
+
+def test_hooks_around_a_validation_see_what_its_batches_left():
+    tally, seen = {"samples": 0}, []
+
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.last = x
+            return super().forward(x)
+
+    def forward(model, batch):
+        tally["samples"] += len(batch[0])
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    @hookimpl(wrapper=True)
+    def run_validation():
+        tally["samples"] = 0
+        result = yield
+        seen.append(tally["samples"])
+        return result
+
+    @hookimpl
+    def on_epoch_end(state):
+        seen.append(len(state.model.last))
+
+    plugins = [run_validation, on_epoch_end]
+    fit(Keeping(6, 3), DATA, forward=forward, val=VAL, epochs=2, plugins=plugins)
+    assert seen == [8, 3, 8, 3]
+
+
+def test_a_flag_of_set_up_and_a_time_are_not_restored():
+    class Writer:
+        has_header, began = False, None
+
+        @hookimpl
+        def on_step_end(self):
+            self.began = self.began or time.monotonic()
+            if not self.has_header:
+                headers.append(self.began)
+                self.has_header = True
+
+    headers = []
+    run(dict, Writer(), resume=snapshot(run(dict, Writer(), StopAt(4))))
+    assert len(set(headers)) == 2
+
+
+def test_a_hook_that_is_put_on_a_weight_in_mid_run_is_named():
+    @hookimpl
+    def on_step_end(state):
+        if state.step == 3:
+            state.model[0].weight.register_hook(torch.zeros_like)
+
+    with pytest.warns(HookfitWarning, match="the hooks of model.0"):
+        snapshot(run(dict, on_step_end))
+
+
+def test_a_value_under_a_secret_name_is_not_stored_at_any_depth():
+    class Client:
+        def __init__(self):
+            self.credentials, self.secrets = {"value": ""}, SimpleNamespace(db="")
+
+        @hookimpl
+        def on_epoch_start(self):
+            self.credentials["value"] = self.secrets.db = TOKEN
+            self.creds, self.headers = ("me", TOKEN), [("Authorization", f"Token {TOKEN}")]
+
+    assert TOKEN not in repr(snapshot(run(dict, Client())))
+
+
+def test_a_step_does_not_read_a_table_that_never_changes(monkeypatch):
+    def forward(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1]) * table[0]["scale"]
+
+    def read(holder):
+        reads[-1] += 1
+        return plain_read(holder)
+
+    @hookimpl
+    def on_step_end():
+        reads.append(0)
+
+    table, reads, plain_read = [{"scale": 1} for _ in range(3000)], [0], Holder.read
+    monkeypatch.setattr(Holder, "read", read)
+    run(dict, MicroBatch(), on_step_end, forward=forward)
+    assert reads[0] > 3000 > 10 * reads[5]

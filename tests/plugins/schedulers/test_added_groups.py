@@ -125,7 +125,6 @@ def test_plateau_lowers_it_down_to_the_last_floor():
     assert [each[1][0] for each in seen[4::4]] == pytest.approx([0.03, 0.003, 0.002])
 
 
-@pytest.mark.filterwarnings("ignore:The optimizer takes its settings from the snapshot")
 @pytest.mark.parametrize(("hook", "stop"), [("on_epoch_start", 6), ("on_save_point", 4)])
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_script_that_has_the_group_resumes_exactly(name, hook, stop):

@@ -59,7 +59,7 @@ class TrainedState:
                 self._note_reset(change.path, change.new)
         unknown = [change for change in changes if (change.path, change.how) not in self._ways]
         self._learn([change for change in unknown if not self._is_reset(change)])
-        self._journal.renew(changes, copies=copies)
+        self._journal.renew(changes, copies=copies, thorough=thorough)
 
     def start_step(self) -> None:
         self._training_pauses(copies=True, thorough=False)
