@@ -61,7 +61,7 @@ class Reductions(TorchFunctionMode):
             yield
 
     def _pause(self, *_: object) -> None:
-        self._pauses.append(torch.overrides._get_current_function_mode() is self)  # type: ignore[no-untyped-call]
+        self._pauses.append(torch.overrides._get_current_function_mode() is self)
         if self._pauses[-1]:
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 

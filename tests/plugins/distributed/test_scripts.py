@@ -37,6 +37,18 @@ def test_the_example_scores_alike_however_it_is_started():
     assert scores(2, "fsdp") == pytest.approx(alone, abs=2e-4)
 
 
+@pytest.mark.slow
+def test_the_embeddings_are_the_same_in_pieces_and_with_each_others_negatives():
+    def scores(size, piece):
+        text = printed(size, "docs/examples/embeddings.py", "--epochs=2", f"--piece={piece}")
+        return [float(each) for each in re.findall(r"\d\.\d+", text.splitlines()[-1])]
+
+    whole = scores(1, 999)
+    assert whole[1] > 0.9
+    assert scores(1, 32) == pytest.approx(whole, abs=2e-4)
+    assert scores(2, 32) == pytest.approx(whole, abs=2e-4)
+
+
 def test_the_step_benchmark_runs():
     assert printed(2, "benchmarks/distributed_step.py", "--quick").count(" times ") == 4
 
