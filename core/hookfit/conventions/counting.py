@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from hookfit.conventions.labels import Labels
-from hookfit.conventions.losses import LossTraits
+from hookfit.conventions.losses import IGNORED, LossTraits
 from hookfit.engine.contracts import Size
 from hookfit.report.terms import to_number
 from hookfit.tensors.trees import leaves, to_device
@@ -87,6 +87,14 @@ class BatchCounter:
         if counted is None:
             return Size(samples, samples, samples)
         return Size(samples, *self._count(counted.long()))
+
+    def count_labels(self, batch: Batch) -> Number | None:
+        """How many integer labels of a mapping a model's own loss is a mean over, if any."""
+        labels = batch.get("labels") if isinstance(batch, Mapping) else None
+        if not isinstance(labels, Tensor) or labels.is_floating_point():
+            return None
+        counted = batch.get("shift_labels", self._labels.counted(labels))
+        return None if counted is None else to_number((counted != IGNORED).sum())
 
     def _may_inspect(self, tensor: Tensor) -> bool:
         """Look at the first few batches; on a device, where looking means waiting, at only one."""

@@ -76,8 +76,9 @@ class Objective:
             "torch.nn."
         )
         is_own = self.has_own_forward or not (loss is None or is_torchs)
-        self._has_unknown_loss = is_own and not (predicting or self.has_own_weights)
-        self._is_sum: bool | None = None  # Whether that loss is a sum. The first pass shows it.
+        is_compiled = any(hasattr(given, "_torchdynamo_orig_callable") for given in (loss, forward))
+        self._has_unknown_loss = is_own and not (predicting or self.has_own_weights or is_compiled)
+        self._is_sum: dict[bool, bool] = {}  # In training and outside it. A first pass shows it.
         self._gives_scalar = traits.cross_entropy and traits.reduction != "none"
 
     @property
@@ -90,25 +91,21 @@ class Objective:
     ) -> Output:
         """Declare a sum as one. Outside training, give a mean its count as `weight`."""
         is_training = torch.is_grad_enabled()
-        if self._is_sum is not None and (is_training or self._is_sum):
+        is_sum = self._is_sum.get(is_training)
+        if is_sum or (is_training and is_sum is not None):
             output = read(model, batch)
-            return output.replace(reduction="sum") if self._is_sum else output
+            return output.replace(reduction="sum") if is_sum else output
         reductions = Reductions(count_samples(batch))
         with reductions.outside(model):
             output = read(model, batch)
         found = reductions.of(output.loss)
-        if found is None or output.reduction == "sum":
-            self._is_sum = False
-        elif self._is_sum is None:
-            self._is_sum = found.kind == "sum"
-        if self._is_sum:
+        if self._is_sum.setdefault(is_training, found is not None and found.kind == "sum"):
             return output.replace(reduction="sum")
-        is_counted = found is not None and found.kind == "mean" and output.reduction == "mean"
-        return (
-            output.replace(weight=found.items)
-            if found and is_counted and not is_training
-            else output
-        )
+        if is_training or output.reduction == "sum":
+            return output
+        if found is None:  # The model has computed it.
+            return output.replace(weight=self._counter.count_labels(batch))
+        return output.replace(weight=found.items and found.items())
 
     @property
     def guesses_weights(self) -> bool:

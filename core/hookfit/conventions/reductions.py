@@ -1,8 +1,10 @@
 """Seeing what the caller's own loss is a mean over, as it is computed. That needs no graph."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -22,18 +24,20 @@ _OF_ELEMENTS += (F.binary_cross_entropy_with_logits,)  # type: ignore[assignment
 
 
 class Reduction(NamedTuple):
-    """What a scalar is, in terms of the batch.
+    """What a scalar is, in terms of the batch. Whatever is in doubt is "other".
 
     Attributes:
-        kind: A "sum" over its items; a "weighted" sum, whose weights may already add up to one; a
-            "mean" over so many `items`; or "other".
+        kind: A plain "sum" over its items; a "weighted" sum, whose weights may already add up to
+            one; a "total" that is such a sum kept away from 0; a "mean"; or "other".
+        items: For a mean, gives the number of its items.
     """
 
-    kind: Literal["sum", "weighted", "mean", "other"]
-    items: Number = 0
+    kind: Literal["sum", "weighted", "total", "mean", "other"]
+    items: Callable[[], Number] | None = None
 
 
 _OTHER = Reduction("other")
+_SUMS = ("sum", "weighted")
 
 
 class Reductions(TorchFunctionMode):
@@ -45,6 +49,8 @@ class Reductions(TorchFunctionMode):
         # By id, with the tensor itself, so that no other gets its id. Only scalars are kept.
         self._found: dict[int, tuple[Tensor, Reduction]] = {}
         self._pauses: list[bool] = []  # For each call of the model, whether it turned this off.
+        self._totals: list[object] = []  # The sums that have been read as numbers.
+        self._selected: set[int] = set()  # How many items each mask has chosen.
         self._is_weighted = False  # Whether the items may have been given weights.
 
     def of(self, value: object) -> Reduction | None:
@@ -77,14 +83,21 @@ class Reductions(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or type(result) is not Tensor or result.is_meta:
+        if torch.compiler.is_compiling():
             return result
         name = getattr(function, "__name__", "").strip("_")
-        if not result.ndim:
+        if type(result) is not Tensor:
+            if name in ("item", "float", "int") and (self.of(args[0]) or _OTHER).kind in _SUMS:
+                self._totals.append(result)
+        elif not result.ndim:
             self._found[id(result)] = result, self._reduction(function, name, args, kwargs or {})
-        elif name in ("stack", "cat", "softmax") or (
-            name in _MULTIPLIES | _DIVIDES and _has_weights(args)
+        elif (
+            name in ("getitem", "masked_select") and getattr(args[-1], "dtype", None) == torch.bool
         ):
+            self._selected.add(len(result))
+        elif name in _MULTIPLIES:
+            self._is_weighted |= _has_weights(args) or _is_small(args[-1])
+        elif name in ("stack", "cat", "softmax", "mean", *_DIVIDES):
             self._is_weighted = True
         return result
 
@@ -99,28 +112,42 @@ class Reductions(TorchFunctionMode):
             return _of_torch_loss(function, args, kwargs)
         if not args or not isinstance(args[0], Tensor):
             return _OTHER
-        first, second = self.of(args[0]), self.of(args[1]) if len(args) > 1 else None
         if args[0].ndim:
-            is_of_samples = self._samples and len(args[0]) % self._samples == 0
-            if name == "sum":
-                return Reduction("sum" if is_of_samples and not self._is_weighted else "weighted")
-            # A mean of a few stacked losses has as many items in every batch.
-            is_of_items = is_of_samples or not any(
-                r.kind == "mean" for _, r in self._found.values()
-            )
-            return Reduction("mean", args[0].numel()) if name == "mean" and is_of_items else _OTHER
-        if first is None:
-            return _OTHER
+            return self._of_items(name, args[0])
+        first = self.of(args[0]) or _OTHER
         if name in _KEEPS_SCALE or name in ("mean", "sum"):
             return first
-        if name in _DIVIDES and first.kind in ("sum", "weighted"):
-            return Reduction("mean", _number(args[1]))
-        if name in _ADDS and second is not None:
-            return first if first.kind == second.kind == "sum" else _OTHER
-        if name in _ADDS and first.kind != "mean":
-            return _OTHER  # A constant would be added once for each batch.
-        is_constant = len(args) > 1 and isinstance(args[1], (int, float))
-        return first if is_constant and name in _ADDS | _MULTIPLIES | _DIVIDES else _OTHER
+        if name.startswith("clamp") and first.kind in _SUMS:
+            return Reduction("total")
+        return self._of_two(name, first, args[1]) if len(args) > 1 else _OTHER
+
+    def _of_items(self, name: str, items: Tensor) -> Reduction:
+        has_samples = len(items) == self._samples
+        if name == "sum":
+            return Reduction("sum" if has_samples and not self._is_weighted else "weighted")
+        if name == "mean" and (has_samples or len(items) in self._selected):
+            count = items.numel()
+            return Reduction("mean", lambda: count)
+        return _OTHER
+
+    def _of_two(self, name: str, first: Reduction, other: Any) -> Reduction:
+        """A scalar with another, or with a number."""
+        second, is_number = self.of(other) or _OTHER, isinstance(other, (int, float))
+        if name in _DIVIDES and first.kind in _SUMS:
+            is_read = is_number and (other in self._totals or 0 in self._totals)  # max(count, 1)
+            is_total = is_read if is_number else second.kind in (*_SUMS, "total")
+            return Reduction("mean", partial(_number, other)) if is_total else _OTHER
+        if name in _ADDS and first.kind in _SUMS:
+            if second.kind in _SUMS:
+                return first if first == second else Reduction("weighted")
+            return Reduction("total") if is_number else _OTHER
+        if name in _ADDS and first.items and second.items:
+            return Reduction("mean", partial(_if_equal, first.items, second.items))
+        if name in _MULTIPLIES and is_number and first.kind in _SUMS:
+            is_plain = first.kind == "sum" and self._samples > 2 and not _is_small(other)
+            return first if is_plain else Reduction("weighted")
+        is_scaled = is_number and name in _ADDS | _MULTIPLIES | _DIVIDES
+        return first if is_scaled and first.kind == "mean" else _OTHER
 
 
 def _of_torch_loss(
@@ -131,13 +158,30 @@ def _of_torch_loss(
     if reduction != "mean":
         return Reduction("sum") if reduction == "sum" else _OTHER
     if function in _OF_ELEMENTS:
-        return Reduction("mean", max(scores.numel(), target.numel()))
+        return Reduction("mean", lambda: max(scores.numel(), target.numel()))
     if target.is_floating_point():  # Class probabilities.
-        return Reduction("mean", scores.numel() // scores.shape[min(1, scores.ndim - 1)])
-    counts = target != given.get("ignore_index", -100)
-    if (weight := given.get("weight")) is not None:
-        counts = counts * weight[target.clamp(0, len(weight) - 1)]
-    return Reduction("mean", to_number(counts.sum()))
+        return Reduction("mean", lambda: scores.numel() // scores.shape[min(1, scores.ndim - 1)])
+
+    def count() -> Number:
+        counts = target != given.get("ignore_index", -100)
+        if (weight := given.get("weight")) is not None:
+            counts = counts * weight[target.clamp(0, len(weight) - 1)]
+        return to_number(counts.sum())
+
+    return Reduction("mean", count)
+
+
+def _if_equal(first: Callable[[], Number], second: Callable[[], Number]) -> Number:
+    """The count of two means that are added up. It is NaN if they have not one count."""
+    one, other = first(), second()
+    if isinstance(one, Tensor) or isinstance(other, Tensor):
+        return torch.where(torch.as_tensor(one == other), one, math.nan)
+    return one if one == other else math.nan
+
+
+def _is_small(factor: object) -> bool:
+    """Whether this may be one over the number of samples."""
+    return isinstance(factor, float) and abs(factor) < 0.5
 
 
 def _has_weights(args: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """The arguments `metrics`, `val_metrics` and `val_predict`, as the loop's one `Scorer`."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ from hookfit.conventions.metrics import Metrics
 from hookfit.conventions.objective import Objective
 from hookfit.engine.contracts import Size
 from hookfit.report.keys import MetricNames
+from hookfit.report.means import Means
 from hookfit.report.terms import TOKENS, Term, check_unused, scalar, to_number
 from hookfit.values.errors import UsageError
 from hookfit.values.output import Output
@@ -91,6 +93,7 @@ class Scorer:
         self._shared.accuracy_rule.review()
 
     def start_set(self, state: State) -> None:
+        self._counted = Means()  # The loss, with each batch weighed by what its pass has counted.
         self._val_only = self._by_set.get(None) or self._by_set.get(state.val_set, self._no_metrics)
         for metrics in (self._shared, self._val_only):
             metrics.reset(state.world, state.device)
@@ -107,6 +110,8 @@ class Scorer:
 
     def score(self, output: Output, for_metrics: Output, size: Size) -> list[Term]:
         terms = self.measure(output, size, in_set=True)
+        items = math.nan if output.weight is None else output.weight
+        self._counted.add([("loss", terms[0][1], items, False)])
         self._shared.update(output)
         if self._val_only.of_batches:
             count = size.samples if self._val_predict else size.scored
@@ -114,8 +119,12 @@ class Scorer:
         self._val_only.update(for_metrics)
         return terms
 
-    def end_set(self, state: State) -> dict[str, object]:
-        scores: dict[str, object] = {}
+    def end_set(self, state: State, means: dict[str, float]) -> dict[str, object]:
+        scores: dict[str, object] = dict(means)
+        # A count serves only if every batch has one. Samples and items cannot be mixed.
+        for name, (total, items) in self._counted.joined(state.world).sums.items():
+            if items and math.isfinite(items):
+                scores[name] = total / items
         for metrics in (self._shared, self._val_only):
             scores |= metrics.compute(state.world)
             metrics.accuracy_rule.review()

@@ -10,13 +10,13 @@ from torch import Tensor
 from hookfit.engine.peers import gather_in_order
 from hookfit.report.means import Means
 from hookfit.report.terms import Term
-from hookfit.tensors.trees import leaves, map_tensors, to_device
-from hookfit.values.errors import UsageError
+from hookfit.tensors.trees import leaves, map_children, map_tensors, to_device
+from hookfit.values.errors import warn
 from hookfit.values.types import BatchMetric, Number, Tree
 from hookfit.values.world import World
 
 _FIRST_BYTES = 2**26  # Once so much is kept, a function that is a mean lets go of it.
-_MOST_BYTES = 2**32
+_MOST_BYTES = 2**30
 
 
 class Scored(NamedTuple):
@@ -56,16 +56,23 @@ class WholeSet:
         self._kept.append(map_tensors(batch, torch.clone if was_small else _copy_to_cpu))
         if was_small and self._bytes > _FIRST_BYTES and len(self._kept) > 1:
             self._is_large = True
-            for name in [name for name in self._of_whole if self._is_mean(name)]:
-                self._of_batches[name] = function = self._of_whole.pop(name)
-                self._add_to_means({name: function}, self._kept)
-            self._kept = map_tensors(self._kept, _copy_to_cpu) if self._of_whole else []
-        elif self._bytes > _MOST_BYTES:
-            raise UsageError(
-                f"metrics[{next(iter(self._of_whole))!r}] is no mean, so it needs all predictions, "
-                "and those take over 4 GB. Use a metric with update and compute, as torchmetrics "
-                "has; or return smaller predictions, such as the classes in place of the logits."
+            self._let_go([name for name in self._of_whole if self._is_mean(name)])
+            self._kept = map_tensors(self._kept, _copy_to_cpu)
+        elif self._is_large and self._bytes > _MOST_BYTES:
+            warn(
+                f"metrics[{next(iter(self._of_whole))!r}] is no mean, but the predictions take "
+                "over 1 GB, so it is averaged over the batches. Use a metric with update and "
+                "compute, as torchmetrics has; or return (mean, count) from it if you want a mean."
             )
+            self._let_go(list(self._of_whole))
+
+    def _let_go(self, names: list[str]) -> None:
+        """From now on, these functions get each batch as it comes."""
+        functions = {name: self._of_whole.pop(name) for name in names}
+        self._add_to_means(functions, self._kept)
+        self._of_batches |= functions
+        if not self._of_whole:
+            self._kept = []
 
     @torch.no_grad()
     def compute(self, world: World, device: torch.device) -> dict[str, object]:
@@ -101,29 +108,55 @@ class WholeSet:
         parts = Means()
         for batch in self._kept:
             parts.add([self._term_of(name, function(*batch[:2]), batch.items)])
-        return math.isclose(float(whole), parts.means()[name], rel_tol=1e-4)  # type: ignore[arg-type]
+        return math.isclose(float(whole), parts.means()[name], rel_tol=1e-3)  # type: ignore[arg-type]
 
 
-def _joined(batches: list[Scored]) -> tuple[Tensor, Tensor] | None:
-    """All predictions and all targets, if they are tensors with the same rows."""
-    for prediction, target, _ in batches:
-        is_plain = all(type(part) is Tensor and part.ndim for part in (prediction, target))
-        if not is_plain or len(prediction) != len(target):
-            return None
-    if len({(batch.prediction.shape[1:], batch.target.shape[1:]) for batch in batches}) != 1:
+def _joined(batches: list[Scored]) -> Tree:
+    """All predictions and all targets, or None if they do not have the same rows."""
+    try:
+        joined = _join([batch[:2] for batch in batches])
+    except (RuntimeError, TypeError, LookupError, ValueError):
         return None
-    predictions, targets, _ = zip(*batches, strict=True)
-    return torch.cat(predictions), torch.cat(targets)
+    return joined if len(set(_lengths(joined))) == 1 else None
 
 
-def _of_any_order(function: BatchMetric, joined: tuple[Tensor, Tensor] | None) -> object:
+def _join(parts: list[Tree]) -> Tree:
+    """A list has an item for each sample. A tuple or a dict has parts that are joined apart."""
+    first = parts[0]
+    if type(first) is Tensor:
+        # Sums over a whole set overflow in half precision, and squeeze() may have hit one sample.
+        joined = torch.cat(torch.atleast_1d(parts) if any(part.ndim for part in parts) else parts)
+        return joined.float() if joined.is_floating_point() and joined.itemsize < 4 else joined
+    if type(first) is list and not any(isinstance(leaf, Tensor) for leaf in leaves(first)):
+        return [item for part in parts for item in part]
+    if type(first) is dict:
+        return {key: _join([part[key] for part in parts]) for key in first}
+    if type(first) is tuple:
+        return tuple(_join(list(column)) for column in zip(*parts, strict=True))
+    raise TypeError
+
+
+def _lengths(joined: Tree) -> list[int]:
+    if type(joined) in (dict, tuple):
+        parts = joined.values() if type(joined) is dict else joined
+        return [length for part in parts for length in _lengths(part)]
+    return [len(joined)]
+
+
+def _in_order(joined: Tree, order: Tensor) -> Tree:
+    if type(joined) in (dict, tuple):
+        return map_children(joined, lambda part: _in_order(part, order))
+    return [joined[index] for index in order.tolist()] if type(joined) is list else joined[order]
+
+
+def _of_any_order(function: BatchMetric, joined: Tree) -> object:
     """The function's result, or None if it has a count or is another for shuffled rows."""
     if joined is None:
         return None
     generator = torch.Generator().manual_seed(0)
-    order = torch.randperm(len(joined[0]), generator=generator, device="cpu")
+    order = torch.randperm(_lengths(joined)[0], generator=generator, device="cpu")
     try:
-        result, shuffled = function(*joined), function(joined[0][order], joined[1][order])
+        result, shuffled = function(*joined), function(*_in_order(joined, order))
     except Exception:  # It takes only one batch. If it is at fault, it raises again for that.
         return None
     if type(result) is tuple and len(result) == 2 and all(map(_is_number, result)):

@@ -88,7 +88,7 @@ class Cursor:
             return feed.take(count), feed.latest
         feed.batches = self._refills.copying(feed.batches)
         batches = feed.take(count)
-        self._refills.end_window()
+        self._refills.end_window(batches)
         return batches, feed.latest
 
     def undo_failed_take(self) -> bool:

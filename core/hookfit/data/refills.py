@@ -1,11 +1,14 @@
 """Taking several batches from a loader that refills one buffer with each of them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
 
+import torch
 from torch import Tensor
 
 from hookfit.tensors.trees import leaves, map_children
+from hookfit.values.attributes import own_attributes
 from hookfit.values.types import Batch, Tree
 
 
@@ -18,7 +21,7 @@ class Refills:
 
     def __init__(self) -> None:
         self.are_possible, self._are_seen = True, False
-        self._originals: list[Batch] = []  # Held, so that no new batch gets the memory of one.
+        self._originals: list[Batch] = []
 
     def copying(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         return batches if isinstance(batches, _Copying) else _Copying(self, batches)
@@ -28,12 +31,15 @@ class Refills:
             self._originals.append(batch)
         return _copied(batch)
 
-    def end_window(self) -> None:
+    def end_window(self, batches: list[Batch]) -> None:
+        """If none of these copies has been needed, give the list the batches themselves."""
         originals, self._originals = self._originals, []
-        if len(originals) > 1:
-            addresses = list(map(_addresses, originals))
-            self._are_seen = len(set().union(*addresses)) < sum(map(len, addresses))
-            self.are_possible = self._are_seen
+        if self._are_seen:
+            return
+        self._are_seen = not all(map(_is_same, originals, batches))
+        if not self._are_seen:
+            batches[:] = originals
+            self.are_possible = len(originals) < 2
 
 
 class _Copying(Iterator[Batch]):
@@ -46,21 +52,42 @@ class _Copying(Iterator[Batch]):
 
 
 def _copied(value: Tree) -> Tree:
-    if isinstance(value, Tensor):
+    if type(value) is Tensor and not value.requires_grad:
         return value.clone()
-    return copy.copy(value) if _is_array(value) else map_children(value, _copied)
+    if _is_array(value):
+        return value.copy()
+    if _is_batch_object(value):
+        new = copy.copy(value)
+        vars(new).update(map_children(vars(value), _copied_if_plain))
+        return new
+    return map_children(value, _copied)
 
 
-def _addresses(batch: Batch) -> set[int]:
-    """Where its tensors and arrays begin. A container that is refilled has the same ones twice."""
-    found = set()
-    for leaf in leaves(batch):
-        if type(leaf) is Tensor and not (leaf.is_sparse or leaf.is_nested) and leaf.numel():
-            found.add(leaf.data_ptr())
-        elif _is_array(leaf):
-            found.add(leaf.__array_interface__["data"][0])
-    return found
+def _copied_if_plain(value: Tree) -> Tree:
+    """An object inside a batch object may be the dataset, or the batch again."""
+    return value if _is_batch_object(value) else _copied(value)
+
+
+def _is_same(original: Tree, kept: Tree) -> bool:
+    if original is kept:
+        return True
+    if type(kept) is Tensor:
+        is_dense = kept.layout == torch.strided and not (kept.is_nested or kept.is_meta)
+        is_alike = type(original) is Tensor and (not is_dense or original.shape == kept.shape)
+        return is_alike and (not is_dense or bool(((original == kept) | (kept != kept)).all()))
+    if _is_array(kept):
+        return bool(original.tobytes() == kept.tobytes())
+    if _is_batch_object(kept):
+        original, kept = vars(original), vars(kept)
+    then, now = list(leaves(kept)), list(leaves(original))
+    is_leaf = len(then) == 1 and then[0] is kept
+    return not is_leaf and len(then) == len(now) and all(map(_is_same, now, then))
 
 
 def _is_array(value: Tree) -> bool:
     return hasattr(type(value), "__array_interface__") and bool(getattr(value, "ndim", 0))
+
+
+def _is_batch_object(value: Tree) -> bool:
+    is_other = isinstance(value, (Tensor, Mapping)) or callable(value) or is_dataclass(value)
+    return not is_other and any(type(part) is Tensor for part in own_attributes(value).values())

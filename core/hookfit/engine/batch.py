@@ -73,10 +73,7 @@ def infer_batch(
     for_metrics = session.scorer.output_for_metrics(state.model, batch, output)
     if meet_others:
         meet_others()
-    size = window.sizes[0]
-    if output.weight is not None and size.samples:  # The forward pass has seen the loss's count.
-        size = size._replace(weight=output.weight)
-    return Inferred(state, batch, output, size, for_metrics)
+    return Inferred(state, batch, output, window.sizes[0], for_metrics)
 
 
 def _forward(

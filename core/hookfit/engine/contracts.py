@@ -99,8 +99,8 @@ class Scorer(Protocol):
     def score(self, output: Output, for_metrics: Output, size: Size) -> list[Term]:
         """What a validation batch adds to the set's means."""
 
-    def end_set(self, state: State) -> dict[str, object]:
-        """The metrics that are computed over the whole set. Every process must call this.
+    def end_set(self, state: State, means: dict[str, float]) -> dict[str, object]:
+        """The set's means, with what is computed over the whole set. Every process must call this.
 
         A matrix or a curve is among them as it is.
         """

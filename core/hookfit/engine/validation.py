@@ -82,7 +82,7 @@ def _score_set(session: Session, state: State, data: Batches, argument: str) -> 
     with session.meter.scoring_set() as means:
         for done in infer(session, state, islice(iterate(data), limit), total, argument):
             means.add(scorer.score(done.output, done.for_metrics, done.size))
-    return means.joined(world).means() | scorer.end_set(state)
+    return scorer.end_set(state, means.joined(world).means())
 
 
 def infer(

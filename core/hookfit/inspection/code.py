@@ -119,6 +119,8 @@ def _read(code: CodeType) -> Uses:
                 target = key
             elif key is not None:
                 loaded.append(key)
+        elif step.opname.startswith(("SWAP", "ROT_", "UNPACK_")):
+            reads_clock = False  # In `a, b = x, time()` it is not known which name gets the time.
         elif "_IF_" in step.opname:
             uses.tested.update(loaded)
         if step.opname.startswith(("STORE_", "POP_", "RETURN_", "YIELD_")):

@@ -117,7 +117,7 @@ class Journal:
         self, roots: Mapping[str, object], *, copies: bool | Container[str] = True, **options: Any
     ) -> None:
         self._written: set[str] = set()
-        self._knows_writes = False
+        self._renewals = 0
         self._hot: set[str] = set()  # The paths of the places in which something has changed.
         self._skip = list(options.pop("skip", ()))
         self._walk_again = partial(Walk, roots, skip=self._skip, **options)
@@ -144,7 +144,7 @@ class Journal:
         if is_a(value, Tensor) or is_array(value):
             # Large integer buffers are quantized weights or masks.
             is_float = place.in_module and getattr(value.dtype, "is_floating_point", False)
-            is_written = place.path in self._written or (is_float and not self._knows_writes)
+            is_written = place.path in self._written or (is_float and not self._renewals)
             return TensorNote(place, _is_copied(place, copies), is_written)
         can_change = place.items is not None and not is_a(value, (tuple, frozenset))
         return SequenceNote(place) if can_change else None
@@ -181,7 +181,7 @@ class Journal:
 
     def _in_tables(self) -> set[Place]:
         """The long collections that have never been seen to change, and all that is in them."""
-        if not self._knows_writes:
+        if self._renewals < 2:  # Until then, no step has passed between two of them.
             return set()
         is_hot = (table for table in self._tables if table.path in self._hot or _has_grown(table))
         if hot := list(is_hot):
@@ -206,7 +206,7 @@ class Journal:
         elif not change.only_grew:
             return False
         lineage = change.place.lineage()
-        containers = lineage[: max(lineage.index(change.owner), 1)]
+        containers = lineage[: lineage.index(change.owner)]
         return all(self.code.read_in_training.isdisjoint(place.names) for place in containers)
 
     def marks_hooks(self, change: Change) -> bool:
@@ -229,7 +229,7 @@ class Journal:
         """Expect more such changes, and few others. `renew` calls this."""
         self._written.update(change.path for change in changes)
         self._hot.update(place.path for change in changes for place in change.place.lineage())
-        self._knows_writes = True
+        self._renewals += 1
 
     def renew(
         self, changes: list[Change], *, copies: bool | Container[str] = True, thorough: bool = False

@@ -3,7 +3,7 @@
 Each piece is run again in the backward pass, so only one piece's activations exist at a time.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import UsageError
-from hookfit.toolkit import Trial, checked_indices, leaves, map_children
+from hookfit.toolkit import Journal, Trial, checked_indices, leaves, map_children
 from hookfit_speed.checkpointed import CheckpointedForward
 from hookfit_speed.cutting import even_parts
 
@@ -40,6 +40,7 @@ class InsideCuts:
     def cutting(self, size: int) -> Iterator[None]:
         self.has_cut = False
         with ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
             for name, module in self._model.named_modules():
                 # Code may call a submodule, or a method of the model that does.
                 if type(module).forward is not nn.Module.forward:
@@ -56,6 +57,22 @@ class InsideCuts:
         finally:
             self._is_inside = False
 
+    def _call_as_now(self, module: nn.Module) -> Callable[..., Any]:
+        """`forward` may freeze a part or switch its mode for one call. So must the repeat."""
+        flags = [(part, "training") for part in module.modules()]
+        flags += [(weight, "requires_grad") for weight in module.parameters()]  # type: ignore[misc]
+        noted = [getattr(*flag) for flag in flags]
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                for flag, value in zip(flags, noted, strict=True):
+                    if getattr(*flag) != value:
+                        stack.callback(setattr, *flag, not value)
+                        setattr(*flag, value)
+                return self._call_whole(*args, **kwargs)
+
+        return call
+
     def _call(
         self,
         name: str,
@@ -67,13 +84,13 @@ class InsideCuts:
         **kwargs: Any,
     ) -> Any:
         rows = 0 if self._is_inside else self._rows((args, kwargs))
-        if rows <= size or self._can_be_cut.get(module) is False or _mixes_rows(module):
+        if rows <= size or self._can_be_cut.get(module) is False or not _may_be_cut(module):
             return forward(*args, **kwargs)
         if module not in self._can_be_cut:
             self._can_be_cut[module] = self._keeps_rows_apart(module, forward, (args, kwargs), rows)
             return self._call(name, module, forward, size, *args, **kwargs)
         on_piece = CheckpointedForward(name, module, self._device)
-        on_piece.__wrapped__ = partial(self._call_whole, forward)
+        on_piece.__wrapped__ = partial(self._call_as_now(module), forward)
         parts, outputs = even_parts(rows, size), []
         for part in parts:
             piece_args, piece_kwargs = _rows_of((args, kwargs), rows, part)
@@ -84,15 +101,18 @@ class InsideCuts:
     def _keeps_rows_apart(
         self, module: nn.Module, forward: Callable[..., Any], arguments: Any, rows: int
     ) -> bool:
-        """Whether two rows give together what they give apart, in eval mode."""
+        """Whether two rows give together what they give apart, and leave nothing behind."""
         outputs = []
         with Trial(module, device=self._device, copy_weights=False) as trial, torch.no_grad():
             trial.enter_context(checked_indices(self._device))
             trial.eval(module)
             try:
                 for part in (slice(1), slice(1, 2), slice(2)):
-                    args, kwargs = _rows_of(arguments, rows, part)
+                    args, kwargs = given = _rows_of(arguments, rows, part, torch.clone)
+                    journal = Journal({"module": module, "given": _tensors(given)})
                     outputs.append(self._call_whole(forward, *args, **kwargs))
+                    if journal.changes():  # Of what it keeps, only the last piece's would be left.
+                        return False
                 apart, together = _tensors(_joined(outputs[:2], [1, 1])), _tensors(outputs[2])
             except torch.OutOfMemoryError:
                 raise
@@ -115,10 +135,18 @@ def _put_back(module: nn.Module, own_forward: object) -> None:
         vars(module)["forward"] = own_forward
 
 
-def _mixes_rows(module: nn.Module) -> bool:
-    """Whether this layer reads dimension 0 as time, or takes statistics over it."""
+def _may_be_cut(module: nn.Module) -> bool:
+    """Not if it reads dimension 0 as time or takes statistics over it, nor under `torch.func`."""
     is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
-    return is_norm or getattr(module, "batch_first", None) is False
+    if is_norm or getattr(module, "batch_first", None) is False:
+        return False
+    kinds = [isinstance(weight, nn.Parameter) for weight in module.parameters()]
+    return bool(kinds) and all(kinds) and not torch._C._are_functorch_transforms_active()
+
+
+def _is_cache(value: object) -> bool:
+    """Transformers' models return their keys and values by default, and no loss reads those."""
+    return hasattr(type(value), "get_seq_length")
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -133,11 +161,13 @@ def _is_close(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).norm() <= 0.05 * second.norm())
 
 
-def _rows_of(value: Any, rows: int, part: slice) -> Any:
+def _rows_of(
+    value: Any, rows: int, part: slice, then: Callable[[Tensor], Tensor] = lambda x: x
+) -> Any:
     """Tensors of another length, such as a shared mask, go into every piece."""
     if isinstance(value, Tensor):
-        return value[part] if value.shape[:1] == (rows,) else value
-    return map_children(value, lambda child: _rows_of(child, rows, part))
+        return then(value[part] if value.shape[:1] == (rows,) else value)
+    return map_children(value, lambda child: _rows_of(child, rows, part, then))
 
 
 def _joined(outputs: list[Any], lengths: list[int]) -> Any:
@@ -150,9 +180,13 @@ def _joined(outputs: list[Any], lengths: list[int]) -> Any:
     columns: list[list[Any]] = [[] for _ in outputs]
     for output, children in zip(outputs, columns, strict=True):
         map_children(output, partial(_collect, children))
-    if len(set(map(len, columns))) > 1:
+    is_container = isinstance(first, (list, tuple, Mapping)) or bool(columns[0])
+    is_shared = is_container or all(output is first for output in outputs) or _is_cache(first)
+    if len(set(map(len, columns))) > 1 or not is_shared:
         raise _cannot_join()
     by_place = zip(*columns, strict=True)
+    if _is_cache(first):
+        return None
     return map_children(first, lambda _: _joined(list(next(by_place)), lengths))
 
 

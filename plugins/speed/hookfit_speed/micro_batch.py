@@ -177,7 +177,7 @@ class MicroBatch:
             counts = state.world.gather(self._count_any(batch))
             if max(counts) <= size or min(counts) < 2:
                 return False
-            samples = min(*counts, max(2, size), MOST_SAMPLES)
+            samples = min(*counts, max(2, size), MOST_SAMPLES) // 2 * 2  # Whole pairs.
             self._take(batch, slice(1))  # A batch that cannot be cut is an error, and no finding.
             found = state.world.gather(separates(state, partial(self._take, batch), samples))
             if False in found or True in found:

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from hookfit import Batch, State, to_device
+from hookfit import Batch, Output, State, to_device
 from hookfit.toolkit import Trial, checked_indices
 
 MOST_SAMPLES = 8
@@ -29,13 +29,14 @@ def is_known_to_separate(state: State, batch: Batch) -> bool:
 def separates(state: State, take: Callable[[slice], Batch], samples: int) -> bool | None:
     """Whether the loss of some samples is what the losses of the first and of the rest add up to.
 
-    It is None if those two are equal and so show nothing, as in DPO's first step.
+    It is None if those two are equal and so show nothing, as in DPO's first step. A loss that
+    cannot be tried, or that draws random numbers, is taken on trust.
 
     Args:
         take: Gives a batch of these samples.
     """
-    parts = [slice(samples), slice(1), slice(1, samples)]
-    given = state.arguments["weight"]
+    parts = [slice(samples), slice(samples), slice(1), slice(1, samples)]
+    given, outputs = state.arguments["weight"], []
     kept = state.model, state.forward
     with Trial(*kept, device=state.device, copy_weights=False) as trial, torch.no_grad():
         trial.enter_context(torch.compiler.set_stance("force_eager"))
@@ -43,14 +44,20 @@ def separates(state: State, take: Callable[[slice], Batch], samples: int) -> boo
         trial.eval(state.model)  # No dropout. `forward` may still ask which loss is wanted.
         state.model.training = state.training
         try:
-            outputs = [
-                state.forward(state.model, to_device(take(part), state.device)) for part in parts
-            ]
+            for part in parts:
+                outputs.append(state.forward(state.model, to_device(take(part), state.device)))
             weights = (
-                [float(given(take(part))) for part in parts[1:]] if given else [1, samples - 1]
+                [float(given(take(part))) for part in parts[2:]] if given else [1, samples - 1]
             )
-        except Exception:  # One sample has no partner, or a hook has yet to prepare the batch.
-            return False
+        except torch.OutOfMemoryError:
+            return None
+        except Exception:
+            # One sample has no partner. If all of them fail, as before a hook has prepared them,
+            # nothing is known.
+            return len(outputs) < 2 or _is_random(outputs)
+    if _is_random(outputs):
+        return True
+    del outputs[0]
     if (loss := outputs[0].loss) is None:  # A plugin brings the loss, and answers for its pieces.
         return True
     whole, first, rest = (float(output.loss or 0) for output in outputs)
@@ -64,3 +71,9 @@ def separates(state: State, take: Callable[[slice], Batch], samples: int) -> boo
     if not math.isclose(whole, joined, rel_tol=tolerance):
         return False
     return None if math.isclose(first, rest, rel_tol=10 * tolerance) else True
+
+
+def _is_random(outputs: list[Output]) -> bool:
+    """The first two are for the same samples."""
+    first, second = (float(output.loss or 0) for output in outputs[:2])
+    return not math.isclose(first, second, rel_tol=1e-6)

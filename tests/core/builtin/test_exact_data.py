@@ -119,18 +119,18 @@ def test_a_loader_that_knows_its_position_is_not_replayed(make_data):
 
 
 def test_an_ordinary_loader_reads_one_batch_to_resume_after_an_epoch():
-    reads = []
+    loaded = []
 
     class Logging(Augmented):
         def __getitem__(self, index):
-            reads.append(index)
+            loaded.append(index)
             return super().__getitem__(index)
 
     data = DataLoader(Logging(), 4, shuffle=True)
     stopped = train(lambda: DataLoader(Logging(), 4, shuffle=True), epochs=2)
-    reads.clear()
+    loaded.clear()
     train(lambda: data, 5, resume=stopped)
-    assert (len(reads), data.dataset.reads) == (4 + 24, 3 * 24)  # The count itself is restored.
+    assert (len(loaded), data.dataset.reads) == (4 + 24, 3 * 24)  # The count itself is restored.
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
-from hookfit import SkipStep, UsageError, evaluate, fit, hookimpl, predict
+from hookfit import HookfitWarning, SkipStep, UsageError, evaluate, fit, hookimpl, predict
 from hookfit.conventions import whole_set
 from hookfit.toolkit import count_samples
 from reference import assert_same_weights, hand_loop, make_batches, make_model, make_tensors, sgd
@@ -38,11 +38,22 @@ LOSSES = {
     "ratio of sums": lambda m, b: 1 - m(b[0]).sigmoid()[:, 0].sum() / m(b[0]).exp().sum(),
     "sum": lambda m, b: F.cross_entropy(m(b[0]), b[1], reduction="sum"),
     "two sums": lambda m, b: each_loss(m, b).sum() + 0.5 * m(b[0]).square().sum(),
+    "two masked means": lambda m, b: sum(
+        (x * b[2]).sum() / b[2].sum() for x in (each_loss(m, b), m(b[0])[:, 0].abs())
+    ),
+    "times one over n": lambda m, b: (1 / len(b[0])) * each_loss(m, b).sum(),
+    "divided first": lambda m, b: (each_loss(m, b) / len(b[0])).sum(),
+    "two divisors": lambda m, b: each_loss(m, b).sum() / 2 / len(b[0]),
+    "mean of means": lambda m, b: m(b[0]).abs().mean(0).mean(),
+    "a term for some batches": lambda m, b: (
+        F.l1_loss(m(b[0]), b[0][:, :3]) + (0 * each_loss(m, b).mean() if len(b[0]) > 9 else 0)
+    ),
+    "under vmap": lambda m, b: torch.vmap(F.cross_entropy)(m(b[0]), b[1]).mean(),
     "stacked means": lambda m, b: torch.stack([each_loss(m, b).mean(), m(b[0]).abs().mean()]).sum(),
 }
 
 
-@pytest.mark.parametrize("sizes", [[2, 6, 32], [13, 27]])
+@pytest.mark.parametrize("sizes", [[3, 5, 32], [13, 27]])
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_validation_loss_is_that_of_the_joined_batch(name, sizes):
     model, forward = make_model(), LOSSES[name]
@@ -97,11 +108,11 @@ def test_a_metric_that_has_no_value_for_one_batch():
     assert state.history[-1]["val/area"] == pytest.approx(area(state.model(X).detach(), Y))
 
 
-def test_a_large_set_is_not_kept_for_a_mean_and_is_refused_for_anything_else(monkeypatch):
+def test_a_large_set_is_not_kept_for_a_mean_and_is_named_for_anything_else(monkeypatch):
     monkeypatch.setattr(whole_set, "_FIRST_BYTES", 200)
     monkeypatch.setattr(whole_set, "_MOST_BYTES", 400)
     assert evaluate(make_model(), cut(3, X, Y), metrics={"error": error})["error"] > 0
-    with pytest.raises(UsageError, match=r"metrics\['f1'\] is no mean"):
+    with pytest.warns(HookfitWarning, match=r"metrics\['f1'\] is no mean"):
         evaluate(make_model(), cut(3, X, Y), metrics={"f1": macro_f1})
 
 

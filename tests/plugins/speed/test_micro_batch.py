@@ -143,14 +143,12 @@ def test_a_resume_goes_on_with_the_size_that_fits():
 def test_the_tensors_of_a_failed_try_are_freed_before_the_next(where):
     class Watch(nn.Module):
         def forward(self, x):
-            assert all_are_freed()
-            held.append(weakref.ref(x))
+            assert not alive
+            alive.add(x)
+            held.append(len(x))
             return x.sin()  # This saves x for the backward pass.
 
-    def all_are_freed():
-        return not any(each() is not None for each in held)
-
-    held = []
+    held, alive = [], weakref.WeakSet()
     model = limited_model(5, where)
     model.insert(1, Watch())
     gc.disable()

@@ -161,3 +161,30 @@ def test_a_transformer_whose_pairs_are_taken_apart_after_it():
     fit(whole, data, forward=forward, optimizer=sgd)
     fit(cut, data, forward=forward, optimizer=sgd, plugins=[MicroBatch(3)])
     torch.testing.assert_close(cut.state_dict(), whole.state_dict())
+
+
+class Untidy(nn.Module):
+    """It keeps a term for the loss, works in place and returns an object."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(6, 8), nn.ReLU(inplace=True), nn.Linear(8, 3))
+        self.critic = nn.Sequential(nn.Linear(3, 3), nn.Dropout(1.0), nn.Linear(3, 1))
+
+    def forward(self, x):
+        self.penalty = (mean := self.net(x)).square().mean()
+        return torch.distributions.Normal(mean, 1)
+
+
+def test_what_a_model_keeps_or_returns_beside_tensors_is_the_whole_batchs_too():
+    def forward(model, x):
+        mean = model(x).mean
+        model.critic.eval().requires_grad_(False)
+        score = model.critic(mean).std()
+        model.critic.train().requires_grad_(True)
+        return score + model.penalty
+
+    cut, data = copy.deepcopy(whole := Untidy()), [torch.randn(12, 6)] * 2
+    fit(whole, data, forward=forward, optimizer=sgd)
+    fit(cut, data, forward=forward, optimizer=sgd, plugins=[MicroBatch(4)])
+    torch.testing.assert_close(cut.state_dict(), whole.state_dict())

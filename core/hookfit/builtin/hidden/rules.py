@@ -14,6 +14,7 @@ from hookfit.toolkit import Change, Journal, Place, is_a, is_stateful, leaves, u
 
 _MOST_BYTES = 2**24  # To save of a value in the data, of a kept activation or of a module's log.
 _LONGEST_LOG = 256  # A module's list that only grows is saved up to this length, as it may be read.
+_SOURCES = ("_orig", "_v", "_raw")  # Pruning and weight norm compute `weight` from such a one.
 _PROGRESS = {"step", "epoch", "samples", "history", "val/loss", "train/loss"}
 _OF_STATE = {"builtins", "collections", "itertools", "random", "types", "numpy", "torch", "hookfit"}
 
@@ -45,11 +46,17 @@ class Rules:
         for credential in [c for c in stored if _holds_credential(c, stored[c])]:
             for guard in self._guards(credential, stored):
                 del stored[guard]
-        hooked = (p for p in self._journal.hooked() if p not in self.first_steps.hooked)
+        hooked = (
+            p
+            for p in self._journal.hooked()
+            if p not in self.first_steps.hooked and not _is_pruned(p.value)
+        )
         lost, self.set_up = [f"the hooks of {place.path}" for place in hooked], []
         for change in others.values():
             matters = self._matters(change)
-            needs_guards = change.place.in_data or (matters and not self._is_checked(change))
+            needs_guards = change.place.in_data or (
+                (matters or _is_of_a_service(change)) and not self._is_checked(change)
+            )
             guards = self._guards(change, stored) if needs_guards else []
             if not change.place.in_data:  # A best score is state, whatever is built along with it.
                 guards = [guard for guard in guards if type(guard.new) is not float]
@@ -84,8 +91,8 @@ class Rules:
         name = name_of(change, storer)
         if value is Change.MISSING:  # It was deleted. An object may have been part of some set-up.
             return None if change.old is Change.MISSING else storer.stored(change.old, name)
-        if change.how != "assigned" and type(value) in (list, nn.Parameter):
-            value = _without_objects(change) if type(value) is list else value.detach()
+        if change.how != "assigned" and is_a(value, (list, nn.Parameter)):
+            value = _without_objects(change) if is_a(value, list) else value.detach()
         stored = storer.stored(value, name)
         if (change.place.in_data or change.only_grew) and size_of(stored) > _MOST_BYTES:
             raise Unstorable
@@ -259,10 +266,15 @@ def _is_snapshot(value: object) -> bool:
     return type(value) is dict and {"version", "progress", "processes"} <= value.keys()
 
 
+def _is_pruned(module: nn.Module) -> bool:
+    """Its weights then load only into a module that has been pruned too, and so has the hook."""
+    return any(name.endswith(_SOURCES) for name, _ in module.named_parameters(recurse=False))
+
+
 def _is_computed_anew(change: Change) -> bool:
     """Whether this is a large activation, or the weight that pruning computes before each call."""
     if is_a(module := change.owner.value, nn.Module):
-        sources = {f"{change.key}_{ending}" for ending in ("orig", "v", "raw")}
+        sources = {f"{change.key}{ending}" for ending in _SOURCES}
         if not sources.isdisjoint(dict(module.named_parameters(recurse=False))):
             return True
     tensor = change.new

@@ -37,11 +37,13 @@ class TrainedState:
         self._set_by_hooks: set[str] = set()
         self._after_pause: list[Change] = []
         self._said: set[str] = set()
+        self._has_seen_step = False
 
     def see_first_step(self, parameters: dict[str, Tensor]) -> None:
         """Call this before the first update. `parameters` are those that its passes wrote to."""
-        changes = self._journal.changes(thorough=False)
+        changes = self._journal.changes(thorough=False, everywhere=True)
         self._learn(changes)
+        self._has_seen_step = True
         self._journal = Journal(self._roots | parameters, copies=False, skip=self._skip)
         self._journal.learn(changes)
 
@@ -167,7 +169,7 @@ class TrainedState:
         return now
 
     def _changes(self) -> list[Change]:
-        return self._without_logs(self._journal.changes(everywhere=False))
+        return self._without_logs(self._journal.changes(everywhere=not self._has_seen_step))
 
     def _without_logs(self, changes: list[Change]) -> list[Change]:
         return [change for change in changes if not self._journal.is_log(change)]
