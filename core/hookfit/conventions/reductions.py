@@ -123,7 +123,9 @@ class Reductions(TorchFunctionMode):
 
     def _of_items(self, name: str, items: Tensor) -> Reduction:
         has_samples = len(items) == self._samples
-        if name == "sum":
+        if name == "sum" and (
+            len(items) in self._selected or not len(items) % max(self._samples, 1)
+        ):
             return Reduction("sum" if has_samples and not self._is_weighted else "weighted")
         if name == "mean" and (has_samples or len(items) in self._selected):
             count = items.numel()

@@ -111,7 +111,8 @@ class InsideCuts:
                     args, kwargs = given = _rows_of(arguments, rows, part, torch.clone)
                     journal = Journal({"module": module, "given": _tensors(given)})
                     outputs.append(self._call_whole(forward, *args, **kwargs))
-                    if journal.changes():  # Of what it keeps, only the last piece's would be left.
+                    # Of a tensor that it keeps, only the last piece's would be left.
+                    if any(_tensors(change.new) for change in journal.changes()):
                         return False
                 apart, together = _tensors(_joined(outputs[:2], [1, 1])), _tensors(outputs[2])
             except torch.OutOfMemoryError:
@@ -141,7 +142,7 @@ def _may_be_cut(module: nn.Module) -> bool:
     if is_norm or getattr(module, "batch_first", None) is False:
         return False
     kinds = [isinstance(weight, nn.Parameter) for weight in module.parameters()]
-    return bool(kinds) and all(kinds) and not torch._C._are_functorch_transforms_active()
+    return all(kinds) and not torch._C._are_functorch_transforms_active()
 
 
 def _is_cache(value: object) -> bool:

@@ -48,6 +48,13 @@ LOSSES = {
     "a term for some batches": lambda m, b: (
         F.l1_loss(m(b[0]), b[0][:, :3]) + (0 * each_loss(m, b).mean() if len(b[0]) > 9 else 0)
     ),
+    "weights for each output": lambda m, b: (
+        (
+            m(b[0]).abs().mean(0)
+            * (w := torch.rand(7, generator=torch.Generator().manual_seed(0)))[:3]
+        ).sum()
+        / w.sum()
+    ),
     "under vmap": lambda m, b: torch.vmap(F.cross_entropy)(m(b[0]), b[1]).mean(),
     "stacked means": lambda m, b: torch.stack([each_loss(m, b).mean(), m(b[0]).abs().mean()]).sum(),
 }

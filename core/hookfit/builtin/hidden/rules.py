@@ -91,8 +91,10 @@ class Rules:
         name = name_of(change, storer)
         if value is Change.MISSING:  # It was deleted. An object may have been part of some set-up.
             return None if change.old is Change.MISSING else storer.stored(change.old, name)
-        if change.how != "assigned" and is_a(value, (list, nn.Parameter)):
-            value = _without_objects(change) if is_a(value, list) else value.detach()
+        if change.how != "assigned" and is_a(value, list):
+            value = _without_objects(change)
+        elif change.how != "assigned" and is_a(value, nn.Parameter):
+            value = value.detach()
         stored = storer.stored(value, name)
         if (change.place.in_data or change.only_grew) and size_of(stored) > _MOST_BYTES:
             raise Unstorable
