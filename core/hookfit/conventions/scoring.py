@@ -110,8 +110,11 @@ class Scorer:
 
     def score(self, output: Output, for_metrics: Output, size: Size) -> list[Term]:
         terms = self.measure(output, size, in_set=True)
-        items = math.nan if output.weight is None else output.weight
-        self._counted.add([("loss", terms[0][1], items, False)])
+        if (items := output.weight) is None:
+            self._counted.add([("loss", 0, math.nan, False)])
+        else:
+            loss = "loss", terms[0][1], items, False
+            self._counted.add([loss, ("items", items, items, False), ("batches", 1, 1, False)])
         self._shared.update(output)
         if self._val_only.of_batches:
             count = size.samples if self._val_predict else size.scored
@@ -121,10 +124,13 @@ class Scorer:
 
     def end_set(self, state: State, means: dict[str, float]) -> dict[str, object]:
         scores: dict[str, object] = dict(means)
-        # A count serves only if every batch has one. Samples and items cannot be mixed.
-        for name, (total, items) in self._counted.joined(state.world).sums.items():
-            if items and math.isfinite(items):
-                scores[name] = total / items
+        # A count serves only if every batch has one, since samples and items cannot be mixed. One
+        # that is the same for every batch is a constant of the loss.
+        sums = self._counted.joined(state.world).sums
+        (total, items), (squares, _) = sums["loss"], sums.get("items", (0, 0))
+        batches = sums.get("batches", (0, 0))[1]
+        if items and math.isfinite(items) and not math.isclose(squares * batches, items**2):
+            scores["loss"] = total / items
         for metrics in (self._shared, self._val_only):
             scores |= metrics.compute(state.world)
             metrics.accuracy_rule.review()
