@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -155,7 +155,7 @@ class Reductions(TorchFunctionMode):
 def _of_torch_loss(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Reduction:
-    given = dict(zip(inspect.signature(function).parameters, args, strict=False)) | dict(kwargs)
+    given = dict(zip(_parameters_of(function), args, strict=False)) | dict(kwargs)
     scores, target, reduction = given["input"], given["target"], given.get("reduction", "mean")
     if reduction != "mean":
         return Reduction("sum") if reduction == "sum" else _OTHER
@@ -171,6 +171,11 @@ def _of_torch_loss(
         return to_number(counts.sum())
 
     return Reduction("mean", count)
+
+
+@cache
+def _parameters_of(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
 
 
 def _if_equal(first: Callable[[], Number], second: Callable[[], Number]) -> Number:
