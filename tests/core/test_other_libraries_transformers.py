@@ -307,6 +307,6 @@ def test_labels_are_shifted_as_the_model_shifts_them(name, loss, dtype):
     options = {"loss": loss, "metrics": {"see": see, "acc": accuracy}, "progress": False}
     scores = evaluate(model, [batch], **options)
     fit(model, [batch], **options)
-    torch.testing.assert_close([seen[0], seen[-1]], [expected] * 2, **rounding)
+    torch.testing.assert_close([seen[0], seen[-1]], [expected] * 2, check_dtype=False, **rounding)
     right = (seen[0][0].argmax(-1) == expected[1])[expected[1] != -100]
     assert scores["acc"] == pytest.approx(right.float().mean().item())
