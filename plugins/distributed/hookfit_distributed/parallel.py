@@ -24,6 +24,8 @@ _SPLITS = ("train", "val", "predict")
 class Session:
     """What the plugin keeps during one call of `fit`, `evaluate` or `predict`."""
 
+    stateless = True  # The generators that it holds are the data's, and are saved with that.
+
     def __init__(self, timeout: timedelta) -> None:
         self.members = Membership(timeout)
         self.replicas = Replicas(self.members)
