@@ -19,8 +19,14 @@ _KEEPS_SCALE = {"neg", "to", "float", "double", "clone", "squeeze", "detach", "n
 _ADDS = {"add", "sub", "rsub", "radd", "iadd", "isub"}
 _MULTIPLIES = {"mul", "rmul", "imul"}
 _DIVIDES = {"div", "truediv", "itruediv", "true_divide"}
-_OF_ELEMENTS = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy)
-_OF_ELEMENTS += (F.binary_cross_entropy_with_logits,)  # type: ignore[assignment]
+_OF_ELEMENTS = (
+    F.mse_loss,
+    F.l1_loss,
+    F.smooth_l1_loss,
+    F.huber_loss,
+    F.binary_cross_entropy,
+    F.binary_cross_entropy_with_logits,
+)
 
 
 class Reduction(NamedTuple):

@@ -1,19 +1,17 @@
 """The one journal: it notes a program's values, says which have changed, and puts them back."""
 
-from collections import deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from hookfit.inspection.change import Change
 from hookfit.inspection.code import Code
 from hookfit.inspection.contents import (
     SMALL,
     GeneratorNote,
-    How,
     Note,
     SequenceNote,
     TensorNote,
@@ -23,75 +21,19 @@ from hookfit.inspection.contents import (
     write_contents,
 )
 from hookfit.inspection.holders import MISSING
-from hookfit.inspection.walk import ATOMS, SEQUENCES, Place, Sample, Walk, read_collection
+from hookfit.inspection.walk import (
+    ATOMS,
+    SEQUENCES,
+    Place,
+    Sample,
+    Walk,
+    builtin_class,
+    read_collection,
+)
 from hookfit.values.attributes import is_a
 
-_FEW, _LONG = 16, 256
-
-
-@dataclass(eq=False)
-class Change:
-    """A value that has been assigned, or one whose contents have changed.
-
-    Attributes:
-        place: What holds the assigned value. For any other change, the value's own place.
-        key: The value's name in what holds it.
-        old, new: `Change.MISSING` if there was or is none, or if the contents were not copied.
-    """
-
-    place: Place
-    how: How
-    key: Any
-    old: Any
-    new: Any
-
-    MISSING = MISSING
-
-    @property
-    def path(self) -> str:
-        if self.how != "assigned":
-            return self.place.path
-        return f"{self.place.path}.{self.key if type(self.key) in ATOMS else '#'}"
-
-    @cached_property
-    def owner(self) -> Place:
-        """The nearest module, object or function that holds the value, through any containers."""
-        lineage = self.place.lineage()
-        outer = lineage if self.how == "assigned" else lineage[1:]
-        owners = (place for place in outer if not is_a(place.value, (dict, *SEQUENCES)))
-        return next(owners, lineage[-1])
-
-    @property
-    def is_buffer(self) -> bool:
-        module = self.owner.value
-        return is_a(module, nn.Module) and self.key in vars(module)["_buffers"]
-
-    @property
-    def only_grew(self) -> bool:
-        """Whether items were added to this list, set or unbounded deque, and nothing else."""
-        if self.how != "edited" or not is_a(self.new, (list, set, deque)):
-            return False
-        if type(self.new) is deque and self.new.maxlen:
-            return False
-        then, now = self.place.items, read_collection(self.place)
-        if type(now) is Sample:
-            return now.length > (then.length if type(then) is Sample else len(then))
-        if is_a(self.new, set):
-            return set(map(id, then)) < set(map(id, now))
-        return len(now) > len(then) and same_items(then, now[: len(then)])
-
-    def undo(self) -> bool:
-        """Put the old value back. Returns False if there is no copy of it."""
-        if self.how == "assigned":
-            assert self.place.holder is not None
-            self.place.holder.set(self.key, self.old)
-            if self.new is MISSING and is_a(self.place.value, dict):
-                _reorder(self.place)
-        elif self.old is MISSING:
-            return False
-        else:
-            write_contents(self.new, self.old)
-        return True
+_FEW = 16  # A longer collection may gain items without causing a new walk.
+_LONG = 256  # A longer collection that has never changed is taken for a constant table.
 
 
 class Journal:
@@ -181,10 +123,10 @@ class Journal:
 
     def _in_tables(self) -> set[Place]:
         """The long collections that have never been seen to change, and all that is in them."""
-        if self._renewals < 2:  # Until then, no step has passed between two of them.
+        if self._renewals < 2:  # Only the second `renew` has seen what a step changes.
             return set()
-        is_hot = (table for table in self._tables if table.path in self._hot or _has_grown(table))
-        if hot := list(is_hot):
+        hot = [table for table in self._tables if table.path in self._hot or _has_grown(table)]
+        if hot:
             for table in hot:
                 del self._tables[table]
             self._cold = set().union(*self._tables.values())
@@ -329,9 +271,8 @@ def _tables_of(walk: Walk) -> dict[Place, list[Place]]:
 
 
 def _has_grown(table: Place) -> bool:
-    kind: Any = next(kind for kind in (dict, *SEQUENCES) if is_a(table.value, kind))
     noted = table.items.length if type(table.items) is Sample else len(table.items)
-    return bool(kind.__len__(table.value) != noted)
+    return bool(builtin_class(table.value).__len__(table.value) != noted)
 
 
 def _hooks_of(place: Place) -> int:
@@ -354,13 +295,3 @@ def _brings_objects(change: Change) -> bool:
     if change.how == "assigned":
         return not {type(change.old), type(change.new)} <= ATOMS | {type(MISSING)}
     return is_a(change.new, (dict, *SEQUENCES))
-
-
-def _reorder(place: Place) -> None:
-    """A key that is put back lands at the end of its dict, which may be a queue."""
-    assert place.holder is not None
-    now = place.holder.read()
-    for key in place.items:
-        if key in now:
-            place.holder.set(key, MISSING)
-            place.holder.set(key, now[key])

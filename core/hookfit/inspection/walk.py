@@ -237,7 +237,8 @@ class Walk:
         is_long = len(items) > place.limits.followed
         if type(items) is Sample or (is_long and place.in_data):
             return found
-        # A set has no order, and a key that is an object no name, to find it by in another process.
+        # A path must be the same in every process. So a key that is an object gives way to its
+        # position, and the items of a set, which have none, are left out.
         if type(items) is dict:
             keys = [key if type(key) in ATOMS else f"#{n}" for n, key in enumerate(items)]
             pairs: Iterable[tuple[Any, Any]] = zip(keys, items.values(), strict=True)
@@ -324,10 +325,15 @@ def _is_of_its_root(place: Place) -> bool:
     return first.partition(".")[0] in (last.partition(".")[0], "hookfit")
 
 
+def builtin_class(collection: object) -> Any:
+    """The built-in class of a collection. Unlike a subclass's methods, its own are safe to call."""
+    return next(kind for kind in (dict, *SEQUENCES) if is_a(collection, kind))
+
+
 def read_collection(place: Place) -> dict[Any, Any] | list[Any] | Sample:
     """A copy of the items of a dict or a sequence, or a sample of them."""
     value = place.value
-    kind: Any = next(kind for kind in (dict, *SEQUENCES) if is_a(value, kind))
+    kind = builtin_class(value)
     length = kind.__len__(value)
     if length > MOST_READ:
         if kind in (list, tuple):

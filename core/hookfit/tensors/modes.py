@@ -101,7 +101,7 @@ def _overriding_train(roots: Iterable[nn.Module]) -> list[nn.Module]:
 
 
 def _each_once(roots: Iterable[nn.Module]) -> list[nn.Module]:
-    """The roots and their submodules, parents first. `modules()` is five times as slow."""
+    """The roots and their submodules, parents first, and each once even if the roots overlap."""
     found: dict[int, nn.Module] = {}
     pending = [*roots]
     for module in pending:

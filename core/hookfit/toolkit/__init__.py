@@ -3,11 +3,12 @@
 from hookfit.conventions.counting import count_samples
 from hookfit.conventions.credentials import hide_secrets, secret_filter
 from hookfit.data.iterables import data_parts, is_one_shot, iterate, length
+from hookfit.inspection.change import Change
 from hookfit.inspection.code import Code, Uses, uses_of
 from hookfit.inspection.contents import as_tensor, count_edits, write_contents
 from hookfit.inspection.finding import find_generators, find_inside, remember_rng
 from hookfit.inspection.graph import LossGraph, read_loss_graph
-from hookfit.inspection.journal import Change, Journal
+from hookfit.inspection.journal import Journal
 from hookfit.inspection.kernels import checked_indices, without_cudnn
 from hookfit.inspection.loaders import forget_workers, kept_iterator
 from hookfit.inspection.loss_terms import LossTerm

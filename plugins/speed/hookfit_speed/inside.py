@@ -25,7 +25,6 @@ class InsideCuts:
 
     Attributes:
         samples: The numbers of samples in the batches at hand.
-        has_cut: Whether any call has been cut since `cutting` began.
     """
 
     stateless = True  # What it keeps is not the model's state.
@@ -33,12 +32,11 @@ class InsideCuts:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
         self._can_be_cut: dict[nn.Module, bool] = {}
-        self._is_inside = self.has_cut = False
+        self._is_inside = False
         self.samples: set[int] = set()
 
     @contextmanager
     def cutting(self, size: int) -> Iterator[None]:
-        self.has_cut = False
         with ExitStack() as stack:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             for name, module in self._model.named_modules():
@@ -95,7 +93,6 @@ class InsideCuts:
         for part in parts:
             piece_args, piece_kwargs = _rows_of((args, kwargs), rows, part)
             outputs.append(on_piece(*piece_args, **piece_kwargs))
-        self.has_cut = True
         return _joined(outputs, [part.stop - part.start for part in parts])
 
     def _keeps_rows_apart(
@@ -181,13 +178,13 @@ def _joined(outputs: list[Any], lengths: list[int]) -> Any:
     columns: list[list[Any]] = [[] for _ in outputs]
     for output, children in zip(outputs, columns, strict=True):
         map_children(output, partial(_collect, children))
+    if _is_cache(first):
+        return None
     is_container = isinstance(first, (list, tuple, Mapping)) or bool(columns[0])
-    is_shared = is_container or all(output is first for output in outputs) or _is_cache(first)
+    is_shared = is_container or all(output is first for output in outputs)
     if len(set(map(len, columns))) > 1 or not is_shared:
         raise _cannot_join()
     by_place = zip(*columns, strict=True)
-    if _is_cache(first):
-        return None
     return map_children(first, lambda _: _joined(list(next(by_place)), lengths))
 
 

@@ -139,8 +139,10 @@ class TrainedState:
 
     def _sort(self, changes: list[Change], after_record: list[Change]) -> list[Change]:
         """The changes of validation to undo at once. Others are undone later, or stay."""
+        if not changes:  # Then no bytecode need be read.
+            return []
         now = [change for change in changes if change.how == "drawn"]
-        is_output = self._journal.code.is_output if changes else bool
+        is_output = self._journal.code.is_output
         resized = [
             change
             for change in changes
