@@ -4,8 +4,11 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from hookfit.toolkit import without_cudnn
+from stand_in import asserts
 from stand_in.parent import child
 from stand_in.waits import count_waits
 
@@ -20,12 +23,13 @@ def test_ci_does_not_skip_the_device_tests():
 def test_the_child_reports_each_outcome():
     if child.problem:
         pytest.skip(child.problem)
-    names = "passed", "failed", "skipped", "missing"
-    passed, failed, skipped, missing = (
+    names = "passed", "failed", "skipped", "missing", "asserted"
+    passed, failed, skipped, missing, asserted = (
         child.run(f"tests/stand_in/outcomes.py::test_{each}") for each in names
     )
     assert passed == ["passed", ""] and skipped == ["skipped", "on purpose"]
     assert failed[0] == missing[0] == "failed" and "ValueError: on purpose" in failed[1]
+    assert asserted[0] == "failed" and "left the device with a device-side assert" in asserted[1]
 
 
 def test_it_is_the_accelerator(device):
@@ -59,6 +63,39 @@ def test_modules_keep_their_parameters_and_can_be_copied(device):
     assert model.to(device).weight is weight
     other = copy.deepcopy(model)
     assert torch.equal(other.weight, weight) and other.weight.data_ptr() != weight.data_ptr()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on CUDA it would end the process")
+@pytest.mark.parametrize("operation", [F.cross_entropy, lambda x, i: F.embedding(i, x)])
+def test_it_fails_for_good_after_a_value_out_of_range(device, operation):
+    x = torch.ones(2, 2, device=device)
+    with pytest.raises(IndexError, match="Dimension out of range"):
+        x.sum(5)  # The host finds this, and the device goes on.
+    bad = torch.tensor([0, 2], device=device)
+    for work in (lambda: operation(x, bad), x.sum, x.cpu):
+        with pytest.raises(torch.AcceleratorError, match="device-side assert"):
+            work()
+    assert asserts.repair()
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_an_rnn_in_eval_mode_has_a_backward_pass_only_without_cudnn(device, kind):
+    on_cpu, x = kind(3, 4), torch.randn(5, 2, 3)
+    rnn = copy.deepcopy(on_cpu).to(device).eval()
+    with pytest.raises(RuntimeError, match="can only be called in training mode"):
+        rnn(x.to(device))[0].sum().backward()
+    with without_cudnn():
+        rnn(x.to(device))[0].sum().backward()
+    on_cpu(x)[0].sum().backward()
+    torch.testing.assert_close(rnn.weight_hh_l0.grad.cpu(), on_cpu.weight_hh_l0.grad)
+    rnn.train()(x.to(device))[0].sum().backward()
+
+
+def test_it_pins_by_strides(device):
+    window = torch.zeros(4, 100)[:, :5]
+    assert window.pin_memory().stride() == (100, 1)
+    with pytest.raises(RuntimeError, match="more than one element"):
+        torch.arange(5).expand(3, 5).pin_memory()
 
 
 OPERATIONS = {

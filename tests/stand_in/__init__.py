@@ -5,6 +5,8 @@ tensors, the host cannot read their memory, and they draw from a generator of th
 
     memory       CPU memory that torch takes for the device's
     kernels      The device's operators
+    asserts      Failing for good after a kernel has met a bad value
+    recurrent    Recurrent layers, with cuDNN's rule for eval mode
     backend      Registering the device with torch
     distributed  What DDP and FSDP need besides
     waits        Counting the times that the host would wait

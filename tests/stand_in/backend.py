@@ -59,6 +59,9 @@ def _register_kernels():
     _libraries.extend([aten, every_namespace])
     for name, kernel in kernels.all_kernels().items():
         aten.impl(name, kernel, "PrivateUse1")
+    for name, kernel in kernels.composite_kernels().items():
+        for key in ("PrivateUse1", "AutogradPrivateUse1"):
+            aten.impl(name, kernel, key)
     for name, kernel in kernels.autocast_kernels().items():
         aten.impl(name, kernel, "AutocastPrivateUse1")
     every_namespace.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
@@ -80,5 +83,16 @@ def _replace_what_needs_cpp():
         return memory.clone_storage(storage) if on_device else clone_cpu_storage(storage)
 
     torch.UntypedStorage.clone = clone_storage
-    torch.Tensor.pin_memory = lambda tensor, device=None: tensor.clone()
+    torch.Tensor.pin_memory = _pin_memory
     torch.accelerator.synchronize = _synchronize
+
+
+def _pin_memory(tensor, device=None):
+    """As in torch, the copy has the strides of the original, gaps and overlaps included."""
+    if not tensor.is_cpu:
+        raise RuntimeError(
+            f"cannot pin a tensor on {tensor.device}: only CPU tensors can be pinned"
+        )
+    if tensor.layout != torch.strided:
+        return tensor.clone()
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)

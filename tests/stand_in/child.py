@@ -12,7 +12,7 @@ import sys
 import pytest
 import torch
 
-from stand_in import backend
+from stand_in import asserts, backend
 
 
 class RunOnRequest:
@@ -43,10 +43,13 @@ class RunOnRequest:
             self._collection_errors.append(report.longreprtext)
 
     def _result(self):
+        bad_value = asserts.repair()
         for report in self._reports:
             if report.failed:
                 sections = (f"--- {title} ---\n{text}" for title, text in report.sections)
                 return "failed", "\n".join([report.longreprtext, *sections])
+        if bad_value:  # The test caught the error, but on CUDA its process would be lost.
+            return "failed", f"The test left the device with a device-side assert: {bad_value}"
         for report in self._reports:
             if hasattr(report, "wasxfail") and report.skipped:
                 return "xfailed", report.wasxfail

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stand_in import NAME
+from stand_in import NAME, recurrent
+from stand_in.asserts import asserting
 from stand_in.memory import CPU_KERNELS, as_cpu_tensor, as_device_tensor, take_memory
 from stand_in.waits import note_wait
 
@@ -39,6 +40,11 @@ def all_kernels():
     return kernels | {"_copy_from": _copy, "resize_": _resize}
 
 
+def composite_kernels():
+    """Kernels that call other operators of the device, which autograd then records."""
+    return recurrent.kernels(_operator)
+
+
 def autocast_kernels():
     """CUDA's autocast rules, for the operators that the tests' models use."""
     in_half = ("linear", "matmul", "conv1d", "conv2d")
@@ -61,7 +67,8 @@ def _allocate(op, *args, **options):
 def _copy(source, target, non_blocking=False):
     if source.is_cpu != target.is_cpu and source.numel() and not non_blocking:
         note_wait("blocking copy to the " + ("host" if target.is_cpu else "device"))
-    as_cpu_tensor(target).copy_(as_cpu_tensor(source))
+    with asserting():
+        as_cpu_tensor(target).copy_(as_cpu_tensor(source))
     return target
 
 
@@ -84,8 +91,8 @@ def _compute(op, *args, **kwargs):
     if cpu_kwargs.get("device") is not None:
         cpu_kwargs["device"] = torch.device("cpu")
     is_random = torch.Tag.nondeterministic_seeded in op.tags
-    with _drawing_on_the_device() if is_random else contextlib.nullcontext():
-        result = op(*cpu_args, **cpu_kwargs)
+    with asserting(), _drawing_on_the_device() if is_random else contextlib.nullcontext():
+        result = _taking(op, args)(*cpu_args, **cpu_kwargs)
 
     for tensor in written:
         if views[id(tensor)].shape != tensor.shape:  # The kernel resized an out= argument.
@@ -99,6 +106,16 @@ def _compute(op, *args, **kwargs):
         return as_device_tensor(cpu_tensor if owns_its_memory else cpu_tensor.clone())
 
     return tree_map_only(Tensor, on_device, result)
+
+
+def _taking(op, args):
+    """In `x % 2`, a number arrives in the place of a tensor. Another overload takes it."""
+    pairs = zip(op._schema.arguments, args, strict=False)
+    has_number = any(
+        isinstance(value, (int, float)) and isinstance(parameter.type, torch.TensorType)
+        for parameter, value in pairs
+    )
+    return op.overloadpacket if has_number else op
 
 
 def _tensors(tree):

@@ -1,6 +1,9 @@
 """A test for each outcome. Only the child collects these, so that its reports can be checked."""
 
 import pytest
+import torch
+
+from stand_in import NAME
 
 
 def test_passed():
@@ -13,3 +16,8 @@ def test_failed():
 
 def test_skipped():
     pytest.skip("on purpose")
+
+
+def test_asserted():
+    with pytest.raises(torch.AcceleratorError):
+        torch.ones(2, device=NAME)[torch.tensor([2])]
