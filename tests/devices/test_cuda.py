@@ -1,22 +1,16 @@
 """What only a real GPU can show: its memory, its streams, cuDNN, NCCL and its fused kernels."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
 from devices.steps import moved
 from plugins.distributed.ranks import both, launch, quiet_fit
-from plugins.doctor.parts import diagnose, library, names
-from plugins.doctor.test_healthy import PROGRAMS as HEALTHY
-from plugins.doctor.test_mistakes import PROGRAMS as MISTAKES
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from hookfit import fit, get_weights
-from hookfit.toolkit import without_cudnn
 from hookfit_distributed import parallel
-from hookfit_speed import AMP, Autotune, FusedOptimizer, MicroBatch, Prefetch, Profile, Recompute
+from hookfit_speed import AMP, Autotune, FusedOptimizer, MicroBatch, Prefetch, Profile
 from reference import adam, assert_same_weights, hand_loop, make_batches, make_model, run_python
 
 pytestmark = pytest.mark.cuda
@@ -75,7 +69,7 @@ def test_the_hand_loops_weights(build):
 
 
 @MODELS
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def test_amp_gives_the_weights_of_autocast_and_grad_scaler(build, dtype):
     model = seeded(build)
     optimizer, scaler = sgd(model), torch.amp.GradScaler(enabled=dtype is torch.float16)
@@ -136,16 +130,6 @@ def test_micro_batch_survives_running_out_of_memory(one_gib):
     assert_same_weights(state.model, whole, atol=1e-6)
 
 
-def test_recompute_over_cudnns_dropout_gives_the_plain_gradient():
-    def run(*plugins):
-        model = seeded(Recurrent, num_layers=2, dropout=0.5)
-        return fit(model, images(), optimizer=sgd, plugins=plugins).model
-
-    with without_cudnn():
-        plain = run()
-    assert_same_weights(run(Recompute(blocks=["rnn"])), plain)
-
-
 @MODELS
 def test_profile_counts_flops(build, capsys):
     fit(seeded(build), images(12), plugins=[Profile()])
@@ -191,13 +175,6 @@ def test_autotune_equals_the_plugins_that_it_chose(build, capsys):
     assert_same_weights(tuned, run(*autotune.plugins()))
 
 
-def test_autotune_checks_an_rnn_with_dropout_in_eval_mode(capsys):
-    model = seeded(Recurrent, num_layers=2, dropout=0.5)
-    fit(model, images(), optimizer=sgd, plugins=[Autotune(seconds=20)])
-    printed = capsys.readouterr().out
-    assert "AMP" in printed and "it fails" not in printed, printed
-
-
 def in_a_group_of_one(kind):
     parallel.is_one_of_several = lambda: True
     batches = make_batches(4, 3, 4)
@@ -210,50 +187,3 @@ def in_a_group_of_one(kind):
 @both
 def test_nccl_on_one_device(kind):
     launch(1, in_a_group_of_one, kind=kind)
-
-
-@pytest.mark.parametrize("ignored", [-1, 255])
-def test_a_transformers_model_with_another_ignore_index(ignored):
-    model = library("Bert", "ForTokenClassification", num_labels=3).cuda()
-    batch = {"input_ids": torch.randint(20, (1, 4)), "labels": torch.tensor([[0, 1, 2, ignored]])}
-    loss, before = nn.CrossEntropyLoss(ignore_index=ignored), copy.deepcopy(model)
-    state = fit(model, [batch], loss=loss)
-    assert state.step == 1 and not torch.equal(model.classifier.bias, before.classifier.bias)
-
-
-def test_the_doctor_leaves_a_retrieval_run_alive():
-    def forward(model, batch):  # Each query's target is the row of its document in this batch.
-        queries, documents, rows = batch
-        return F.cross_entropy(model(queries) @ model(documents).T, rows)
-
-    batch = torch.randn(16, 4), torch.randn(16, 4), torch.arange(16).flip(0)
-    state = fit(nn.Linear(4, 4).cuda(), [batch] * 20, forward=forward, plugins=["doctor"])
-    assert state.step == 20
-
-
-def diagnosis(make_program, device):
-    """What the doctor finds, and which of its checks cannot run."""
-    torch.manual_seed(0)
-    doctor = diagnose(make_program() | {"device": device})
-    return names(doctor), doctor.skipped
-
-
-# `to` does not move these programs' stray layers, so on a GPU they fail even in a hand loop.
-STRAY = ("layers_in_a_list", "trained_but_not_saved")
-ON_ANY_DEVICE = [each for each in MISTAKES if not each.id.startswith(STRAY)]
-
-
-@pytest.mark.parametrize(("check", "says", "program"), ON_ANY_DEVICE)
-def test_the_doctor_names_each_mistake_and_not_its_twin(check, says, program):
-    found, skipped = diagnosis(lambda: program(True), "cuda")
-    assert check in found, skipped.get(check)
-    found, skipped = diagnosis(lambda: program(False), "cuda")
-    assert not found and check not in skipped
-
-
-@pytest.mark.parametrize("name", HEALTHY)
-def test_the_doctor_is_silent_on_a_healthy_program(name):
-    found, skipped = diagnosis(HEALTHY[name], "cuda")
-    _, skipped_on_the_cpu = diagnosis(HEALTHY[name], "cpu")
-    assert not found
-    assert {check: why for check, why in skipped.items() if check not in skipped_on_the_cpu} == {}

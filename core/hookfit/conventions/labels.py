@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from hookfit.conventions.losses import IGNORED
 from hookfit.inspection.graph import read_loss_graph
 from hookfit.values.types import Tree
 
@@ -18,7 +19,7 @@ Use = Literal["aligned", "shifted", "after_prefix", "per_sample"]
 # Runs the model on the same batch with other labels, and returns its loss and its logits.
 Rerun = Callable[[Tensor], tuple[Tree, Tree]]
 
-_ROWS_AT_A_TIME = 1024
+_LOGITS_AT_A_TIME = 2**24
 
 
 class Labels:
@@ -132,7 +133,7 @@ class Labels:
         elif positions > length:
             pairings = {"after_prefix": (slice(-length - 1, -1), labels)}
         # In pieces, so that no second copy of a large vocabulary's logits is made.
-        pieces = logits.flatten(0, -2).split(_ROWS_AT_A_TIME)
+        pieces = logits.flatten(0, -2).split(max(1, _LOGITS_AT_A_TIME // logits.shape[-1]))
         totals = torch.cat([piece.float().logsumexp(-1) for piece in pieces]).view(
             logits.shape[:-1]
         )
@@ -165,6 +166,14 @@ class Labels:
             if logits.shape[2] < self._vocabulary:
                 return "aligned"  # Another head, on top of a language model.
         return self._guess
+
+
+def in_two_classes(labels: Tensor) -> Tensor:
+    """Labels that any model's own loss takes, in place of ones that were made for the caller's.
+
+    Theirs may hold any value for "ignore", such as -1 or 255. The model would take it for a class.
+    """
+    return labels.where(labels.long() == IGNORED, labels % 2)
 
 
 def _has_other_processes() -> bool:

@@ -1,7 +1,8 @@
 """Making an accelerator's kernels safe for a pass that hookfit or a plugin has made up."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,18 +17,26 @@ _TAKE_DIM_AND_INDEX = {
 }
 _TAKE_SUBSCRIPTS = {"index", "index_put", "index_put_impl"}
 
+Range = tuple[Tensor, float, float]  # Values, and the lowest and highest that a kernel accepts.
 
-def checked_indices(device: torch.device) -> AbstractContextManager[object]:
-    """A context in which an index or a target out of range raises an `IndexError`, as on the CPU.
 
-    On CUDA it would be a device-side assert, which cannot be caught and ends the process. Use this
-    around a pass over a batch that the caller's data never held. Each check waits for the device.
+@contextmanager
+def checked_indices(device: torch.device) -> Iterator[None]:
+    """A context in which an index or a target out of range raises an `IndexError`.
+
+    So does a probability outside 0 to 1. On CUDA each would be a device-side assert, which cannot
+    be caught and ends the process. Use this around a pass over a batch that the caller's data never
+    held. Each check waits for the device, and compiled code runs uncompiled.
 
     Example:
         with checked_indices(state.device):
             loss = state.forward(state.model, first_rows).loss
     """
-    return nullcontext() if device.type in ("cpu", "meta") else RangeChecks()
+    if device.type == "meta":  # Its tensors have no values.
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"), RangeChecks():
+        yield
 
 
 @contextmanager
@@ -64,23 +73,23 @@ class RangeChecks(TorchDispatchMode):
     ) -> object:
         name = operator.overloadpacket.__name__.strip("_")  # `scatter_` is checked as `scatter`.
         if operator.namespace == "aten":
-            for values, lowest, highest in _ranges(name, args):
+            for values, lowest, highest in (*_index_ranges(name, args), *_other_ranges(name, args)):
                 if not ((values >= lowest) & (values <= highest)).all():
                     raise IndexError(f"{name} got a value outside the range {lowest} to {highest}")
         return operator(*args, **(kwargs or {}))
 
 
-def _ranges(name: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]]:
-    """Each tensor whose values the kernel asserts on, with the lowest and highest it accepts."""
+def _index_ranges(name: str, args: Sequence[Any]) -> Iterator[Range]:
     if name in _TAKE_CLASSES:
         scores, target, _, _, ignore_index = args
         classes = scores.shape[1 if scores.ndim > 1 else 0]
         yield target.long().where(target != ignore_index, 0), 0, classes - 1
     elif name == "multi_margin_loss":
         yield args[1], 0, args[0].shape[-1] - 1
-    elif name == "binary_cross_entropy":
-        yield args[0], 0, 1
-        yield args[1], 0, 1
+    elif name == "multilabel_margin_loss_forward":
+        yield args[1], -1, args[0].shape[-1] - 1
+    elif name in ("max_unpool2d", "max_unpool3d"):
+        yield args[1], 0, math.prod(args[2]) - 1
     elif name in _TAKE_ROWS:
         yield args[1], 0, len(args[0]) - 1
     elif name in _TAKE_DIM_AND_INDEX or name == "index_fill":
@@ -93,9 +102,28 @@ def _ranges(name: str, args: Sequence[Any]) -> Iterator[tuple[Tensor, int, int]]
         yield from _subscript_ranges(args[0].shape, args[1])
 
 
-def _subscript_ranges(
-    shape: Sequence[int], subscripts: Sequence[Tensor | None]
-) -> Iterator[tuple[Tensor, int, int]]:
+def _other_ranges(name: str, args: Sequence[Any]) -> Iterator[Range]:
+    """Probabilities, counts and conditions."""
+    if name == "binary_cross_entropy":
+        yield args[0], 0, 1
+        yield args[1], 0, 1
+    elif name == "bernoulli":
+        probabilities = args[1] if len(args) > 1 else args[0]
+        if isinstance(probabilities, Tensor):
+            yield probabilities, 0, 1
+    elif name == "multinomial":
+        yield args[0], 0, torch.finfo(args[0].dtype).max
+        yield args[0].ne(0).sum(-1), 1, math.inf
+    elif name == "poisson" or (name == "repeat_interleave" and len(args) == 1):
+        yield args[0], 0, math.inf
+    elif name == "masked_scatter":
+        target, mask, source = args
+        yield torch.broadcast_tensors(mask, target)[0].sum(), 0, source.numel()
+    elif name == "assert_async":
+        yield args[0].ne(0), 1, 1
+
+
+def _subscript_ranges(shape: Sequence[int], subscripts: Sequence[Tensor | None]) -> Iterator[Range]:
     dim = 0
     for subscript in subscripts:
         if subscript is None:  # It stands for `:`.

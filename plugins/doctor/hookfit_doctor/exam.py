@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hookfit import Batch, State, to_device
 from hookfit.toolkit import Trial, checked_indices, is_sharded, without_cudnn
-from hookfit_doctor.batches import copied, map_tensors, tensors
+from hookfit_doctor.batches import copied, count_rows, map_tensors, take_rows, tensors
 from hookfit_doctor.findings import CannotRun, Moment
 from hookfit_doctor.samples import Samples
 from hookfit_doctor.tracing import Pass, Tracer, first_floats, graph_leaves
@@ -47,6 +47,7 @@ class Exam:
         self.updates = Updates()
         self.notes: dict[str, Any] = {}
         self._results: dict[object, object] = {}
+        self._row_numbers: set[str] | None = None
 
     def once(self, experiment: "Callable[[Exam], T]") -> T:
         """The result of `experiment(exam)`, which the checks of one moment share."""
@@ -77,6 +78,20 @@ class Exam:
     def names(self) -> dict[Tensor, str]:
         """The parameters of the model and of the plugins' modules, with their names."""
         return named_parameters(self.state)
+
+    def take(self, rows: list[int], batch: Batch = None) -> Batch:
+        """These rows of `batch`, which by default is the latest training batch.
+
+        A target that names a row of its batch, as in retrieval, is made to name one that is left.
+        """
+        taken = take_rows(self.batch if batch is None else batch, rows)
+        if self._row_numbers is None:
+            with suppress(CannotRun):
+                self._row_numbers = _row_numbers(self.training_pass)
+        for name, tensor in tensors(taken).items():
+            if name in (self._row_numbers or ()):
+                tensor.copy_(tensor.where(tensor < 0, tensor % len(rows)))  # -100 stays ignored.
+        return taken
 
     def run(
         self,
@@ -130,7 +145,6 @@ class Exam:
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(without_cudnn())
             stack.enter_context(checked_indices(state.device))
             kept = state.model, *state.modules.values(), state.forward
@@ -152,6 +166,23 @@ def _training_pass(exam: Exam) -> Pass:
     if exam.batch is None:
         raise CannotRun("No training batch has been seen.")
     return exam.run(exam.batch, gradients=True)
+
+
+def _row_numbers(seen: Pass) -> set[str]:
+    """The names of the batch's targets whose number of classes is a multiple of its rows."""
+    rows = count_rows(seen.batch)
+    targets = [
+        call.target
+        for call in seen.losses
+        if call.target.shape == (rows,) and not call.target.is_floating_point()
+        if rows and call.prediction.ndim == 2 and call.prediction.shape[1] % rows == 0
+    ]
+    return {
+        name
+        for name, tensor in tensors(seen.batch).items()
+        if any(torch.equal(tensor.to(target), target) for target in targets)
+        if not tensor.is_floating_point()
+    }
 
 
 def _gradient_norms(exam: Exam) -> dict[Tensor, Tensor]:

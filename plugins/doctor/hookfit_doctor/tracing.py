@@ -108,6 +108,8 @@ class Tracer(TorchFunctionMode):
         TorchFunctionMode.__init__(self)
         self._seen, self._independent = seen, independent
         self._follow_inputs, self._activations = follow_inputs, activations
+        # A library may have put a function of another name in the place of torch's.
+        self._loss_names = {id(getattr(nn.functional, name)): name for name in _LOSSES}
         self._inside: list[str] = []
         self._drawn: dict[int, Tensor] = {}  # Uniform draws, and masks that were made of them.
 
@@ -149,7 +151,7 @@ class Tracer(TorchFunctionMode):
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> object:
         kwargs, seen = kwargs or {}, self._seen
-        name = getattr(func, "__name__", "").strip("_")
+        name = self._loss_names.get(id(func)) or getattr(func, "__name__", "").strip("_")
         first = args[0] if args else kwargs.get("input")
         if name in _FLAT and self._activations and seen.layers and self._inside:
             self._see_activation(name, first)

@@ -2,15 +2,15 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
 from torch import nn
 
-from hookfit import Data, Record, State, UsageError, fit, hookimpl, preserve_rng
-from hookfit.toolkit import Trial, check_number, is_sharded
+from hookfit import Data, Output, Record, State, UsageError, fit, hookimpl, preserve_rng
+from hookfit.toolkit import Trial, check_number, checked_indices, is_sharded
 from hookfit_schedulers import groups
 from hookfit_schedulers.plateau import Plateau
 from hookfit_schedulers.schedule import Schedule
@@ -170,6 +170,17 @@ class _Sweep:
             (group, float(group["lr"]) / first if first else 1.0) for group in param_groups
         ]
         self._set_rate(self._rates[0])
+
+    # High rates can make a probability NaN, which on CUDA would end the caller's process.
+    @hookimpl(wrapper=True)
+    def run_forward(self, state: State) -> Generator[None, Output, Output]:
+        with checked_indices(state.device):
+            return (yield)
+
+    @hookimpl(wrapper=True)
+    def run_backward(self, state: State) -> Generator[None, None, None]:
+        with checked_indices(state.device):  # A checkpointed block must repeat the same operators.
+            return (yield)
 
     @hookimpl
     def on_step_end(self, state: State, skipped: bool) -> None:

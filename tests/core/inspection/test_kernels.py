@@ -1,5 +1,7 @@
 """The range checks refuse just what the CPU's kernels refuse."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,6 +28,15 @@ OPERATIONS = {
     "columns": lambda x, i: x[:, i],
     "after a mask": lambda x, i: x[None][torch.tensor([[True, False, True]]), i],
     "assignment": lambda x, i: x.__setitem__((slice(None), i), 1.0),
+    "multilabel_margin_loss": lambda x, i: F.multilabel_margin_loss(x[0, :2], i),
+    "max_unpool": lambda x, i: F.max_unpool1d(x[:1, :2], i[None], 2),
+    "bernoulli": lambda x, i: torch.bernoulli(i / 2),
+    "bernoulli_": lambda x, i: x[0, :2].bernoulli_(i / 2),
+    "multinomial": lambda x, i: torch.multinomial(i / 2, 1),
+    "poisson": lambda x, i: torch.poisson(i / 2),
+    "repeat_interleave": lambda x, i: x[:2].repeat_interleave(i, 0),
+    "masked_scatter": lambda x, i: x.masked_scatter(torch.arange(4).to(i) < i[1], x.new_ones(6)),
+    "an assertion": lambda x, i: torch._assert_async(i[1]),
 }
 
 
@@ -47,11 +58,20 @@ def test_the_checks_agree_with_the_cpus_kernels(name):
     assert outcomes == {"refused", "accepted"}
 
 
-def test_the_device_works_after_an_index_out_of_range(device):
-    table = torch.ones(3, 2, device=device)
-    with pytest.raises(IndexError, match="outside the range 0 to 2"), checked_indices(table.device):
-        F.embedding(torch.tensor([3], device=device), table)
-    assert table.sum().item() == 6
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_the_device_works_after_a_value_out_of_range(device, name):
+    for value in (-7, 0, 7):
+        x, indices = torch.full((3, 4), 0.5, device=device), torch.tensor([0, value], device=device)
+        with suppress(IndexError), checked_indices(x.device):
+            OPERATIONS[name](x, indices)
+        assert indices.sum().item() == value
+
+
+def test_a_compiled_function_is_checked_too():
+    table = torch.ones(3, 2)
+    compiled = torch.compile(lambda rows: table[rows] * 2, backend="eager", fullgraph=True)
+    with pytest.raises(IndexError, match="outside the range"), checked_indices(table.device):
+        compiled(torch.tensor([3]))
 
 
 def test_cudnn_is_switched_on_again_after_an_error():

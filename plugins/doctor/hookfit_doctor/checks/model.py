@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hookfit_doctor.batches import count_rows, take_rows, target_of, tensors
+from hookfit_doctor.batches import count_rows, target_of, tensors
 from hookfit_doctor.exam import Exam
 from hookfit_doctor.findings import CannotRun, check
 from hookfit_doctor.tracing import Pass, is_target
@@ -59,7 +59,7 @@ def _swap(exam: Exam) -> Swap:
     # Another count than the batch's, which shows the dimension of the output that holds samples.
     rows = [each % total for each in range(min(6, total - 1) if total > 3 else total + 1)]
     swapped = [row if place % 2 else (row + 1) % total for place, row in enumerate(rows)]
-    before, after = (exam.run(take_rows(exam.batch, r), evaluating=True) for r in (rows, swapped))
+    before, after = (exam.run(exam.take(r), evaluating=True) for r in (rows, swapped))
     if prediction_of(before).shape != prediction_of(after).shape:
         raise CannotRun("The shape of the output depends on the values in the batch.")
     return Swap(rows, swapped, before, after)
@@ -123,7 +123,7 @@ def _keeps_samples_apart(swap: Swap) -> bool:
 
 def _gradient_crosses(exam: Exam, swap: Swap, dim: int) -> bool:
     """False if samples only compete for a place, as in experts of limited capacity."""
-    seen = exam.run(take_rows(exam.batch, swap.swapped_rows), evaluating=True, follow_inputs=True)
+    seen = exam.run(exam.take(swap.swapped_rows), evaluating=True, follow_inputs=True)
     if not seen.chooses:
         return True
     floats = zip(tensors(seen.batch).values(), tensors(swap.before.batch).values(), strict=True)
@@ -174,8 +174,7 @@ def input_ignored(exam: Exam) -> str | None:
         return None
     # In eval mode, running statistics that are still far off can hide the input. Ask train mode.
     one, other = (
-        exam.run(take_rows(exam.batch, rows), follow_inputs=True)
-        for rows in (swap.rows, swap.swapped_rows)
+        exam.run(exam.take(rows), follow_inputs=True) for rows in (swap.rows, swap.swapped_rows)
     )
     if difference(prediction_of(one), prediction_of(other)).max() > 1e-6:
         return None
@@ -193,7 +192,7 @@ def _same_input_for_all_classes(exam: Exam) -> str:
     rows, labels = count_rows(exam.batch), target_of(exam.batch)
     if rows >= 16 and labels is not None and labels.ndim == 1 and len(labels.unique()) > 1:
         one = exam.training_pass
-        other = exam.run(take_rows(exam.batch, [*range(1, rows), 0]))
+        other = exam.run(exam.take([*range(1, rows), 0]))
         is_same = all(map(torch.equal, one.model_inputs, other.model_inputs))
         if is_same and len(one.losses) == 1 and is_target(labels, one):
             return "The model is given the same input, whichever samples the batch holds."
@@ -211,7 +210,7 @@ def dropout_in_validation(exam: Exam) -> str | None:
     if batch is None:
         raise CannotRun("No validation batch has been seen.")
     if count_rows(batch) > 8:  # The graph of a whole validation batch may not fit in memory.
-        batch = take_rows(batch, list(range(8)))
+        batch = exam.take(list(range(8)), batch)
     seen = exam.run(batch, gradients=True)  # In the modes that validation has.
     for name, layers_before in seen.dropouts:
         # A mask that is made by hand is dropout only if a layer follows: else it masks the loss.

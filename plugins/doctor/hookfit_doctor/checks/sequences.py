@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hookfit_doctor.batches import count_rows, map_tensors, take_rows, target_of, tensors
+from hookfit_doctor.batches import count_rows, map_tensors, target_of, tensors
 from hookfit_doctor.checks.model import difference, prediction_of, projection, tolerance
 from hookfit_doctor.exam import Exam
 from hookfit_doctor.findings import CannotRun, check
@@ -143,7 +143,7 @@ def sees_future(exam: Exam) -> str | None:
 
 def _aligned_pass(exam: Exam, shift: int) -> Alignment:
     """Try a few samples first, which is cheaper. Not every forward pass takes them."""
-    few = [take_rows(exam.batch, [0, 1, 2, 3])] if count_rows(exam.batch) > 4 else []
+    few = [exam.take([0, 1, 2, 3])] if count_rows(exam.batch) > 4 else []
     for batch in (*few, exam.batch):
         try:
             seen = exam.run(batch, evaluating=True, follow_inputs=True)
@@ -173,7 +173,7 @@ def padding_changes_output(exam: Exam) -> str | None:
     if not 0 < length <= width - 2:
         raise CannotRun("Another sequence in the batch has no padding to cut off.")
     shorter = length + min((width - length) // 2, _PADDING_KEPT)
-    sample = take_rows(exam.batch, [row])
+    sample = exam.take([row])
     trimmed = map_tensors(
         sample, lambda each: each[:, :shorter] if each.shape[1:2] == (width,) else each
     )
