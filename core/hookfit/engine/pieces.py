@@ -19,6 +19,7 @@ from hookfit.engine.closure import Closure
 from hookfit.engine.contracts import Size
 from hookfit.engine.run import Run, Session
 from hookfit.engine.window import Window
+from hookfit.tensors.memory import is_out_of_memory, release_frames
 from hookfit.values.errors import PluginError, warn
 from hookfit.values.state import State, evolve
 from hookfit.values.types import Batch, SplitFunction
@@ -166,14 +167,13 @@ def _in_all_processes(session: Session, state: State, work: Callable[[MeetOthers
 
     try:
         return work(meet_others)
-    except OutOfMemoryError as error:
-        if meetings == _MEETINGS:  # It came from on_batch_end, and the others have gone on.
+    except Exception as error:
+        is_too_late = meetings == _MEETINGS  # It is on_batch_end's, and the others have gone on.
+        if is_too_late or not is_out_of_memory(error):
             raise
         place = traceback.extract_tb(error.__traceback__)[-1]
         message = f"{error} (at {place.filename}:{place.lineno})"
-        # The traceback's frames hold the try's tensors. They may hold the error too, and such a
-        # cycle would keep the memory until the garbage collector runs.
-        error.__traceback__ = error.__cause__ = error.__context__ = None
+        release_frames(error)
     session.call.on_out_of_memory(state)
     raise _TryFailed(session.peers.first_error(message))
 
