@@ -24,6 +24,7 @@ from hookfit.hooks.implementations import Function, warn_of_unlisted_hooks
 from hookfit.report.meter import Meter
 from hookfit.report.progress import Progress
 from hookfit.tensors.modes import remember_modes
+from hookfit.tensors.placement import bring_from_cpu, is_spread
 from hookfit.tensors.rng import devices_in_use
 from hookfit.values.errors import PluginError, UsageError
 from hookfit.values.record import Record
@@ -115,6 +116,9 @@ def _prepare_model(
     if moves:
         for module in objective.modules:
             module.to(state.device)
+    if moves or not is_spread(state.model):
+        for function in objective.given.values():
+            bring_from_cpu(function, state.device)
     return transformed
 
 

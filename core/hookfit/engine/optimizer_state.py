@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from hookfit.tensors.trees import leaves, map_tensors
 from hookfit.tensors.weights import is_sharded, sharded_like
 from hookfit.values.types import StateDict
 
@@ -39,17 +40,29 @@ def _is_number(value: object) -> bool:
 
 def move_state_to_parameters(optimizer: Optimizer) -> None:
     """If the model has moved to another device, move the optimizer's existing state after it."""
-    for parameter, values in optimizer.state.items():
-        if any(
-            isinstance(value, Tensor) and value.ndim and value.device != parameter.device
-            for value in values.values()
-        ):
-            return load_optimizer(optimizer, optimizer.state_dict())
+    if any(
+        _is_left_behind(parameter, key, value)
+        for parameter, values in optimizer.state.items()
+        for key, value in values.items()
+    ):
+        load_optimizer(optimizer, optimizer.state_dict())
+    for group in optimizer.param_groups:
+        _place_settings(group, _settings_on_device(group))
+
+
+def _is_left_behind(parameter: Tensor, key: str, value: object) -> bool:
+    """torch keeps the step on the CPU on purpose, and other scalars beside a larger parameter."""
+    if not isinstance(value, Tensor) or value.device == parameter.device:
+        return False
+    return bool(value.ndim) or (not parameter.ndim and key != "step")
 
 
 def load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
     """`load_state_dict`, keeping each tensor's dtype and giving it its parameter's layout."""
+    on_device = [_settings_on_device(group) for group in optimizer.param_groups]
     optimizer.load_state_dict(saved)
+    for group, names in zip(optimizer.param_groups, on_device, strict=False):
+        _place_settings(group, names)
     if not has_torchs_layout(saved):
         return
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
@@ -59,6 +72,26 @@ def load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
             is_dense = isinstance(value, Tensor) and value.layout == torch.strided
             if is_dense and key != "step" and key in live:
                 live[key] = _laid_out_like(parameter, value)
+
+
+def _settings_on_device(group: StateDict) -> set[str]:
+    """The settings that belong on the parameters' device, if they are tensors as `lr` may be."""
+    names = {
+        key
+        for key, value in group.items()
+        if key != "params"
+        and any(isinstance(leaf, Tensor) and not leaf.is_cpu for leaf in leaves(value))
+    }
+    if "lr" in names or group.get("capturable"):
+        names |= {"lr", "initial_lr"}  # A scheduler adds the second, and computes `lr` from it.
+    return names
+
+
+def _place_settings(group: StateDict, names: set[str]) -> None:
+    if group["params"]:
+        device = group["params"][0].device
+        for key in names & group.keys():
+            group[key] = map_tensors(group[key], lambda tensor: tensor.to(device))
 
 
 def has_torchs_layout(saved: StateDict) -> bool:

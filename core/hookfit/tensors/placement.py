@@ -1,15 +1,41 @@
-"""Bringing a snapshot's tensors, which are kept on the CPU, back to the devices they were on."""
+"""Bringing to a device what was left on the CPU: a loss's tensors, and those of a snapshot."""
 
+from functools import partial
 from typing import TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hookfit.tensors.trees import map_tensors
 from hookfit.tensors.weights import is_sharded
 from hookfit.values.types import Tree
 
 T = TypeVar("T")
+
+
+def is_spread(module: nn.Module) -> bool:
+    """Whether its parameters are on several devices."""
+    return len({parameter.device for parameter in module.parameters()}) > 1
+
+
+def bring_from_cpu(function: object, device: torch.device) -> None:
+    """Move in place the modules and tensors that a module or a `partial` has on the CPU.
+
+    What the caller has put on an accelerator stays there, such as a teacher on a second GPU.
+    """
+    if isinstance(function, partial):
+        for name, value in function.keywords.items():
+            # An optimizer may hold a tensor that learns, and would not follow a copy.
+            if isinstance(value, Tensor) and value.is_cpu and not value.requires_grad:
+                function.keywords[name] = value.to(device)
+        for part in (function.func, *function.args, *function.keywords.values()):
+            bring_from_cpu(part, device)
+    elif isinstance(function, nn.Module) and device.type != "cpu":
+        if all(tensor.is_cpu for tensor in (*function.parameters(), *function.buffers())):
+            function.to(device)
+        else:
+            for child in function.children():
+                bring_from_cpu(child, device)
 
 
 def devices_of(tree: Tree) -> list[str]:

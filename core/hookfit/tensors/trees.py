@@ -21,6 +21,8 @@ T = TypeVar("T")
 # A non-blocking copy to the CPU could be read before it has arrived. One to MPS could read its
 # source after that was freed.
 _COPIES_MUST_BLOCK = ("cpu", "mps")
+# MPS has no double precision, and `default_collate` makes float64 of Python's floats.
+_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def map_children(value: Tree, change: Callable[[Tree], Tree]) -> Tree:
@@ -118,7 +120,8 @@ def leaves(value: Tree) -> Iterator[Tree]:
 def to_device(batch: Batch, device: torch.device) -> Batch:
     """Move a batch, keeping its types at any depth. The given batch stays where it is.
 
-    An object's own `.to` is preferred, and is called on a shallow copy.
+    An object's own `.to` is preferred, and is called on a shallow copy. For MPS, float64 tensors
+    become float32.
 
     Example:
         batch = to_device({"image": image, "names": ["a", "b"]}, state.device)
@@ -130,7 +133,9 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
                 return kind([to_device(item, device) for item in batch])
         return batch
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=device.type not in _COPIES_MUST_BLOCK)
+        if (device_type := device.type) == "mps":
+            batch = batch.to(_ON_MPS.get(batch.dtype, batch.dtype))
+        return batch.to(device, non_blocking=device_type not in _COPIES_MUST_BLOCK)
     if callable(getattr(kind, "to", None)):
         return _moved_by_its_own_method(batch, device)
     return map_children(batch, lambda item: to_device(item, device))
