@@ -1,10 +1,12 @@
 """Pinned memory, from which a copy to an accelerator can overlap with its work."""
 
+import copy
+
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from hookfit import Batch
+from hookfit.toolkit import leaves, map_children
 
 
 def can_pin(device: torch.device | None) -> bool:
@@ -13,7 +15,22 @@ def can_pin(device: torch.device | None) -> bool:
 
 
 def pinned(batch: Batch) -> Batch:
-    def pin(tensor: Tensor) -> Tensor:
-        return tensor.pin_memory() if tensor.is_cpu and tensor.layout == torch.strided else tensor
+    """The batch with its CPU tensors pinned. As in a DataLoader, an object may pin itself."""
+    if isinstance(batch, Tensor):
+        return _dense(batch).pin_memory() if batch.is_cpu else batch
+    if hasattr(batch, "pin_memory") and not _is_on_a_device(batch):
+        return copy.copy(batch).pin_memory()  # Many such methods work in place.
+    return map_children(batch, pinned)
 
-    return tree_map_only(Tensor, pin, batch)
+
+def _dense(tensor: Tensor) -> Tensor:
+    """`pin_memory` keeps the strides. It would pin the gaps in a slice, and fail on `expand`."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous():
+        return tensor
+    is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+    return tensor if is_dense else tensor.clone()
+
+
+def _is_on_a_device(batch: Batch) -> bool:
+    parts = leaves([batch, getattr(batch, "__dict__", {})])
+    return any(isinstance(part, Tensor) and not part.is_cpu for part in parts)
