@@ -4,7 +4,8 @@ import ctypes
 import os
 import platform
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from contextlib import ExitStack
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -109,20 +110,38 @@ class _Setting(Generic[T]):
 
 
 def _read_precision() -> tuple[str, ...]:
-    """torch has an older setting and newer ones, and refuses to read the older if they disagree."""
-    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    newer = [each.fp32_precision for each in backends]
-    try:
+    """torch's older setting, and the newer ones of CUDA and the CPU, each as it was set.
+
+    A newer one that was never set reads as the more general one above it, and the older cannot be
+    read while a newer disagrees. So each is read while all those before it are cleared.
+    """
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        for backend in (backends, backends.cudnn):  # cuDNN's stands for all of CUDA.
+            _clear_precision(stack, backend)
+        # Assigning to this one's attribute would set the most general setting instead.
+        stack.callback(backends.mkldnn.set_flags, _fp32_precision=backends.mkldnn.fp32_precision)
+        backends.mkldnn.set_flags(_fp32_precision="none")
+        newer = [_clear_precision(stack, backend) for backend in _matmul_backends()]
         return torch.get_float32_matmul_precision(), *newer
-    except RuntimeError:
-        return "highest", *newer
+
+
+def _clear_precision(stack: ExitStack, backend: Any) -> str:
+    """Clear a backend's setting until `stack` is closed, and return what it was."""
+    precision: str = backend.fp32_precision
+    stack.callback(setattr, backend, "fp32_precision", precision)
+    backend.fp32_precision = "none"
+    return precision
 
 
 def _write_precision(value: tuple[str, ...]) -> None:
     torch.set_float32_matmul_precision(value[0])
-    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    for backend, precision in zip(backends, value[1:], strict=False):
+    for backend, precision in zip(_matmul_backends(), value[1:], strict=False):
         backend.fp32_precision = precision
+
+
+def _matmul_backends() -> tuple[Any, Any]:
+    return torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 
 def _write_keeping(keeps: bool) -> None:
@@ -152,7 +171,8 @@ def keep_memory() -> Callable[[], None]:
 
 def has_default_precision() -> bool:
     """Whether nobody has chosen a precision for float32 products."""
-    return _read_precision() == ("highest", "none", "none")
+    is_set = any(backend.fp32_precision != "none" for backend in _matmul_backends())
+    return not is_set and torch.get_float32_matmul_precision() == "highest"
 
 
 def can_keep_memory() -> bool:

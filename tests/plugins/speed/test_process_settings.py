@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 import torch
 
@@ -62,3 +64,32 @@ def test_freed_memory_is_kept_until_the_run_ends():
     """
     during, after = map(float, run_python(code).stdout.split())
     assert during > 90 and after < 10
+
+
+@pytest.fixture
+def backends():
+    """Those with a precision, the general ones first. Afterwards each is as torch starts."""
+    found = torch.backends, torch.backends.cudnn, torch.backends.cuda.matmul
+    found += (torch.backends.mkldnn.matmul,)
+    yield found
+    torch.set_float32_matmul_precision("highest")
+    for backend in found:
+        backend.fp32_precision = "none"
+
+
+@pytest.mark.parametrize("older", ["highest", "high"])
+def test_each_precision_is_left_set_or_unset_as_it_was(backends, older):
+    def answers(precisions, *plugins):
+        """What the settings read as, while each general one is changed in turn."""
+        torch.set_float32_matmul_precision(older)
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = precision
+        finish(init(make_model(), plugins=plugins))
+        found = []
+        for backend, precision in product(backends, ("ieee", "tf32", "none")):
+            found.append([each.fp32_precision for each in backends])
+            backend.fp32_precision = precision
+        return found, torch.get_float32_matmul_precision()
+
+    for precisions in product(("none", "ieee", "tf32"), repeat=len(backends)):
+        assert answers(precisions, MatmulPrecision("medium")) == answers(precisions), precisions
