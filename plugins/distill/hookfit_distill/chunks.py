@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-CHUNK = 2**20  # Elements.
+# In elements. The CPU is quickest on a chunk that fits its cache. On an accelerator each chunk
+# launches dozens of kernels, which must be large enough to hide that.
+CHUNK, DEVICE_CHUNK = 2**20, 2**24
 
 
 def sum_in_chunks(function: Callable[..., Tensor], first: Tensor, *others: Tensor) -> Tensor:
@@ -16,7 +18,7 @@ def sum_in_chunks(function: Callable[..., Tensor], first: Tensor, *others: Tenso
 
     A row is the last dimension. The tensors agree in all the others.
     """
-    if first.numel() <= CHUNK:
+    if first.numel() <= chunk_size(first):
         return function(first, *others)
     return _Chunked.apply(function, first, *others)  # type: ignore[no-any-return,no-untyped-call,unused-ignore]
 
@@ -30,7 +32,8 @@ class _Chunked(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         # Add each sum at once. A list of them would leave small tensors alive between the large
         # temporaries, and the allocator could then not reuse that memory.
-        sums = (function(*(each[at] for each in tensors)) for at in _chunks(tensors[0].shape))
+        places = _chunks(tensors[0].shape, chunk_size(tensors[0]))
+        sums = (function(*(each[at] for each in tensors)) for at in places)
         total = next(sums)
         for each in sums:
             total += each
@@ -41,7 +44,7 @@ class _Chunked(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         first, *others = ctx.saved_tensors
         gradient = torch.empty_like(first)
-        for at in _chunks(first.shape):
+        for at in _chunks(first.shape, chunk_size(first)):
             with torch.enable_grad():
                 chunk = first[at].detach().requires_grad_()
                 total = ctx.function(chunk, *(each[at] for each in others))
@@ -49,13 +52,18 @@ class _Chunked(torch.autograd.Function):
         return None, gradient, *[None] * len(others)
 
 
-def _chunks(shape: Sequence[int]) -> Iterator[tuple[int | slice, ...]]:
+def chunk_size(tensor: Tensor) -> int:
+    """How many of this tensor's elements to compute on at a time."""
+    return CHUNK if tensor.is_cpu else DEVICE_CHUNK
+
+
+def _chunks(shape: Sequence[int], size: int) -> Iterator[tuple[int | slice, ...]]:
     """An index for each chunk of rows. Indexing gives views; flattening could copy the logits."""
     inner = prod(shape[1:])
-    if inner <= CHUNK or len(shape) == 2:
-        step = max(CHUNK // inner, 1)
+    if inner <= size or len(shape) == 2:
+        step = max(size // inner, 1)
         for start in range(0, shape[0], step):
             yield (slice(start, start + step),)
     else:
         for index in range(shape[0]):
-            yield from ((index, *rest) for rest in _chunks(shape[1:]))
+            yield from ((index, *rest) for rest in _chunks(shape[1:], size))
