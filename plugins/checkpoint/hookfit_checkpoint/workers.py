@@ -4,12 +4,10 @@ Job schedulers do that, but the current step or validation still needs the worke
 the run can be saved.
 """
 
-import multiprocessing
 import multiprocessing.util
 import os
 import signal
 from collections.abc import Callable, Iterator
-from multiprocessing.context import SpawnContext, SpawnProcess
 from types import FrameType
 from typing import Any
 
@@ -26,19 +24,21 @@ def make_workers_ignore_signals(data: object) -> Iterator[Callable[[], object]]:
         if loader.num_workers and not isinstance(loader.worker_init_fn, _IgnoreSignals):
             loader.worker_init_fn = init = _IgnoreSignals(loader.worker_init_fn)
             context = loader.multiprocessing_context
-            if _spawns(loader) and hasattr(signal, "pthread_sigmask"):
-                loader.multiprocessing_context = _SpawnContext()
+            if hasattr(signal, "pthread_sigmask"):
+                from hookfit_checkpoint.starting import shielded  # Windows cannot import it.
+
+                loader.multiprocessing_context = shielded(context)
             # At exit, multiprocessing sends its children SIGTERM and waits for them. Finalize
             # undoes this before that happens, even if the run was never finished.
-            undo = (loader, init, context)
+            undo = (loader, init, context, loader.multiprocessing_context)
             yield multiprocessing.util.Finalize(None, _undo, undo, exitpriority=0)
 
 
-def _undo(loader: DataLoader[Any], init: "_IgnoreSignals", context: object) -> None:
+def _undo(loader: DataLoader[Any], init: "_IgnoreSignals", context: object, ours: object) -> None:
     init.active.fill_(False)
     if loader.worker_init_fn is init:
         loader.worker_init_fn = init.original
-    if isinstance(loader.multiprocessing_context, _SpawnContext):
+    if loader.multiprocessing_context is ours:
         loader.multiprocessing_context = context
 
 
@@ -59,35 +59,3 @@ class _IgnoreSignals:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGTERM and not self.active:
             os._exit(0)  # As torch's own handler does when the parent ends a worker.
-
-
-def _spawns(loader: DataLoader[Any]) -> bool:
-    if loader.multiprocessing_context is not None:
-        return type(loader.multiprocessing_context) is SpawnContext
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    return (chosen or multiprocessing.get_all_start_methods()[0]) == "spawn"
-
-
-class _SpawnProcess(SpawnProcess):
-    """A worker that starts with the held signals blocked.
-
-    A spawned worker imports torch for seconds before `worker_init_fn` runs. If it died in that
-    time, the parent could wait for ever to send it the dataset.
-    """
-
-    def start(self) -> None:
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, HELD)  # The child inherits the mask.
-        try:
-            super().start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    def run(self) -> None:
-        for number in HELD:
-            signal.signal(number, signal.SIG_IGN)  # This discards one that came while blocked.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, HELD)
-        super().run()
-
-
-class _SpawnContext(SpawnContext):
-    Process = _SpawnProcess
