@@ -7,6 +7,7 @@ from torch import nn
 from hookfit import Output, State, UsageError, hookimpl
 from hookfit.toolkit import check_number, is_sharded, records_arguments
 from hookfit_distributed.parallel import Parallel, Session, Shard
+from hookfit_distributed.reducer import compiling_by_buckets
 
 
 @records_arguments
@@ -45,8 +46,11 @@ class DDP(Parallel):
     # Outermost, because another wrapper may call the model before it yields.
     @hookimpl(wrapper=True, tryfirst=True)
     def run_forward(self, state: State) -> Generator[None, Output, Output]:
-        """Do what `no_sync()` does, for modules that the caller wrapped in torch's DDP."""
-        if (session := self._session(state)) and session.gradients:
-            for wrapper in session.gradients.wrappers:
-                wrapper.require_backward_grad_sync = not state.accumulating
-        return (yield)
+        session = self._session(state)
+        if session is None or session.gradients is None:
+            return (yield)
+        # Do what `no_sync()` does, for modules that the caller wrapped in torch's DDP.
+        for wrapper in session.gradients.wrappers:
+            wrapper.require_backward_grad_sync = not state.accumulating
+        with compiling_by_buckets(self.bucket_mb):
+            return (yield)

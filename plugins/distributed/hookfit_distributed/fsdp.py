@@ -27,6 +27,9 @@ class FSDP(Parallel):
     The model is sharded in place with torch's `fully_shard`, and stays so after the run. Pass the
     optimizer as a function of the model, since the parameters are replaced.
 
+    Gradients are averaged and sharded in every backward pass, also with `accumulate` or pieces.
+    Waiting for a step's last pass would make each process hold the whole gradient until then.
+
     Args:
         blocks: The submodules that are gathered one at a time: a class, a tuple of classes, or a
             function of a module. By default, the large layers in the model's lists of layers.
@@ -76,7 +79,6 @@ class FSDP(Parallel):
             _keep_shards_on_cpu(root)
             state.add_cleanup(partial(_allow_moving, root))
         state.add_cleanup(root.reshard)
-        state.add_cleanup(lambda: root.set_requires_gradient_sync(True))
 
     def _shard(self, state: State, model: nn.Module, session: Session) -> None:
         from torch.distributed.device_mesh import init_device_mesh
@@ -124,7 +126,6 @@ class FSDP(Parallel):
         if not self._session(state):
             return (yield)
         root = _root(state.model)
-        root.set_requires_gradient_sync(not state.accumulating)
         # FSDP's hooks run around the root's forward method, which forward= need not call. The
         # first call below gathers the parameters. The second attaches the backward hooks.
         root._hookfit_call(lambda: None)

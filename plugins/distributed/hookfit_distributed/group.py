@@ -4,10 +4,12 @@ import atexit
 import functools
 import os
 import pickle
+import socket
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hookfit import UsageError, World
+from hookfit import HookfitError, UsageError, World
 from hookfit_distributed import gloo_threads, star
 
 _TORCHRUN = "torchrun --standalone --nproc-per-node N script.py"
@@ -57,7 +59,8 @@ class Membership:
         self._made_host_group = "gloo" not in dist.get_backend_config()
         self._host: Any = dist.group.WORLD
         if self._made_host_group:
-            self._host = dist.new_group(backend="gloo", timeout=timeout)
+            with _connecting():
+                self._host = dist.new_group(backend="gloo", timeout=timeout)
         self._star = star.connect(self.rank, self.gather, timeout.total_seconds())
 
     def world(self, close: Callable[[], None]) -> World:
@@ -105,6 +108,25 @@ class Membership:
         with gloo_threads.until_released(tensors):
             self.host.allgather([tensors[1:]], tensors[:1]).wait()
         return buffers[1:]
+
+    def check_devices(self, device: torch.device) -> None:
+        """Refuse processes that share a GPU, before its backend fails in words of its own."""
+        if device.type == "mps":
+            raise UsageError(
+                "Several processes cannot train on MPS: a Mac has one GPU, and torch cannot "
+                "exchange its tensors. Start the script without torchrun, or pass device='cpu'."
+            )
+        if "nccl" not in dist.get_backend_config():
+            return
+        gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+        gpus = self.gather(gpu and (socket.gethostname(), gpu))
+        for rank, place in enumerate(gpus):
+            if place and place in gpus[:rank]:
+                raise UsageError(
+                    f"Ranks {gpus.index(place)} and {rank} have the same GPU on {place[0]}, and "
+                    "NCCL needs one for each process. Pass torchrun --nproc-per-node gpu, to start "
+                    "as many as there are GPUs. With another launcher, set LOCAL_RANK."
+                )
 
     def keep_open(self) -> None:
         if self._opened:
@@ -178,18 +200,35 @@ def _local_device() -> torch.device | None:
     return torch.device(device.type, index)
 
 
+@contextmanager
+def _connecting() -> Iterator[None]:
+    """gloo listens at the address of the machine's name, which others often cannot reach."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise HookfitError(
+            "The processes have met, but gloo cannot connect them. It carries hookfit's small "
+            "messages, also beside NCCL. On each machine, set GLOO_SOCKET_IFNAME to the network "
+            "interface that leads to the others, such as eth0. It is now "
+            f"{os.environ.get('GLOO_SOCKET_IFNAME', 'not set')}. The error was: {error}"
+        ) from error
+
+
 def _open(timeout: timedelta) -> None:
     global _opened
     store, rank, size = _store()
     prefix = _fresh_prefix(store, rank, size, timeout)
     excepthook = sys.excepthook
-    dist.init_process_group(
-        _backends(),
-        store=dist.PrefixStore(prefix, store),  # type: ignore[attr-defined]
-        rank=rank,
-        world_size=size,
-        timeout=timeout,
-    )
+    with _connecting():
+        dist.init_process_group(
+            _backends(),
+            store=dist.PrefixStore(prefix, store),  # type: ignore[attr-defined]
+            rank=rank,
+            world_size=size,
+            timeout=timeout,
+        )
     if "_distributed_excepthook" in getattr(excepthook, "__name__", ""):
         # Each new group wraps the hook again, and so adds another "[rank0]:" to every line.
         sys.excepthook = excepthook

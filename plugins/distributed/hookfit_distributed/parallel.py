@@ -119,6 +119,7 @@ class Parallel:
     @hookimpl(tryfirst=True)
     def transform_model(self, state: State) -> None:
         if session := self._session(state):
+            session.members.check_devices(state.device)
             if state.device.type != "cpu" and state.device.index is not None:
                 torch.accelerator.set_device_index(state.device.index)
             if empty := [name for name, p in state.model.named_parameters() if p.is_meta]:

@@ -14,7 +14,10 @@ All of that rests on private names of torch, which stand in this file. `is_avail
 Without them, the gradients are averaged after the backward pass, which is slower.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -110,6 +113,23 @@ def is_available(members: Membership) -> bool:
     except (AttributeError, TypeError):
         return False
     return True
+
+
+@contextmanager
+def compiling_by_buckets(bucket_mb: float | None) -> Iterator[None]:
+    """A context in which `torch.compile` makes a graph for each bucket, as inside torch's DDP.
+
+    One graph would give all its gradients at its end, and none could be sent before that. The
+    compiler asks the running wrapper only for the size of its buckets.
+    """
+    size = _DEFAULT_BUCKET_BYTES[-1] if bucket_mb is None else int(bucket_mb * _MIB)
+    wrappers: Any = DistributedDataParallel
+    before = getattr(wrappers, "_active_ddp_module", None)
+    wrappers._active_ddp_module = SimpleNamespace(bucket_bytes_cap=size)
+    try:
+        yield
+    finally:
+        wrappers._active_ddp_module = before
 
 
 def forget_failed_pass(wrapper: DistributedDataParallel) -> None:
