@@ -71,9 +71,16 @@ class RangeChecks(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        name = operator.overloadpacket.__name__.strip("_")  # `scatter_` is checked as `scatter`.
+        full_name = operator.overloadpacket.__name__
+        name = full_name.strip("_")  # `scatter_` is checked as `scatter`.
+        if torch.is_inference_mode_enabled():  # Only then does `cross_entropy` arrive in one piece.
+            with self:
+                result = operator.decompose(*args, **(kwargs or {}))
+            if result is not NotImplemented:
+                return result
         if operator.namespace == "aten":
-            for values, lowest, highest in (*_index_ranges(name, args), *_other_ranges(name, args)):
+            ranges = (*_index_ranges(name, args), *_other_ranges(full_name, args))
+            for values, lowest, highest in ranges:
                 if not ((values >= lowest) & (values <= highest)).all():
                     raise IndexError(f"{name} got a value outside the range {lowest} to {highest}")
         return operator(*args, **(kwargs or {}))
@@ -107,19 +114,19 @@ def _other_ranges(name: str, args: Sequence[Any]) -> Iterator[Range]:
     if name == "binary_cross_entropy":
         yield args[0], 0, 1
         yield args[1], 0, 1
-    elif name == "bernoulli":
-        probabilities = args[1] if len(args) > 1 else args[0]
-        if isinstance(probabilities, Tensor):
-            yield probabilities, 0, 1
+    elif name == "bernoulli" and len(args) == 1:
+        yield args[0], 0, 1
+    elif name == "bernoulli_" and len(args) == 2 and isinstance(args[1], Tensor):
+        yield args[1], 0, 1
     elif name == "multinomial":
         yield args[0], 0, torch.finfo(args[0].dtype).max
         yield args[0].ne(0).sum(-1), 1, math.inf
     elif name == "poisson" or (name == "repeat_interleave" and len(args) == 1):
         yield args[0], 0, math.inf
-    elif name == "masked_scatter":
+    elif name in ("masked_scatter", "masked_scatter_"):
         target, mask, source = args
         yield torch.broadcast_tensors(mask, target)[0].sum(), 0, source.numel()
-    elif name == "assert_async":
+    elif name == "_assert_async":
         yield args[0].ne(0), 1, 1
 
 

@@ -118,8 +118,7 @@ class Membership:
             )
         if "nccl" not in dist.get_backend_config():
             return
-        gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-        gpus = self.gather(gpu and (socket.gethostname(), gpu))
+        gpus = self.gather(_identify_gpu(device) if device.type == "cuda" else None)
         for rank, place in enumerate(gpus):
             if place and place in gpus[:rank]:
                 raise UsageError(
@@ -198,6 +197,12 @@ def _local_device() -> torch.device | None:
     # The modulo is for job schedulers that let each process see only its own device.
     index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
     return torch.device(device.type, index)
+
+
+def _identify_gpu(device: torch.device) -> tuple[str, str, int]:
+    """Containers may share a machine's name, and some GPUs have no UUID of their own."""
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return socket.gethostname(), str(gpu.uuid), gpu.pci_bus_id
 
 
 @contextmanager

@@ -40,8 +40,14 @@ OPERATIONS = {
 }
 
 
+@pytest.fixture(params=[False, True], ids=["", "inference mode"])
+def in_each_mode(request):
+    with torch.inference_mode(request.param):
+        yield
+
+
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_the_checks_agree_with_the_cpus_kernels(name):
+def test_the_checks_agree_with_the_cpus_kernels(name, in_each_mode):
     outcomes = set()
     for value in (-100, *range(-6, 7)):
         arguments = torch.full((3, 4), 0.5), torch.tensor([0, value])
@@ -65,6 +71,11 @@ def test_the_device_works_after_a_value_out_of_range(device, name):
         with suppress(IndexError), checked_indices(x.device):
             OPERATIONS[name](x, indices)
         assert indices.sum().item() == value
+
+
+def test_values_that_are_only_overwritten_are_not_checked():
+    with RangeChecks():
+        assert torch.full((50,), 7.0).bernoulli_(0.5).unique().tolist() == [0, 1]
 
 
 def test_a_compiled_function_is_checked_too():

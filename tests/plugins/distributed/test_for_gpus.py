@@ -67,7 +67,9 @@ def test_processes_that_share_a_gpu_are_refused():
     members = Membership(dist.default_pg_timeout)
     with pytest.raises(UsageError, match=r"a Mac has one GPU.*device='cpu'"):
         members.check_devices(torch.device("mps"))
-    torch.cuda.get_device_properties = lambda device: SimpleNamespace(uuid=device.index)
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(
+        uuid=0, pci_bus_id=device.index
+    )
     members.check_devices(torch.device("cuda", 0))  # gloo lets them share.
     dist.get_backend_config = lambda: "cpu:gloo,cuda:nccl"
     members.check_devices(torch.device("cuda", rank()))
