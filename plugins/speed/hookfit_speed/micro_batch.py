@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -64,8 +64,10 @@ class MicroBatch:
         self._cutter = Cutter()
         self._has_cut = self._knows_layout = False
         self._inside: InsideCuts | None = None
+        self._size_inside: int | None = None  # The size at which this step is cut inside the model.
         # What `separates` has found for each set of data, in a run and in each call of `evaluate`.
         self._separates: dict[str, bool] = {}
+        self._tried_in: list[int] = []  # The stretch of the run in which the Trues were found.
         self._separates_in_call: WeakKeyDictionary[object, dict[str, bool]] = WeakKeyDictionary()
 
     @hookimpl
@@ -75,8 +77,21 @@ class MicroBatch:
 
     @hookimpl
     def run_gradients(self, state: State, compute: Compute) -> None:
+        # A loss may gain a term later, as after a warm-up. So try it again in each epoch, and
+        # whenever the number of steps has doubled.
+        if self._tried_in != (stretch := [state.epoch, state.step.bit_length()]):
+            self._tried_in = stretch
+            self._separates = {key: False for key, found in self._separates.items() if not found}
         while smaller := self._try(state, compute, self.size):
             self.size = smaller
+
+    @hookimpl(wrapper=True)
+    def run_optimizer(self) -> Generator[None, None, None]:
+        """A closure, as for LBFGS or SAM, runs the step's batches again."""
+        if self._inside is None or self._size_inside is None:
+            return (yield)
+        with self._inside.cutting(self._size_inside):
+            return (yield)
 
     # Validation has a size of its own, so that it never changes training.
     @hookimpl
@@ -122,6 +137,8 @@ class MicroBatch:
             if size is not None and self._cut is None and not self._knows_layout:
                 stack.enter_context(watching_for_time_first(state.model, cut_lengths))
             error = compute(split)
+        if state.training:
+            self._size_inside = size if cuts_inside else None
         if error is None:
             self._knows_layout |= bool(cut_lengths)
             return None
@@ -186,12 +203,12 @@ class MicroBatch:
 
     def state_dict(self) -> dict[str, Any]:
         sizes = {"given": self._given_size, "size": self.size, "inference": self.inference_size}
-        return sizes | {"separates": dict(self._separates)}
+        return sizes | {"separates": dict(self._separates), "tried_in": list(self._tried_in)}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Go on with the sizes that were found, unless the caller has now given another."""
         if saved["given"] == self._given_size:
             self.size, self.inference_size = saved["size"], saved["inference"]
-            self._separates = dict(
-                saved.get("separates", {})
-            )  # Snapshots before version 5 lack it.
+            # Older snapshots lack these.
+            self._separates = dict(saved.get("separates", {}))
+            self._tried_in = list(saved.get("tried_in", []))

@@ -1,15 +1,16 @@
 """Finding out whether a loss is a mean or a sum of one term for each sample."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 
-from hookfit import Batch, Output, State, to_device
+from hookfit import Batch, State, to_device
 from hookfit.toolkit import Trial, checked_indices
 
-MOST_SAMPLES = 8
+MOST_SAMPLES = 32
 
 
 def is_known_to_separate(state: State, batch: Batch) -> bool:
@@ -29,35 +30,32 @@ def is_known_to_separate(state: State, batch: Batch) -> bool:
 def separates(state: State, take: Callable[[slice], Batch], samples: int) -> bool | None:
     """Whether the loss of some samples is what the losses of the first and of the rest add up to.
 
-    It is None if those two are equal and so show nothing, as in DPO's first step. A loss that
-    cannot be tried, or that draws random numbers, is taken on trust.
+    It is None if those two are alike and so show nothing, as in DPO's first step. A loss that
+    cannot be tried, or that draws random numbers, may mix samples for all that is known.
 
     Args:
         take: Gives a batch of these samples.
     """
-    parts = [slice(samples), slice(samples), slice(1), slice(1, samples)]
+    parts = [slice(samples), slice(1), slice(1, samples)]
     given, outputs = state.arguments["weight"], []
     kept = state.model, state.forward
     with Trial(*kept, device=state.device, copy_weights=False) as trial, torch.no_grad():
         trial.enter_context(torch.compiler.set_stance("force_eager"))
         trial.enter_context(checked_indices(state.device))
+        trial.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")  # Such as that one sample has no variance.
         trial.eval(state.model)  # No dropout. `forward` may still ask which loss is wanted.
         state.model.training = state.training
         try:
             for part in parts:
                 outputs.append(state.forward(state.model, to_device(take(part), state.device)))
             weights = (
-                [float(given(take(part))) for part in parts[2:]] if given else [1, samples - 1]
+                [float(given(take(part))) for part in parts[1:]] if given else [1, samples - 1]
             )
         except torch.OutOfMemoryError:
             return None
-        except Exception:
-            # One sample has no partner. If all of them fail, as before a hook has prepared them,
-            # nothing is known.
-            return len(outputs) < 2 or _is_random(outputs)
-    if _is_random(outputs):
-        return True
-    del outputs[0]
+        except Exception:  # One sample has no partner, or a hook has yet to prepare the batch.
+            return False
     if (loss := outputs[0].loss) is None:  # A plugin brings the loss, and answers for its pieces.
         return True
     whole, first, rest = (float(output.loss or 0) for output in outputs)
@@ -70,10 +68,8 @@ def separates(state: State, take: Callable[[slice], Batch], samples: int) -> boo
         return None
     if not math.isclose(whole, joined, rel_tol=tolerance):
         return False
-    return None if math.isclose(first, rest, rel_tol=10 * tolerance) else True
-
-
-def _is_random(outputs: list[Output]) -> bool:
-    """The first two are for the same samples."""
-    first, second = (float(output.loss or 0) for output in outputs[:2])
-    return not math.isclose(first, second, rel_tol=1e-6)
+    least_gap = 10 * tolerance
+    if outputs[0].weight is None and outputs[0].reduction == "mean":
+        # It was not seen to end in a mean. A root would show only by the square of the gap.
+        least_gap = math.sqrt(4 * tolerance * samples)
+    return None if math.isclose(first, rest, rel_tol=least_gap) else True

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hookfit import Output, evaluate, fit, snapshot
+from hookfit import Output, evaluate, fit, hookimpl, snapshot
 from hookfit_speed import MicroBatch
 from reference import StopAt, assert_same_weights, sgd
 
@@ -134,6 +134,42 @@ def test_only_a_loss_that_mixes_samples_sees_whole_batches(forward, rows):
     seen, data = [], [(torch.randn(12, 6), torch.randint(3, (12,)))]
     fit(Towers(99), data, forward=watched, plugins=[MicroBatch(4)], progress=False)
     assert set(seen) == {rows}
+
+
+def test_a_random_loss_is_not_taken_to_be_a_mean():
+    def forward(model, batch):
+        return negatives(model, (batch[0] + torch.randn_like(batch[0]),))
+
+    data, limited, roomy, _ = draw(0)
+    for model, plugins in ((limited, [MicroBatch(2)]), (roomy, [])):
+        torch.manual_seed(0)
+        fit(model, data, forward=forward, optimizer=sgd, plugins=plugins)
+    assert_same_weights(limited, roomy, atol=1e-5)
+
+
+def test_a_term_that_mixes_samples_may_begin_in_a_later_epoch():
+    @hookimpl
+    def on_epoch_start(state):
+        state.model.is_warm = state.epoch > 2
+
+    def forward(model, batch):
+        return mean(model, batch) + (negatives(model, batch) if model.is_warm else 0)
+
+    data, limited, roomy, _ = draw(0)
+    for model, plugins in ((limited, [MicroBatch(2)]), (roomy, [])):
+        options = {"forward": forward, "optimizer": sgd, "epochs": 3}
+        fit(model, data, plugins=[on_epoch_start, *plugins], **options)
+    assert_same_weights(limited, roomy, atol=1e-5)
+
+
+def test_a_closure_is_cut_inside_the_model_too():
+    def lbfgs(model):
+        return torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+
+    data, limited, roomy, _ = draw(0)
+    fit(limited, data[:1], forward=negatives, optimizer=lbfgs, plugins=[MicroBatch(2)])
+    fit(roomy, data[:1], forward=negatives, optimizer=lbfgs)
+    assert_same_weights(limited, roomy, atol=1e-4)
 
 
 def test_a_resume_is_exact_with_dropout():
