@@ -84,8 +84,7 @@ class WholeSet:
         if world.size > 1 and wanted:
             kept = gather_in_order(world, map_tensors(kept, _copy_to_cpu))
             kept = kept if self._is_large else to_device(kept, device)
-        joined = _joined(kept) if wanted else None
-        results = {name: _of_any_order(self._of_whole[name], joined) for name in sorted(wanted)}
+        results = _results({name: self._of_whole[name] for name in sorted(wanted)}, kept)
         lacks = world.gather([name for name in self._names if results.get(name) is None])
         as_means = set().union(*lacks)
         self._add_to_means({k: f for k, f in self._of_whole.items() if k in as_means}, self._kept)
@@ -99,8 +98,8 @@ class WholeSet:
 
     def _is_mean(self, name: str) -> bool:
         """Whether the mean over the parts of what is kept is the function's value for all of it."""
-        function, joined = self._of_whole[name], _joined(self._kept)
-        whole = _of_any_order(function, joined)
+        function = self._of_whole[name]
+        whole = _results({name: function}, self._kept)[name]
         if whole is None:
             return True
         if not _is_number(whole):
@@ -109,6 +108,46 @@ class WholeSet:
         for batch in self._kept:
             parts.add([self._term_of(name, function(*batch[:2]), batch.items)])
         return math.isclose(float(whole), parts.means()[name], rel_tol=1e-3)  # type: ignore[arg-type]
+
+
+def _results(functions: Mapping[str, BatchMetric], batches: list[Scored]) -> dict[str, object]:
+    """Each function's result for all batches together, or None if it must get them one by one."""
+    if not functions:
+        return {}
+    if (joined := _joined(batches)) is not None:
+        return {name: _of_any_order(function, joined) for name, function in functions.items()}
+    # The batches may be padded to different lengths. Most metrics do not care which sequence a
+    # token is in, or which image a pixel, and then each position can be a row of its own.
+    by_position = list(map(_row_for_each_position, batches))
+    joined, results = _joined(by_position), dict.fromkeys(functions)
+    for name, function in functions.items():
+        pairs = zip(batches, by_position, strict=True)
+        if joined is not None and all(_gives_same(function, a[:2], b[:2]) for a, b in pairs):
+            results[name] = _of_any_order(function, joined)
+    return results
+
+
+def _row_for_each_position(batch: Scored) -> Scored:
+    """Targets of shape (2, 5) become (10, 1), and scores of shape (2, 5, 3) become (10, 1, 3)."""
+    scores, target = batch[:2]
+    if type(scores) is not Tensor or type(target) is not Tensor or target.ndim < 2:
+        return batch
+    shape = -1, *[1] * (target.ndim - 1)
+    if scores.shape == target.shape:
+        scores = scores.reshape(shape)
+    elif scores.shape[:-1] == target.shape:
+        scores = scores.reshape(*shape, scores.shape[-1])
+    elif scores.shape[:1] + scores.shape[2:] == target.shape:  # The classes come first.
+        scores = scores.movedim(1, -1).reshape(*shape, scores.shape[1]).movedim(-1, 1)
+    return Scored(scores, target.reshape(shape), batch.items)
+
+
+def _gives_same(function: BatchMetric, first: Tree, second: Tree) -> bool:
+    try:
+        one, other = (torch.as_tensor(function(*pair)).double() for pair in (first, second))
+    except Exception:
+        return False
+    return one.shape == other.shape and torch.allclose(one, other, 1e-3, 1e-6, equal_nan=True)
 
 
 def _joined(batches: list[Scored]) -> Tree:
@@ -151,21 +190,28 @@ def _in_order(joined: Tree, order: Tensor) -> Tree:
 
 def _of_any_order(function: BatchMetric, joined: Tree) -> object:
     """The function's result, or None if it has a count or is another for shuffled rows."""
-    if joined is None:
-        return None
-    generator = torch.Generator().manual_seed(0)
-    order = torch.randperm(_lengths(joined)[0], generator=generator, device="cpu")
     try:
-        result, shuffled = function(*joined), function(*_in_order(joined, order))
+        result = function(*joined)
     except Exception:  # It takes only one batch. If it is at fault, it raises again for that.
         return None
     if type(result) is tuple and len(result) == 2 and all(map(_is_number, result)):
         return None
-    if _is_number(result):
-        first, second = float(result), float(shuffled)  # type: ignore[arg-type]
-        is_same = math.isclose(first, second, rel_tol=1e-3, abs_tol=1e-6) or math.isnan(first)
-        return result if is_same else None
-    return result
+    if not _is_number(result):
+        return result
+    generator = torch.Generator().manual_seed(0)
+    order = torch.randperm(_lengths(joined)[0], generator=generator, device="cpu")
+    if _gives_same(function, joined, _in_order(joined, order)):
+        return result
+    # A ranking that is made by sorting depends on the order of the rows only where they tie.
+    untied = map_tensors(joined, lambda tensor: _without_ties(tensor, generator))
+    return result if _gives_same(function, untied, _in_order(untied, order)) else None
+
+
+def _without_ties(values: Tensor, generator: torch.Generator) -> Tensor:
+    if not values.is_floating_point():
+        return values
+    noise = torch.rand(values.shape, generator=generator, device="cpu").to(values)
+    return values + 1e-3 * noise * values.abs().clamp(min=1e-6)
 
 
 def _is_number(value: object) -> bool:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
-from hookfit import HookfitWarning, SkipStep, UsageError, evaluate, fit, hookimpl, predict
+from hookfit import HookfitWarning, Output, SkipStep, UsageError, evaluate, fit, hookimpl, predict
 from hookfit.conventions import whole_set
 from hookfit.toolkit import count_samples
 from reference import assert_same_weights, hand_loop, make_batches, make_model, make_tensors, sgd
@@ -113,6 +113,37 @@ def test_a_metric_function_gets_the_whole_set(function, first_bytes, monkeypatch
 def test_a_metric_that_has_no_value_for_one_batch():
     state = fit(make_model(), make_batches(4), val=cut(1, X, Y), val_metrics={"area": area})
     assert state.history[-1]["val/area"] == pytest.approx(area(state.model(X).detach(), Y))
+
+
+@pytest.mark.parametrize("class_dim", [1, -1])
+def test_batches_of_different_lengths_are_scored_as_one_set_of_positions(class_dim):
+    def token_f1(scores, target):
+        kept = target != -100
+        return metrics.f1_score(target[kept], scores.argmax(class_dim)[kept], average="macro")
+
+    def whole_rows(scores, target):
+        return (scores.argmax(class_dim) >= target).all(1).float().mean()
+
+    def forward(model, batch):
+        scores = model(batch[0]).movedim(-1, class_dim)
+        return Output(scores.mean(), scores, batch[1])
+
+    model, y = make_model(), Y.where(MASK > 0, -100)
+    data = [(x.view(2, -1, 6), y.view(2, -1)) for x, y in cut([12, 8, 4, 16], X, y)]
+    found = evaluate(model, data, forward=forward, metrics={"f1": token_f1, "rows": whole_rows})
+    assert found["f1"] == pytest.approx(macro_f1(model(X)[MASK > 0].detach(), Y[MASK > 0]))
+    by_batch = [whole_rows(forward(model, batch).prediction, batch[1]).item() for batch in data]
+    assert found["rows"] == pytest.approx(sum(by_batch) / 4)
+
+
+def test_a_ranking_with_ties_is_of_the_whole_set():
+    def average_precision(scores, target):
+        hits = (target == 0)[scores[:, 0].argsort(descending=True, stable=True)]
+        return (hits.cumsum(0) / torch.arange(1, len(hits) + 1))[hits].mean()
+
+    tied = (X[:, :3] * 2).round()
+    found = evaluate(nn.Identity(), cut(8, tied, Y), metrics={"ap": average_precision})
+    assert found["ap"] == pytest.approx(average_precision(tied, Y).item())
 
 
 def test_a_large_set_is_not_kept_for_a_mean_and_is_named_for_anything_else(monkeypatch):
