@@ -29,7 +29,7 @@ class Refills:
     def keep(self, batch: Batch) -> Batch:
         if not self._are_seen:
             self._originals.append(batch)
-        return _copied(batch)
+        return copy_batch(batch)
 
     def end_window(self, batches: list[Batch]) -> None:
         """If none of these copies has been needed, give the list the batches themselves."""
@@ -51,7 +51,12 @@ class _Copying(Iterator[Batch]):
         return self._refills.keep(batch) if self._refills.are_possible else batch
 
 
-def _copied(value: Tree) -> Tree:
+def copy_batch(value: Tree) -> Tree:
+    """A copy of a batch's tensors and arrays, to keep while its loader makes the next batch.
+
+    Example:
+        ahead = [copy_batch(batch) for batch in islice(batches, 4)]
+    """
     if type(value) is Tensor and not value.requires_grad:
         return value.clone()
     if _is_array(value):
@@ -60,12 +65,12 @@ def _copied(value: Tree) -> Tree:
         new = copy.copy(value)
         vars(new).update(map_children(vars(value), _copied_if_plain))
         return new
-    return map_children(value, _copied)
+    return map_children(value, copy_batch)
 
 
 def _copied_if_plain(value: Tree) -> Tree:
     """An object inside a batch object may be the dataset, or the batch again."""
-    return value if _is_batch_object(value) else _copied(value)
+    return value if _is_batch_object(value) else copy_batch(value)
 
 
 def _is_same(original: Tree, kept: Tree) -> bool:

@@ -3,6 +3,7 @@
 from hookfit.conventions.counting import count_samples
 from hookfit.conventions.credentials import hide_secrets, secret_filter
 from hookfit.data.iterables import data_parts, is_one_shot, iterate, length
+from hookfit.data.refills import copy_batch
 from hookfit.inspection.change import Change
 from hookfit.inspection.code import Code, Uses, uses_of
 from hookfit.inspection.contents import as_tensor, count_edits, write_contents
@@ -63,6 +64,7 @@ __all__ = [
     "check_number",
     "checked_indices",
     "claim_path",
+    "copy_batch",
     "count_edits",
     "count_samples",
     "data_parts",

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils import data as torch_data
 
 from hookfit import World
-from hookfit.toolkit import find_generators
+from hookfit.toolkit import copy_batch, find_generators
 from hookfit_distributed import randomness
 from hookfit_distributed.checksum import checksum
 from hookfit_distributed.streams import StreamCheck
@@ -74,7 +74,7 @@ class Dealt:
         rank, size = self._world.rank, self._world.size
         if self._draws_later:
             items = self._check.watch(items)
-        group, shared = self._as_rank_zero(lambda: list(islice(items, size)))
+        group, shared = self._as_rank_zero(lambda: list(map(copy_batch, islice(items, size))))
         if self._check.is_divided(group):
             self._stride = 1
             yield from group
@@ -88,7 +88,9 @@ class Dealt:
                 own = randomness.read(generators)
                 randomness.write(generators, shared)
                 try:
-                    group = list(islice(items, size))
+                    # A stream may write the others' batches into the tensors of this one's.
+                    turns = enumerate(islice(items, size))
+                    group = [copy_batch(item) if turn == rank else item for turn, item in turns]
                     shared = randomness.read(generators)
                     self._shared = shared, at_start
                 finally:
