@@ -3,13 +3,16 @@
 import random
 
 import numpy as np
+import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from hookfit import accuracy, evaluate, fit, hookimpl, snapshot
+from hookfit_speed import MicroBatch
 from reference import (
     Records,
     StopAt,
@@ -161,6 +164,44 @@ def test_same_however_a_batch_is_split(
     mean_loss = nn.CrossEntropyLoss(weight, label_smoothing=smoothing)(model(x), y).item()
     right = (model(x).argmax(1) == y)[kept].double().mean().item()
     torch.testing.assert_close(scores, {"loss": mean_loss, "acc": right}, rtol=0, atol=1e-6)
+
+
+def _masked_mean(scores, y):
+    return F.cross_entropy(scores, y, reduction="none").sum() / (y != -100).sum().clamp(min=1)
+
+
+MEANS = {"masked": _masked_mean, "squares": lambda scores, y: scores.square().mean()}
+MIXING = {
+    "pairs": lambda scores, y: -F.logsigmoid(scores - scores.roll(1, 0)).mean(),
+    "negatives": lambda scores, y: F.cross_entropy(scores @ scores.T, torch.arange(len(y))),
+    "dice": lambda scores, y: 1 - (scores.sigmoid()[:, 0] * (y > 0)).sum() / scores.exp().sum(),
+    "root": lambda scores, y: scores.square().mean().sqrt(),
+}
+
+
+@given(
+    name=st.sampled_from([*MEANS, *MIXING]),
+    sizes=st.lists(st.integers(1, 9), min_size=1, max_size=4),
+    piece=st.integers(1, 4),
+    masked=st.sets(st.integers(1, 30), max_size=20),
+)
+def test_same_however_a_batch_is_split_with_a_loss_of_ones_own(name, sizes, piece, masked):
+    """A warning is an error here. Only the user's own cuts may change a loss that mixes samples."""
+    loss = (MEANS | MIXING)[name]
+    x, y = make_tensors(sum(sizes), dtype=torch.float64)
+    y[[index for index in masked if index < len(y)]] = -100
+    data = list(zip(x.split(sizes), y.split(sizes), strict=True)) if name in MEANS else [(x, y)]
+    options = {"loss": loss, "plugins": [MicroBatch(piece)], "progress": False}
+
+    model = make_model(dtype=torch.float64)
+    state = fit(model, data, val=data, optimizer=sgd, accumulate=len(data), epochs=2, **options)
+
+    expected = hand_loop(make_model(dtype=torch.float64), [(x, y)], loss=loss, epochs=2)
+    assert_same_weights(model, expected, atol=1e-9)
+    first = loss(make_model(dtype=torch.float64)(x), y).item()
+    last = loss(model(x), y).item()
+    found = state.history[0]["train/loss"], state.history[-1]["val/loss"]
+    assert (*found, evaluate(model, data, **options)["loss"]) == pytest.approx((first, last, last))
 
 
 def test_validation_cadence_leaves_the_weights_alone():

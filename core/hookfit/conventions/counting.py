@@ -37,7 +37,6 @@ class BatchCounter:
     ) -> None:
         self._traits, self._weight, self._own_forward = traits, weight, own_forward
         self._labels, self._predicting = labels, predicting
-        self.counts_samples = False  # Whether a weight has been guessed from samples alone.
         self._to_inspect = _INSPECTED_BATCHES
         self._counts_labels = (
             traits.cross_entropy
@@ -70,14 +69,15 @@ class BatchCounter:
         if self._weight is not None:
             weight = self._own_weight(batch)
             return Size(samples, weight, weight)
+        guess = Size(samples, samples, samples, is_guess=True)
         if target is None:
-            return self._by_samples(samples)
+            return guess
 
         known = not self._own_forward and (mapping or traits.cross_entropy)
         if known and traits.is_default and not mapping and self._may_inspect(target):
             _check_default_targets(target)
         if not known or (mapping and target.is_floating_point()):
-            return self._by_samples(samples)
+            return guess
         if target.is_floating_point():  # Class probabilities: a mean over all but dimension 1.
             items = samples * target.shape[2:].numel()
             return Size(samples, items, items)
@@ -94,7 +94,7 @@ class BatchCounter:
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             return None
         counted = batch.get("shift_labels", self._labels.counted(labels))
-        return None if counted is None else to_number((counted != IGNORED).sum())
+        return None if counted is None else count_targets(counted, IGNORED)
 
     def _may_inspect(self, tensor: Tensor) -> bool:
         """Look at the first few batches; on a device, where looking means waiting, at only one."""
@@ -112,22 +112,25 @@ class BatchCounter:
             _checked_weight(weight)
         return to_number(weight.reshape(()))
 
-    def _by_samples(self, samples: int) -> Size:
-        self.counts_samples = True
-        return Size(samples, samples, samples)
-
     def _count(self, target: Tensor) -> tuple[Number, Number]:
         traits = self._traits
-        count = to_number((target != traits.ignore_index).sum())
+        count = count_targets(target, traits.ignore_index)
         if traits.reduction == "none":
             return target.numel(), count
         class_weights = traits.option("weight", None) if traits.cross_entropy else None
         if class_weights is None:
             return count, count
-        target = to_device(target, class_weights.device)
-        # An index out of range is left for the loss to report.
-        picked = class_weights[target.clamp(0, len(class_weights) - 1)]
-        return to_number((picked * (target != traits.ignore_index)).sum()), count
+        return count_targets(target, traits.ignore_index, class_weights), count
+
+
+def count_targets(target: Tensor, ignored: int, class_weights: Tensor | None = None) -> Number:
+    """What torch's cross-entropy divides by, for these class indices."""
+    if class_weights is None:
+        return to_number((target != ignored).sum())
+    target = to_device(target.long(), class_weights.device)
+    # An index out of range is left for the loss to report.
+    picked = class_weights[target.clamp(0, len(class_weights) - 1)]
+    return to_number((picked * (target != ignored)).sum())
 
 
 def _check_default_targets(target: Tensor) -> None:

@@ -10,6 +10,11 @@ from torch import nn
 IGNORED = -100
 
 _CROSS_ENTROPIES = (F.cross_entropy, F.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
+OF_ELEMENTS = (
+    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
+    *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
+    *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, nn.BCELoss, nn.BCEWithLogitsLoss),
+)
 # For binary losses: the prediction above which the answer is yes.
 _THRESHOLDS: dict[object, float] = {
     F.binary_cross_entropy_with_logits: 0.0,
@@ -38,3 +43,7 @@ class LossTraits:
         ignored = self.option("ignore_index", None)
         self.ignore_index = ignored if isinstance(ignored, int) else IGNORED
         self.reduction = self.option("reduction", "mean")
+        self.is_torchs = str(getattr(function, "__module__", "")).startswith("torch.nn.")
+        self.is_mean_of_elements = (
+            self.is_torchs and self.reduction != "sum" and any(map(is_a, OF_ELEMENTS))
+        )

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hookfit.conventions.counting import BatchCounter, count_samples
+from hookfit.conventions.counting import BatchCounter
 from hookfit.conventions.labels import Labels
+from hookfit.conventions.loss_watch import LossWatch
 from hookfit.conventions.losses import LossTraits
-from hookfit.conventions.reductions import Reductions
 from hookfit.conventions.zero_weight import zeroed_backward
 from hookfit.engine.contracts import Size
 from hookfit.inspection.journal import Journal
@@ -72,44 +72,25 @@ class Objective:
             and traits.option("weight", None) is None
             and not traits.option("label_smoothing", 0)
         )
-        is_torchs = str(getattr(getattr(loss, "func", loss), "__module__", "")).startswith(
-            "torch.nn."
-        )
-        is_own = self.has_own_forward or not (loss is None or is_torchs)
         is_compiled = any(hasattr(given, "_torchdynamo_orig_callable") for given in (loss, forward))
-        self._has_unknown_loss = is_own and not (predicting or self.has_own_weights or is_compiled)
-        self._is_sum: dict[bool, bool] = {}  # In training and outside it. A first pass shows it.
+        self._may_watch = not (predicting or self.has_own_weights or is_compiled)
+        self._has_own_loss = self.has_own_forward or not traits.is_torchs
+        self._watch = LossWatch(self._counter.count_labels)
+        self.must_count = False
         self._gives_scalar = traits.cross_entropy and traits.reduction != "none"
 
     @property
     def forward(self) -> Callable[[nn.Module, Batch], Output]:
+        if self._may_watch and self._has_own_loss:
+            return self._watched
+        return self._call_forward if self.has_own_forward else self._read_batch
+
+    def _watched(self, model: nn.Module, batch: Batch) -> Output:
         read = self._call_forward if self.has_own_forward else self._read_batch
-        return functools.partial(self._watch_loss, read) if self._has_unknown_loss else read
+        return self._watch.run(read, model, batch, self._wants_count())
 
-    def _watch_loss(
-        self, read: Callable[[nn.Module, Batch], Output], model: nn.Module, batch: Batch
-    ) -> Output:
-        """Declare a sum as one. Outside training, give a mean its count as `weight`."""
-        is_training = torch.is_grad_enabled()
-        is_sum = self._is_sum.get(is_training)
-        if is_sum or (is_training and is_sum is not None):
-            output = read(model, batch)
-            return output.replace(reduction="sum") if is_sum else output
-        reductions = Reductions(count_samples(batch))
-        with reductions.outside(model):
-            output = read(model, batch)
-        found = reductions.of(output.loss)
-        if self._is_sum.setdefault(is_training, found is not None and found.kind == "sum"):
-            return output.replace(reduction="sum")
-        if is_training or output.reduction == "sum":
-            return output
-        if found is None:  # The model has computed it.
-            return output.replace(weight=self._counter.count_labels(batch))
-        return output.replace(weight=found.items and found.items())
-
-    @property
-    def guesses_weights(self) -> bool:
-        return self._counter.counts_samples
+    def _wants_count(self) -> bool:
+        return self._may_watch and (self.must_count or not torch.is_grad_enabled())
 
     def with_scalar_loss(self, result: Tree, batch: Batch) -> Output:
         if type(result) is Output and isinstance(result.loss, Tensor) and not result.loss.ndim:
@@ -142,7 +123,9 @@ class Objective:
                 raise unreadable(batch)
             inputs, target = batch if len(batch) == 2 else (batch[0], None)
         elif isinstance(batch, Mapping):
-            return self._read_mapping(model, batch)
+            if "labels" in batch or self._has_own_loss or not self._may_watch:
+                return self._read_mapping(model, batch)
+            return self._watch.run(self._read_mapping, model, batch, self._wants_count())
         elif isinstance(batch, Tensor) or (self._predicting and batch is not None):
             inputs, target = batch, None
         else:
@@ -162,7 +145,11 @@ class Objective:
             target = target.long()
         loss = self.loss(prediction, target)  # type: ignore[misc]
         output = Output(loss, prediction, target, None, self._reduction, self._class_dim)
-        return output if self._gives_scalar else reduced(output)
+        if self._gives_scalar:
+            return output
+        if self.traits.is_mean_of_elements and self._wants_count():
+            output = output.replace(weight=target.numel())
+        return reduced(output)
 
     def _read_mapping(self, model: nn.Module, batch: Mapping[str, Tree]) -> Output:
         target: Tree = batch.get("labels")

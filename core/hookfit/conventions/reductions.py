@@ -2,16 +2,17 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hookfit.conventions.counting import count_targets
+from hookfit.conventions.losses import IGNORED, OF_ELEMENTS
 from hookfit.report.terms import to_number
 from hookfit.values.types import Number
 
@@ -19,14 +20,6 @@ _KEEPS_SCALE = {"neg", "to", "float", "double", "clone", "squeeze", "detach", "n
 _ADDS = {"add", "sub", "rsub", "radd", "iadd", "isub"}
 _MULTIPLIES = {"mul", "rmul", "imul"}
 _DIVIDES = {"div", "truediv", "itruediv", "true_divide"}
-_OF_ELEMENTS = (
-    F.mse_loss,
-    F.l1_loss,
-    F.smooth_l1_loss,
-    F.huber_loss,
-    F.binary_cross_entropy,
-    F.binary_cross_entropy_with_logits,
-)
 
 
 class Reduction(NamedTuple):
@@ -35,11 +28,13 @@ class Reduction(NamedTuple):
     Attributes:
         kind: A plain "sum" over its items; a "weighted" sum, whose weights may already add up to
             one; a "total" that is such a sum kept away from 0; a "mean"; or "other".
-        items: For a mean, gives the number of its items.
+        items: For a mean, gives the number of its items. For a total, what it was before a clamp.
+        terms: How many means have been added up.
     """
 
     kind: Literal["sum", "weighted", "total", "mean", "other"]
     items: Callable[[], Number] | None = None
+    terms: int = 1
 
 
 _OTHER = Reduction("other")
@@ -54,32 +49,12 @@ class Reductions(TorchFunctionMode):
         self._samples = samples
         # By id, with the tensor itself, so that no other gets its id. Only scalars are kept.
         self._found: dict[int, tuple[Tensor, Reduction]] = {}
-        self._pauses: list[bool] = []  # For each call of the model, whether it turned this off.
         self._totals: list[object] = []  # The sums that have been read as numbers.
         self._selected: set[int] = set()  # How many items each mask has chosen.
-        self._is_weighted = False  # Whether the items may have been given weights.
+        self.is_weighted = False  # Whether the items may have been given weights.
 
     def of(self, value: object) -> Reduction | None:
         return self._found[id(value)][1] if id(value) in self._found else None
-
-    @contextmanager
-    def outside(self, model: nn.Module) -> Iterator[None]:
-        """Be on, but not inside a call of the model, whose layers would lose their fast paths."""
-        with ExitStack() as stack:
-            stack.enter_context(self)
-            if not isinstance(model, torch.jit.ScriptModule) and not _is_compiled_in_place(model):
-                stack.enter_context(model.register_forward_pre_hook(self._pause, prepend=True))
-                stack.enter_context(model.register_forward_hook(self._go_on, always_call=True))
-            yield
-
-    def _pause(self, *_: object) -> None:
-        self._pauses.append(torch.overrides._get_current_function_mode() is self)
-        if self._pauses[-1]:
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-
-    def _go_on(self, *_: object) -> None:
-        if self._pauses and self._pauses.pop():
-            self.__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self,
@@ -102,9 +77,9 @@ class Reductions(TorchFunctionMode):
         ):
             self._selected.add(len(result))
         elif name in _MULTIPLIES:
-            self._is_weighted |= _has_weights(args) or _is_small(args[-1])
+            self.is_weighted |= _has_weights(args) or _is_small(args[-1])
         elif name in ("stack", "cat", "softmax", "mean", *_DIVIDES):
-            self._is_weighted = True
+            self.is_weighted = True
         return result
 
     def _reduction(
@@ -114,7 +89,7 @@ class Reductions(TorchFunctionMode):
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
     ) -> Reduction:
-        if function in (F.cross_entropy, F.nll_loss, *_OF_ELEMENTS):
+        if function in (F.cross_entropy, F.nll_loss, *OF_ELEMENTS):
             return _of_torch_loss(function, args, kwargs)
         if not args or not isinstance(args[0], Tensor):
             return _OTHER
@@ -124,38 +99,57 @@ class Reductions(TorchFunctionMode):
         if name in _KEEPS_SCALE or name in ("mean", "sum"):
             return first
         if name.startswith("clamp") and first.kind in _SUMS:
-            return Reduction("total")
-        return self._of_two(name, first, args[1]) if len(args) > 1 else _OTHER
+            return Reduction("total", partial(_count, args[0]))
+        if len(args) < 2:
+            return _OTHER
+        if name in _DIVIDES and first.kind in _SUMS:
+            return self._of_quotient(args[0], args[1])
+        return self._of_two(name, first, args[1])
 
     def _of_items(self, name: str, items: Tensor) -> Reduction:
         has_samples = len(items) == self._samples
         if name == "sum" and (
             len(items) in self._selected or not len(items) % max(self._samples, 1)
         ):
-            return Reduction("sum" if has_samples and not self._is_weighted else "weighted")
+            return Reduction("sum" if has_samples and not self.is_weighted else "weighted")
         if name == "mean" and (has_samples or len(items) in self._selected):
             count = items.numel()
             return Reduction("mean", lambda: count)
         return _OTHER
 
+    def _of_quotient(self, total: Tensor, divisor: Any) -> Reduction:
+        """A sum is a mean once it is divided by another sum, such as a mask's."""
+        if isinstance(divisor, (int, float)):
+            if divisor in self._totals:
+                return Reduction("mean", partial(_count, divisor))
+            # As in `max(mask.sum().item(), 1)`, which has waited for the device already.
+            is_empty = 0 in self._totals and divisor <= 1 and not total
+            return Reduction("mean", lambda: 0) if is_empty else _OTHER
+        found = self.of(divisor) or _OTHER
+        # A divisor that has a gradient, as in a Dice loss, ties the items' gradients together.
+        if found.kind not in (*_SUMS, "total") or divisor.requires_grad:
+            return _OTHER
+        _guard_against_zero(total, divisor)
+        return Reduction("mean", found.items or partial(_count, divisor))
+
     def _of_two(self, name: str, first: Reduction, other: Any) -> Reduction:
         """A scalar with another, or with a number."""
         second, is_number = self.of(other) or _OTHER, isinstance(other, (int, float))
-        if name in _DIVIDES and first.kind in _SUMS:
-            is_read = is_number and (other in self._totals or 0 in self._totals)  # max(count, 1)
-            is_total = is_read if is_number else second.kind in (*_SUMS, "total")
-            return Reduction("mean", partial(_number, other)) if is_total else _OTHER
         if name in _ADDS and first.kind in _SUMS:
             if second.kind in _SUMS:
                 return first if first == second else Reduction("weighted")
             return Reduction("total") if is_number else _OTHER
-        if name in _ADDS and first.items and second.items:
-            return Reduction("mean", partial(_if_equal, first.items, second.items))
         if name in _MULTIPLIES and is_number and first.kind in _SUMS:
             is_plain = first.kind == "sum" and self._samples > 2 and not _is_small(other)
             return first if is_plain else Reduction("weighted")
-        is_scaled = is_number and name in _ADDS | _MULTIPLIES | _DIVIDES
-        return first if is_scaled and first.kind == "mean" else _OTHER
+        if first.kind != "mean":
+            return _OTHER
+        if name in _ADDS and first.items and second.items and second.kind == "mean":
+            items = partial(_if_equal, first.items, second.items)
+            return Reduction("mean", items, first.terms + second.terms)
+        if name in _DIVIDES and is_number and other == first.terms == self._samples:
+            return _OTHER  # It may be the average of each sample's own mean.
+        return first if is_number and name in _ADDS | _MULTIPLIES | _DIVIDES else _OTHER
 
 
 def _of_torch_loss(
@@ -165,18 +159,21 @@ def _of_torch_loss(
     scores, target, reduction = given["input"], given["target"], given.get("reduction", "mean")
     if reduction != "mean":
         return Reduction("sum") if reduction == "sum" else _OTHER
-    if function in _OF_ELEMENTS:
+    if function in OF_ELEMENTS:
         return Reduction("mean", lambda: max(scores.numel(), target.numel()))
     if target.is_floating_point():  # Class probabilities.
         return Reduction("mean", lambda: scores.numel() // scores.shape[min(1, scores.ndim - 1)])
-
-    def count() -> Number:
-        counts = target != given.get("ignore_index", -100)
-        if (weight := given.get("weight")) is not None:
-            counts = counts * weight[target.clamp(0, len(weight) - 1)]
-        return to_number(counts.sum())
-
+    class_weights = given.get("weight")
+    count = partial(count_targets, target, given.get("ignore_index", IGNORED), class_weights)
+    if class_weights is not None:  # Without them, torch's own gradient for no targets is 0.
+        _guard_against_zero(scores, count())
     return Reduction("mean", count)
+
+
+def _guard_against_zero(summed: Tensor, count: Number) -> None:
+    """A mean over nothing sends NaN back. On a device the engine cannot tell, so stop it here."""
+    if summed.requires_grad and isinstance(count, Tensor) and not count.is_cpu:
+        summed.register_hook(lambda gradient: gradient.where(count != 0, 0))
 
 
 @cache
@@ -202,10 +199,9 @@ def _has_weights(args: Sequence[Any]) -> bool:
     return sum(isinstance(value, Tensor) and value.dtype != torch.bool for value in args) > 1
 
 
-def _number(value: Any) -> Number:
-    return to_number(value) if isinstance(value, Tensor) else value
-
-
-def _is_compiled_in_place(model: nn.Module) -> bool:
-    """After `model.compile()`, its hooks would be compiled too."""
-    return getattr(model, "_compiled_call_impl", None) is not None
+def _count(divisor: Number) -> Number:
+    """A total as a number of items. One below 0, as of advantages, is none."""
+    count = to_number(divisor) if isinstance(divisor, Tensor) else divisor
+    if isinstance(count, Tensor):
+        return count.where(count >= 0, math.nan)
+    return count if count >= 0 else math.nan

@@ -73,7 +73,8 @@ class Scorer:
     def without_prediction(self, output: Output) -> Output:
         if self._may_count_tokens:
             self._may_count_tokens = _has_tokens(output)
-        return Output(output.loss, None, output.target, output.logs, output.reduction)
+        loss, target, logs = output.loss, output.target, output.logs
+        return Output(loss, None, target, logs, output.reduction, None, output.weight)
 
     def measure(self, output: Output, size: Size, in_set: bool = False) -> list[Term]:
         weight, is_sum = size.weight, output.reduction == "sum"

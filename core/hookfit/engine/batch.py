@@ -1,5 +1,6 @@
 """The path of one batch through the model. Whole batches, pieces and closures all take it."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from hookfit.engine.contracts import Size
 from hookfit.engine.run import Run, Session
+from hookfit.engine.tally import Tally
 from hookfit.engine.window import Window, make_window
 from hookfit.tensors.trees import map_tensors, to_device
 from hookfit.values.errors import UsageError
@@ -31,27 +33,36 @@ def train_on_batch(
     index: int,
     is_measured: bool,
     meet_others: MeetOthers = None,
-) -> Tensor:
-    """Add a prepared batch's gradients, and return its share of the step's loss.
+) -> tuple[Tensor, Number]:
+    """Add a prepared batch's gradients. Return its share of the step's loss, and its weight.
 
     Args:
         index: The batch's place in the window.
         is_measured: Whether the means and `on_batch_end` get the batch. They get no padding, and
             no batch for a second time.
     """
+    is_split = window.processes > 1 or len(window.batches) > 1
+    run.objective.must_count = is_split and window.is_guess
     output = _forward(run, state, batch, window, meet_others)
     if not run.keeps_predictions:
         output = run.scorer.without_prediction(output)
-    loss = _backward(run, state, output, window, index)
-    size = window.sizes[index]
+    loss, size = _trainable_loss(state, output), window.sizes[index]
+    if run.objective.must_count:
+        size = _counted(run, state, output, window, index)
+    if is_split:
+        run.call.on_split_loss(state, output, _share(run, state, window, index, size))
+        loss = _scaled(loss, output.reduction, size.weight, window)
+    _backward(run, state, loss, size)
     terms = run.scorer.measure(output, size) if is_measured else []
     if meet_others:
         meet_others()
     run.step_values.measured += terms
+    if window.tally and not state.accumulating and run.life.phase == "gradients":
+        _settle_tally(run, output, window, window.tally)
     if is_measured and "on_batch_end" in run.dispatch.implemented:
         output, loss = detached(output, size.weight), loss.detach()  # This frees the graph.
         run.call.on_batch_end(state, batch, output)
-    return loss
+    return loss, size.weight
 
 
 class Inferred(NamedTuple):
@@ -100,32 +111,53 @@ def _settle_labels(session: Session, state: State, window: Window) -> None:
         window.sizes, window.weight = again.sizes, again.weight
 
 
-def _backward(run: Run, state: State, output: Output, window: Window, index: int) -> Tensor:
-    """Scale the loss to the batch's share of the window, backpropagate it and return it."""
-    loss, weight = output.loss, window.sizes[index].weight
-    assert loss is not None
-    if not loss.requires_grad:
+def _trainable_loss(state: State, output: Output) -> Tensor:
+    assert output.loss is not None
+    if not output.loss.requires_grad:
         raise UsageError(
             f"The loss of step {state.step} has no gradient, so nothing would be trained. In loss= "
             "or forward=, look for .detach(), .item() or argmax; around fit, for torch.no_grad()."
         )
-    if window.processes > 1 or len(window.batches) > 1:
-        run.call.on_split_loss(state, output, _share(run, state, window, index))
-        loss = _scaled(loss, output.reduction, weight, window)
-    if type(weight) is Tensor or not weight:  # The weight is 0, or may be.
+    return output.loss
+
+
+def _counted(run: Run, state: State, output: Output, window: Window, index: int) -> Size:
+    """The size of a batch whose weight was a guess, now that its loss has been seen."""
+    if window.tally is None or not index:
+        window.tally = Tally()
+    size = window.sizes[index]
+    count = math.nan if output.weight is None else output.weight
+    if not size.samples:  # It is padding.
+        count = 0
+    weight = window.tally.add(size.weight, count, run.peers.totals([size.weight, count]))
+    window.tally.correct_gradients(state.parameters)
+    return size._replace(weight=weight)
+
+
+def _settle_tally(run: Run, output: Output, window: Window, tally: Tally) -> None:
+    """Make the step count in the running means as its joined batch would."""
+    run.step_values.reweigh({"loss", *output.logs}, tally.scale)
+    if not isinstance(tally.counted, Tensor) and tally.counted == 0:
+        window.weight = 0
+        window.sizes = [size._replace(weight=0) for size in window.sizes]
+
+
+def _share(run: Run, state: State, window: Window, index: int, size: Size) -> Share:
+    cursor = run.cursor
+    ends_epoch = state.in_epoch and cursor.position + window.fetched == cursor.batches_per_epoch
+    return Share(index, size.samples, size.weight, size.scored, window.is_guess, ends_epoch)
+
+
+def _backward(run: Run, state: State, loss: Tensor, size: Size) -> None:
+    weight = size.weight
+    # A count that was read from the loss on a device has been made safe there.
+    may_be_zero = not size.is_guess if type(weight) is Tensor else not weight
+    if may_be_zero:
         is_wrapped = "run_forward" in run.dispatch.implemented
         with run.objective.zeroed_backward(loss, weight, is_wrapped):
             run.call.run_backward(state, loss)
     else:
         run.call.run_backward(state, loss)
-    return loss
-
-
-def _share(run: Run, state: State, window: Window, index: int) -> Share:
-    cursor = run.cursor
-    ends_epoch = state.in_epoch and cursor.position + window.fetched == cursor.batches_per_epoch
-    samples, weight, scored = window.sizes[index]
-    return Share(index, samples, weight, scored, run.objective.guesses_weights, ends_epoch)
 
 
 def _scaled(loss: Tensor, reduction: str, weight: Number, window: Window) -> Tensor:
@@ -134,6 +166,8 @@ def _scaled(loss: Tensor, reduction: str, weight: Number, window: Window) -> Ten
     # Processes average their gradients, so each multiplies its share by their number.
     factor: Number = window.processes
     if reduction == "mean":
+        if window.tally:
+            weight = weight * window.tally.scale
         factor = weight * window.processes / window.weight
     if isinstance(factor, Tensor):
         return loss * factor.nan_to_num().to(loss.dtype)

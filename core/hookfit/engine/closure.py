@@ -7,7 +7,7 @@ from hookfit.engine.batch import train_on_batch
 from hookfit.engine.run import Run
 from hookfit.engine.window import Window
 from hookfit.values.state import State
-from hookfit.values.types import Batch
+from hookfit.values.types import Batch, Number
 
 
 class Closure:
@@ -24,31 +24,36 @@ class Closure:
         """Forget the step's batches: they have been cut into the pieces of `window`."""
         self._window = window
         self._batches: list[tuple[State, Batch]] = []
-        self._losses: list[Tensor] = []
+        self._loss: Tensor | None = None
 
-    def remember(self, state: State, batch: Batch, loss: Tensor) -> None:
+    def remember(self, state: State, batch: Batch, trained: tuple[Tensor, Number]) -> None:
         self._batches.append((state, batch))
-        self._keep(loss)
+        self._add(*trained)
 
     def __call__(self, recompute: bool = True) -> Tensor:
         if recompute:
             with torch.enable_grad():
                 self._compute_gradients()
             self._run.peers.agree_to_skip()
-        return self._run.peers.mean(sum(self._losses[1:], self._losses[0]))
+        assert self._loss is not None
+        return self._run.peers.mean(self._loss)
 
     def _compute_gradients(self) -> None:
         run = self._run
         run.updater.zero_grad()
-        self._losses = []
+        self._loss = None
         for index, (state, batch) in enumerate(self._batches):
-            self._keep(train_on_batch(run, state, batch, self._window, index, is_measured=False))
+            self._add(*train_on_batch(run, state, batch, self._window, index, is_measured=False))
         run.call.on_gradients(state)
 
-    def _keep(self, loss: Tensor) -> None:
+    def _add(self, loss: Tensor, weight: Number) -> None:
         """A batch of weight 0 adds nothing, even if its loss is NaN."""
-        loss, weight = loss.detach(), self._window.sizes[len(self._losses)].weight
+        loss, tally = loss.detach(), self._window.tally
         if isinstance(weight, Tensor):
-            self._losses.append(loss.where(weight > 0, 0))
-        else:
-            self._losses.append(loss if weight else torch.zeros_like(loss))
+            loss = loss.where(weight > 0, 0)
+        elif not weight:
+            loss = torch.zeros_like(loss)
+        if self._loss is not None:
+            earlier = self._loss * tally.earlier if tally else self._loss
+            loss = earlier.to(loss.dtype) + loss
+        self._loss = loss

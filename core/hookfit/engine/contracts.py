@@ -21,6 +21,7 @@ class Size(NamedTuple):
     samples: int
     weight: Number  # How many items the loss is a mean over.
     scored: Number  # How many items a metric is a mean over. Class weights do not change this.
+    is_guess: bool = False  # Whether `weight` is the samples, for want of anything better.
 
 
 class Labels(Protocol):
@@ -49,13 +50,12 @@ class Objective(Protocol):
     size_of: Callable[[Batch], Size]
     has_own_weights: bool  # Whether the caller gave `weight=`.
     must_probe: bool  # Whether `probe` must be called before the next forward pass.
+    # The engine sets this to ask a training pass for `Output.weight`, the number of items that its
+    # loss is seen to be a mean over. Other passes always give that if they can.
+    must_count: bool
 
     @property
     def labels(self) -> Labels: ...
-
-    @property
-    def guesses_weights(self) -> bool:
-        """Whether some batch has been weighed by its samples, for want of anything better."""
 
     def probe(self, model: nn.Module, batch: Batch) -> None:
         """Find out about `labels` by an extra forward pass, which leaves no trace.

@@ -10,7 +10,7 @@ from hookfit.engine.contracts import Size
 from hookfit.engine.window import Window
 from hookfit.tensors.trees import to_device
 from hookfit.values.errors import SkipEpoch, SkipStep, UsageError
-from hookfit.values.types import Batch
+from hookfit.values.types import Batch, Number
 from hookfit.values.world import World
 
 T = TypeVar("T")
@@ -23,6 +23,9 @@ class Peers(Protocol):
 
     def total_and_pad(self, window: Window, spare: Sequence[Batch]) -> Window:
         """Total a window over all processes, and pad it to the longest, from `spare` if need be."""
+
+    def totals(self, values: Sequence[Number]) -> Sequence[Number]:
+        """The sum of each value over the processes. One that is on a device is summed there."""
 
     def agree_to_skip(self) -> None:
         """If a hook has raised a skip in any process, raise it in all."""
@@ -48,6 +51,9 @@ class Alone:
 
     def total_and_pad(self, window: Window, spare: Sequence[Batch]) -> Window:
         return window
+
+    def totals(self, values: Sequence[Number]) -> Sequence[Number]:
+        return values
 
     def agree_to_skip(self) -> None:
         pass
@@ -86,29 +92,36 @@ class Lockstep:
     def total_and_pad(self, window: Window, spare: Sequence[Batch]) -> Window:
         world = self._world
         spare = window.batches or spare
-        weight, is_on_device = window.weight, isinstance(window.weight, Tensor)
         # One summed message serves all. Each process has a slot of its own in `real` and in
         # `fetched`, so those two come back as lists by rank. The four values after them are totals.
-        real, fetched = [0.0] * world.size, [0.0] * world.size
+        real, fetched = [0] * world.size, [0] * world.size
         real[world.rank], fetched[world.rank] = window.real, window.fetched
-        summed = [not spare, window.samples, 0.0 if is_on_device else float(weight), is_on_device]
-        *slots, any_without_spare, samples, window.weight, any_on_device = self._sum(
+        summed = [not spare, window.samples, window.is_guess, window.weight]
+        *slots, any_without_spare, samples, guesses, window.weight = self.totals(
             [*real, *fetched, *summed]
         )
-        real, fetched = slots[: world.size], slots[world.size :]
-        window.fetched, window.samples = int(max(fetched)), int(samples)
-        window.processes = world.size
+        real, fetched = (list(map(int, slots[at : at + world.size])) for at in (0, world.size))
+        window.fetched, window.samples = max(fetched), int(samples)
+        window.is_guess, window.processes = bool(guesses), world.size
 
-        if any_on_device:  # Reading such a weight would make the host wait, so sum it there.
-            own = weight if isinstance(weight, Tensor) else torch.zeros((), device=self._device)
-            window.weight = window.weight + world.sum(own.float())
         if any_without_spare and any(real):  # A process that never had a batch borrows one.
             offers = world.gather(to_device(spare[-1:], torch.device("cpu")))
             spare = spare or next(offer for offer in offers if offer)
-        missing = int(max(real)) - window.real
+        missing = max(real) - window.real
         window.batches = window.batches + list(spare[-1:]) * missing
         window.sizes += [_PADDING] * missing
         return window
+
+    def totals(self, values: Sequence[Number]) -> Sequence[Number]:
+        on_host = [0.0 if isinstance(value, Tensor) else value for value in values]
+        found = self._sum([*on_host, *(isinstance(value, Tensor) for value in values)])
+        totals: list[Number] = list(found[: len(values)])
+        for index, any_on_device in enumerate(found[len(values) :]):
+            if any_on_device:  # Reading it would make the host wait.
+                own = values[index]
+                own = own if isinstance(own, Tensor) else torch.zeros((), device=self._device)
+                totals[index] = totals[index] + self._world.sum(own.float())
+        return totals
 
     def defer(self, skip: SkipStep) -> None:
         """Remember a hook's skip and carry on, because the others wait in the backward pass."""

@@ -1,7 +1,7 @@
 """A step's losses and metrics, and the check for NaN and infinity before its update."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -27,6 +27,13 @@ class StepValues:
     def start_step(self) -> None:
         self.measured: list[Term] = []
         self._also_checked: list[tuple[str, Number]] = []
+
+    def reweigh(self, names: Collection[str], factor: Number) -> None:
+        """Multiply the weights of the means with these names that the step has measured so far."""
+        self.measured = [
+            (name, value, weight * factor if name in names and not is_sum else weight, is_sum)
+            for name, value, weight, is_sum in self.measured
+        ]
 
     def also_check(self, name: str, value: Number) -> None:
         what = f"The value of state.check_finite({name!r})"

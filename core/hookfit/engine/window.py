@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from hookfit.engine.contracts import Size
+from hookfit.engine.tally import Tally
 from hookfit.values.types import Batch, Number
 
 
@@ -17,19 +18,21 @@ class Window:
         real: How many of the batches are not padding.
         samples: The total of samples.
         weight: The total of the items that the loss is a mean over.
+        is_guess: Whether any batch's weight is a guess.
         processes: How many processes average their gradients.
+        tally: Corrects those guesses while the batches are run, if the step has several.
     """
-
-    __slots__ = ("batches", "fetched", "processes", "real", "samples", "sizes", "weight")
 
     def __init__(self, batches: list[Batch], sizes: list[Size], fetched: int) -> None:
         self.batches, self.sizes, self.fetched = batches, sizes, fetched
         self.real, self.processes = len(batches), 1
-        self.samples = 0
+        self.samples, self.is_guess = 0, False
         self.weight: Number = 0
+        self.tally: Tally | None = None
         for size in sizes:
             self.samples += size.samples
             self.weight = self.weight + size.weight
+            self.is_guess |= size.is_guess
 
 
 def make_window(fetched: list[Batch], size_of: Callable[[Batch], Size]) -> Window:

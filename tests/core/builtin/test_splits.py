@@ -180,6 +180,28 @@ def test_a_mean_over_samples_gets_no_warning(name, layout, sizes):
     assert gap < 1e-7 and not messages
 
 
+COUNTED = ["tokens", "smoothed", "class weights", "own mask", "selected"]
+
+
+@pytest.mark.slow
+@settings(max_examples=150)
+@given(
+    name=st.sampled_from(COUNTED),
+    layout=st.sampled_from(["pair", "mapping"]),
+    sizes=splits,
+    seed=st.integers(0, 99),
+)
+def test_a_mean_whose_count_can_be_seen_is_right_with_no_warning(name, layout, sizes, seed):
+    gap, messages = gap_and_warnings(OTHERS[name], layout, sizes, seed)
+    assert gap < 1e-12 and not messages
+
+
+@pytest.mark.parametrize("layout", ["time-major", "table first"])
+def test_a_cross_entropy_is_counted_whatever_the_batchs_first_tensor_is(layout):
+    gap, messages = gap_and_warnings(OTHERS["tokens"], layout, [2, 5, 1], seed=0)
+    assert gap < 1e-12 and not messages
+
+
 def views(scores):
     return torch.cat([scores[:, 0], scores[:, 1]])
 
@@ -244,7 +266,7 @@ def test_a_compiled_loss_is_read_if_it_keeps_its_count():
 
 def test_the_advice_works():
     options = {"weight": lambda batch: (batch[1] != -100).sum()}
-    gap, messages = gap_and_warnings(OTHERS["own mask"], "time-major", [2, 5], 0, **options)
+    gap, messages = gap_and_warnings(OTHERS["custom function"], "time-major", [2, 5], 0, **options)
     assert gap < 1e-12 and not messages
 
     def summed(model, scores, y):
@@ -264,8 +286,8 @@ def test_a_regulariser_in_a_summed_loss_would_count_once_for_each_batch():
 
 def test_a_short_batch_at_the_end_of_a_long_epoch_is_checked():
     data = [(x.T, y) for x, y in make_batches(*[4] * 41, 2)]
-    with pytest.warns(HookfitWarning, match="Step 21 .* weighed as 6, 6, .* over 4, 2 items"):
-        fit(make_model(), data, forward=lambda m, b: F.cross_entropy(m(b[0].T), b[1]), accumulate=2)
+    with pytest.warns(HookfitWarning, match="Step 21 .* weighed as 6, 6, .* over 12, 6 items"):
+        fit(make_model(), data, forward=lambda m, b: m(b[0].T).square().mean(), accumulate=2)
 
 
 def test_targets_that_a_hook_masks_in_a_later_epoch():

@@ -101,7 +101,8 @@ def _reading_of(output: Output, share: Share) -> Reading | None:
         return None
     tolerance = max(1e-4, 2 * torch.finfo(loss.dtype).eps)
     is_sum = output.reduction == "sum"
-    return Reading(share.samples, share.weight, share.scored, is_sum, tolerance, *graph)
+    is_counted = output.weight is not None
+    return Reading(share.samples, share.weight, share.scored, is_sum, is_counted, tolerance, *graph)
 
 
 def _is_on_device(reading: Reading) -> bool:

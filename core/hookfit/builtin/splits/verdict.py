@@ -1,7 +1,7 @@
 """Checking that a step over several batches equals the step over the joined batch.
 
-The engine scales each batch's loss by the batch's weight, which it has to guess before the forward
-pass. The guess is right if the loss is a mean over a number of items that is proportional to it.
+The engine scales each batch's loss by the batch's weight: the count that it saw in the forward
+pass, or else a guess. That is right if the loss is a mean over a proportional number of items.
 """
 
 import math
@@ -46,6 +46,7 @@ class Reading(NamedTuple):
     weight: Number
     scored: Number
     is_sum: bool  # Whether the loss was declared as a sum.
+    is_counted: bool  # Whether the engine saw its count as it was computed.
     tolerance: float
     terms: list[LossTerm]
     rows_compared: int
@@ -95,7 +96,7 @@ def _problem_with_sums(readings: list[Reading]) -> str | None:
 def _problem_with_means(readings: list[Reading], must_be_readable: bool) -> str | None:
     for reading in readings:
         counts_items = all(part.kind == "mean" and part.items >= 1 for part in reading.terms)
-        if counts_items and not reading.weight:
+        if counts_items and not (reading.weight or reading.is_counted):
             return f"A batch has the weight 0, but its loss counts items. {_ASK_FOR_WEIGHT}"
     readings = [reading for reading in readings if reading.weight]
     if len(readings) < 2:
@@ -105,9 +106,11 @@ def _problem_with_means(readings: list[Reading], must_be_readable: bool) -> str 
     def follow_weights(values: Sequence[Number]) -> bool:
         return _all_close([v / w for v, w in zip(values, weights, strict=True)], tolerance)
 
+    is_counted = all(reading.is_counted for reading in readings)
     found: set[str] = set()
     for term in _terms(readings):
-        term = _recognise_means(term, readings)
+        if not (is_counted and all(part.kind == "mean" for part in term)):
+            term = _recognise_means(term, readings)
         kinds = {part.kind for part in term}
         counts, factors = [part.items for part in term], [part.factor for part in term]
         if not _all_close([part.coefficients for part in term if part.coefficients], 1e-6):
@@ -124,7 +127,7 @@ def _problem_with_means(readings: list[Reading], must_be_readable: bool) -> str 
         return _NONLINEAR
     if "sum" in found:
         return _SUMMED
-    return _HIDDEN if "hidden" in found and must_be_readable else None
+    return _HIDDEN if "hidden" in found and must_be_readable and not is_counted else None
 
 
 def _terms(readings: list[Reading]) -> list[Sequence[LossTerm]]:

@@ -1,0 +1,100 @@
+"""Running a forward pass under `Reductions`, to learn whether its loss is a sum or a mean."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from hookfit.conventions.counting import count_samples
+from hookfit.conventions.reductions import Reductions
+from hookfit.tensors.trees import leaves
+from hookfit.values.output import Output
+from hookfit.values.types import Batch, Number
+
+
+class LossWatch:
+    """Declares a sum as one, and gives a mean its count as `Output.weight`.
+
+    Args:
+        count_labels: The count of a loss that a model computes from a batch's labels, or None.
+    """
+
+    def __init__(self, count_labels: Callable[[Batch], Number | None]) -> None:
+        self._count_labels = count_labels
+        self._is_sum: dict[bool, bool] = {}  # In training and outside it. A first pass shows it.
+        self._model_may_give_loss = True  # Until it has been seen to return no scalar.
+
+    def run(
+        self,
+        read: Callable[[nn.Module, Batch], Output],
+        model: nn.Module,
+        batch: Batch,
+        count: bool,
+    ) -> Output:
+        is_training = torch.is_grad_enabled()
+        is_sum = self._is_sum.get(is_training)
+        if is_sum or (is_sum is not None and not count):
+            output = read(model, batch)
+            return output.replace(reduction="sum") if is_sum else output
+        reductions = Reductions(count_samples(batch))
+        with self._watching(reductions, model, isinstance(batch, Mapping) and "labels" in batch):
+            output = read(model, batch)
+        found = reductions.of(output.loss)
+        if self._is_sum.setdefault(is_training, found is not None and found.kind == "sum"):
+            return output.replace(reduction="sum")
+        if not count or output.reduction == "sum":
+            return output
+        if found is None:  # The model has computed it.
+            return output.replace(weight=self._count_labels(batch))
+        return output.replace(
+            weight=found.items() if found.kind == "mean" and found.items else None
+        )
+
+    @contextmanager
+    def _watching(
+        self, reductions: Reductions, model: nn.Module, has_labels: bool
+    ) -> Iterator[None]:
+        """Watch, but not inside the model's blocks, which would be slower and lose fast paths."""
+        is_torchs = isinstance(model, torch.jit.ScriptModule) or str(
+            type(model).forward.__module__
+        ).startswith("torch.")
+        looks_inside = self._model_may_give_loss and not (has_labels or is_torchs)
+        paused: list[bool] = []  # For each open call of a block, whether it stopped the watch.
+
+        def pause(*_: object) -> None:
+            paused.append(torch.overrides._get_current_function_mode() is reductions)
+            if paused[-1]:
+                reductions.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+        def go_on(*_: object) -> None:
+            if paused and paused.pop():
+                reductions.__enter__()  # type: ignore[no-untyped-call]
+
+        def after_model(module: nn.Module, inputs: object, result: object) -> None:
+            if not any(isinstance(leaf, Tensor) and not leaf.ndim for leaf in leaves(result)):
+                self._model_may_give_loss = reductions.is_weighted = False
+
+        with ExitStack() as stack:
+            stack.enter_context(reductions)
+            for block in filter(_takes_hooks, _blocks(model) if looks_inside else [model]):
+                stack.enter_context(block.register_forward_pre_hook(pause, prepend=True))
+                stack.enter_context(block.register_forward_hook(go_on, always_call=True))
+            if looks_inside and _takes_hooks(model):
+                stack.enter_context(model.register_forward_hook(after_model))
+            yield
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost submodules that can be called and are made of layers."""
+    for child in module.children():
+        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            yield from _blocks(child)
+        elif any(next(layer.parameters(), None) is not None for layer in child.children()):
+            yield child
+
+
+def _takes_hooks(module: nn.Module) -> bool:
+    """After `module.compile()`, its hooks would be compiled too."""
+    is_compiled_in_place = getattr(module, "_compiled_call_impl", None) is not None
+    return not (is_compiled_in_place or isinstance(module, torch.jit.ScriptModule))
