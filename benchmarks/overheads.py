@@ -11,6 +11,7 @@ import argparse
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -20,7 +21,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from hookfit import accuracy, fit
+from hookfit import accuracy, evaluate, fit, predict
 from hookfit_recipes import EMA, Clip
 
 
@@ -65,6 +66,7 @@ class Case:
     by_hand: Callable[[nn.Module], object]
     data: Any
     options: dict[str, Any] = field(default_factory=dict)
+    call: Callable[..., object] = partial(fit, optimizer=sgd)
 
 
 def cases(steps: int) -> dict[str, Case]:
@@ -79,8 +81,29 @@ def cases(steps: int) -> dict[str, Case]:
         right = []
         train(model, batches, sgd, lambda out, y: right.append((out.argmax(1) == y).sum().item()))
 
+    def accumulating(model):
+        optimizer, total = sgd(model), 0.0
+        for start in range(0, len(batches), 4):
+            optimizer.zero_grad()
+            for x, y in (window := batches[start : start + 4]):
+                loss = F.cross_entropy(model(x), y)
+                (loss * (1 / len(window))).backward()
+                total += loss.item() * len(y)
+            optimizer.step()
+
+    def forward(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    @torch.no_grad()
+    def predicting(model):
+        model.eval()
+        return torch.cat([model(x) for x, _ in batches * 4])
+
     def with_validation(model):
         train(model, batches[:1])
+        scoring(model)
+
+    def scoring(model):
         model.eval()
         loss = right = 0
         with torch.no_grad():
@@ -113,6 +136,10 @@ def cases(steps: int) -> dict[str, Case]:
         ),
         "metrics": Case(mlp(), with_accuracy, batches, metrics),
         "validation": Case(mlp(), with_validation, batches[:1], {"val": batches * 4, **metrics}),
+        "evaluate": Case(mlp(), scoring, batches * 4, metrics, evaluate),
+        "predict": Case(mlp(), predicting, batches * 4, {}, predict),
+        "accumulate": Case(mlp(), accumulating, batches, {"accumulate": 4}),
+        "own_forward": Case(mlp(), accumulating, batches, {"accumulate": 4, "forward": forward}),
         "ema": Case(mlp(6), with_ema, batches, {"plugins": [EMA(0.999)]}),
         "clip_never": clipping(100.0),  # The gradients stay below the limit.
         "clip_always": clipping(0.01),
@@ -133,7 +160,7 @@ def compare(case: Case, rounds: int) -> tuple[float, paired.Ratio]:
         return perf_counter() - began
 
     def with_hookfit(model: nn.Module) -> None:
-        fit(model, case.data, **{"optimizer": sgd, "progress": False, **case.options})
+        case.call(model, case.data, progress=False, **case.options)
 
     others = {"hookfit": lambda: timed("hookfit", with_hookfit)}
     seconds, ratios = paired.compare(lambda: timed("hand", case.by_hand), others, rounds)

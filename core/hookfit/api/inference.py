@@ -134,4 +134,6 @@ def predict(
 
 def _copy_to_cpu(tensor: Tensor) -> Tensor:
     """Always a copy, because a model may write each batch's result into the same tensor."""
+    if tensor.is_cpu and not tensor.requires_grad:
+        return tensor.clone()
     return tensor.detach().to("cpu", copy=True)

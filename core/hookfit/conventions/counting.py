@@ -126,6 +126,8 @@ class BatchCounter:
 def count_targets(target: Tensor, ignored: int, class_weights: Tensor | None = None) -> Number:
     """What torch's cross-entropy divides by, for these class indices."""
     if class_weights is None:
+        if target.is_cpu and target.ndim == 1 and len(target) <= _FEW_LABELS:
+            return len(target) - target.tolist().count(ignored)
         return to_number((target != ignored).sum())
     target = to_device(target.long(), class_weights.device)
     # An index out of range is left for the loss to report.
@@ -197,6 +199,9 @@ def count_samples(batch: Batch, *, warn: bool = False) -> int:
 
     Packed sequences count as sequences, and a batch with `num_graphs` as graphs.
     """
+    head = batch[0] if type(batch) in (tuple, list) and batch else batch
+    if type(head) is Tensor and head.ndim:
+        return head.shape[0]
     if (count := _own_count(batch)) is not None:
         return count
     values = (

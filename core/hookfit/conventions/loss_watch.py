@@ -1,10 +1,10 @@
 """Running a forward pass under `Reductions`, to learn whether its loss is a sum or a mean."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from hookfit.conventions.counting import count_samples
 from hookfit.conventions.reductions import Reductions
@@ -38,8 +38,13 @@ class LossWatch:
             output = read(model, batch)
             return output.replace(reduction="sum") if is_sum else output
         reductions = Reductions(count_samples(batch))
-        with self._watching(reductions, model, isinstance(batch, Mapping) and "labels" in batch):
-            output = read(model, batch)
+        handles = self._pause_in_blocks(reductions, model, batch)
+        try:
+            with reductions:
+                output = read(model, batch)
+        finally:
+            for handle in handles:
+                handle.remove()
         found = reductions.of(output.loss)
         if self._is_sum.setdefault(is_training, found is not None and found.kind == "sum"):
             return output.replace(reduction="sum")
@@ -51,38 +56,33 @@ class LossWatch:
             weight=found.items() if found.kind == "mean" and found.items else None
         )
 
-    @contextmanager
-    def _watching(
-        self, reductions: Reductions, model: nn.Module, has_labels: bool
-    ) -> Iterator[None]:
-        """Watch, but not inside the model's blocks, which would be slower and lose fast paths."""
-        is_torchs = isinstance(model, torch.jit.ScriptModule) or str(
-            type(model).forward.__module__
-        ).startswith("torch.")
-        looks_inside = self._model_may_give_loss and not (has_labels or is_torchs)
-        paused: list[bool] = []  # For each open call of a block, whether it stopped the watch.
-
-        def pause(*_: object) -> None:
-            paused.append(torch.overrides._get_current_function_mode() is reductions)
-            if paused[-1]:
-                reductions.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-
-        def go_on(*_: object) -> None:
-            if paused and paused.pop():
-                reductions.__enter__()  # type: ignore[no-untyped-call]
+    def _pause_in_blocks(
+        self, reductions: Reductions, model: nn.Module, batch: Batch
+    ) -> list[RemovableHandle]:
+        """Under the watch, the model's blocks would be slower, and lose their fast paths."""
 
         def after_model(module: nn.Module, inputs: object, result: object) -> None:
             if not any(isinstance(leaf, Tensor) and not leaf.ndim for leaf in leaves(result)):
                 self._model_may_give_loss = reductions.is_weighted = False
 
-        with ExitStack() as stack:
-            stack.enter_context(reductions)
-            for block in filter(_takes_hooks, _blocks(model) if looks_inside else [model]):
-                stack.enter_context(block.register_forward_pre_hook(pause, prepend=True))
-                stack.enter_context(block.register_forward_hook(go_on, always_call=True))
-            if looks_inside and _takes_hooks(model):
-                stack.enter_context(model.register_forward_hook(after_model))
-            yield
+        blocks, handles = [model], []
+        if self._model_may_give_loss and _has_own_forward(model) and not _has_labels(batch):
+            blocks = list(_blocks(model))
+            handles = [model.register_forward_hook(after_model)] if _takes_hooks(model) else []
+        for block in filter(_takes_hooks, blocks):
+            handles.append(block.register_forward_pre_hook(reductions.pause, prepend=True))
+            handles.append(block.register_forward_hook(reductions.go_on, always_call=True))
+        return handles
+
+
+def _has_own_forward(model: nn.Module) -> bool:
+    if isinstance(model, torch.jit.ScriptModule):
+        return False
+    return not str(type(model).forward.__module__).startswith("torch.")
+
+
+def _has_labels(batch: Batch) -> bool:
+    return isinstance(batch, Mapping) and "labels" in batch
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

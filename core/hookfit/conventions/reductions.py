@@ -49,12 +49,23 @@ class Reductions(TorchFunctionMode):
         self._samples = samples
         # By id, with the tensor itself, so that no other gets its id. Only scalars are kept.
         self._found: dict[int, tuple[Tensor, Reduction]] = {}
+        self._pauses: list[bool] = []  # For each open pause, whether it turned this off.
         self._totals: list[object] = []  # The sums that have been read as numbers.
         self._selected: set[int] = set()  # How many items each mask has chosen.
         self.is_weighted = False  # Whether the items may have been given weights.
 
     def of(self, value: object) -> Reduction | None:
         return self._found[id(value)][1] if id(value) in self._found else None
+
+    def pause(self, *_: object) -> None:
+        """Turn this off until `go_on`, unless another mode has been entered inside it."""
+        self._pauses.append(torch.overrides._get_current_function_mode() is self)
+        if self._pauses[-1]:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def go_on(self, *_: object) -> None:
+        if self._pauses and self._pauses.pop():
+            self.__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self,

@@ -11,12 +11,13 @@ from hookfit.conventions.metrics import Metrics
 from hookfit.conventions.objective import Objective
 from hookfit.engine.contracts import Size
 from hookfit.report.keys import MetricNames
-from hookfit.report.means import Means
 from hookfit.report.terms import TOKENS, Term, check_unused, scalar, to_number
+from hookfit.tensors.trees import read_numbers
 from hookfit.values.errors import UsageError
 from hookfit.values.output import Output
 from hookfit.values.state import State
-from hookfit.values.types import Batch, MetricsLike, PredictFunction
+from hookfit.values.types import Batch, MetricsLike, Number, PredictFunction
+from hookfit.values.world import World
 
 
 class Scorer:
@@ -94,7 +95,7 @@ class Scorer:
         self._shared.accuracy_rule.review()
 
     def start_set(self, state: State) -> None:
-        self._counted = Means()  # The loss, with each batch weighed by what its pass has counted.
+        self._counted = _CountedLoss()
         self._val_only = self._by_set.get(None) or self._by_set.get(state.val_set, self._no_metrics)
         for metrics in (self._shared, self._val_only):
             metrics.reset(state.world, state.device)
@@ -111,11 +112,7 @@ class Scorer:
 
     def score(self, output: Output, for_metrics: Output, size: Size) -> list[Term]:
         terms = self.measure(output, size, in_set=True)
-        if (items := output.weight) is None:
-            self._counted.add([("loss", 0, math.nan, False)])
-        else:
-            loss = "loss", terms[0][1], items, False
-            self._counted.add([loss, ("items", items, items, False), ("batches", 1, 1, False)])
+        self._counted.add(terms[0][1], output.weight)
         self._shared.update(output)
         if self._val_only.of_batches:
             count = size.samples if self._val_predict else size.scored
@@ -125,17 +122,37 @@ class Scorer:
 
     def end_set(self, state: State, means: dict[str, float]) -> dict[str, object]:
         scores: dict[str, object] = dict(means)
-        # A count serves only if every batch has one, since samples and items cannot be mixed. One
-        # that is the same for every batch is a constant of the loss.
-        sums = self._counted.joined(state.world).sums
-        (total, items), (squares, _) = sums["loss"], sums.get("items", (0, 0))
-        batches = sums.get("batches", (0, 0))[1]
-        if items and math.isfinite(items) and not math.isclose(squares * batches, items**2):
-            scores["loss"] = total / items
+        if (loss := self._counted.mean(state.world)) is not None:
+            scores["loss"] = loss
         for metrics in (self._shared, self._val_only):
             scores |= metrics.compute(state.world)
             metrics.accuracy_rule.review()
         return scores
+
+
+class _CountedLoss:
+    """A set's loss, with each batch weighed by the count that its forward pass has shown."""
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[Number, Number]] | None = []  # None once one had no count.
+
+    def add(self, loss: Number, count: Number | None) -> None:
+        if count is None:
+            self._batches = None
+        elif self._batches is not None:
+            self._batches.append((loss, count))
+
+    def mean(self, world: World) -> float | None:
+        """None if the batches must be weighed by their samples. Every process must call this."""
+        shares = world.gather(read_numbers(self._batches))
+        if None in shares:
+            return None
+        batches = [batch for share in shares for batch in share or ()]
+        counts = [count for _, count in batches]
+        # A number that is the same for every batch may be a constant of the loss.
+        if len(set(counts)) < 2 or not math.isfinite(sum(counts)):
+            return None
+        return float(sum(loss * count for loss, count in batches if count) / sum(counts))
 
 
 def _has_tokens(output: Output) -> bool:
