@@ -26,7 +26,9 @@ from hookfit.toolkit.plain import as_plain, flatten
 from hookfit.toolkit.plugins import check_listed_once
 from hookfit.toolkit.runs import same_run
 from hookfit.toolkit.sender import Sender
+from hookfit.toolkit.stored_json import check_json, json_checksum, read_json
 from hookfit.toolkit.stored_records import find_folders, read_records
+from hookfit.toolkit.stored_table import StoredTable, read_table
 from hookfit.toolkit.tracking.connection import TrackerConnection, TrackerNote, safe_key
 from hookfit.toolkit.tracking.rows import TrackerRow
 from hookfit.toolkit.tracking.tracker import Tracker
@@ -34,6 +36,7 @@ from hookfit.toolkit.trial import Trial
 from hookfit.values.arguments import check_flag, check_number
 from hookfit.values.attributes import has_method, is_a
 from hookfit.values.errors import warn_inexact
+from hookfit.values.printable import printable
 from hookfit.values.traits import Traits, traits_of
 from hookfit.values.types import has_state
 
@@ -47,6 +50,7 @@ __all__ = [
     "LossTerm",
     "Place",
     "Sender",
+    "StoredTable",
     "Tracker",
     "TrackerConnection",
     "TrackerNote",
@@ -59,6 +63,7 @@ __all__ = [
     "as_plain",
     "as_tensor",
     "check_flag",
+    "check_json",
     "check_listed_once",
     "check_number",
     "checked_indices",
@@ -80,6 +85,7 @@ __all__ = [
     "is_sharded",
     "is_stateful",
     "iterate",
+    "json_checksum",
     "kept_iterator",
     "leaves",
     "length",
@@ -87,8 +93,11 @@ __all__ = [
     "map_children",
     "plain_name",
     "plugin_arguments",
+    "printable",
+    "read_json",
     "read_loss_graph",
     "read_records",
+    "read_table",
     "records_arguments",
     "remember_rng",
     "replace_file",

@@ -1,24 +1,25 @@
 """Finding run folders, and reading records back from a CSV file that has one in each row."""
 
-import csv
-import io
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import compress, count
 from pathlib import Path
 from typing import Any
 
+from hookfit.toolkit.stored_table import KINDS, UNNAMED, Row, StoredTable, read_table
 from hookfit.values.errors import UsageError
 
-_KINDS = {"step": 0, "val": 1, "epoch": 2}  # Records of one step are made in this order.
 _ALWAYS_NUMBERS = {"samples", "elapsed_s", "lr", "samples_per_s", "train/loss", "val/loss"}
 # Numbers as Python and spreadsheets write them. Neither writes "007" or "1e3", so those are text.
-_NUMBER = re.compile(r"-?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+][0-9]+)?|inf)|nan|NaN")
+_NUMBER = re.compile(r"-?(?:(?:0|[1-9][0-9]{0,307})(?:\.[0-9]+)?(?:[eE][-+][0-9]+)?|inf)|nan|NaN")
+_FLAGS = {"True": True, "TRUE": True, "False": False, "FALSE": False}
+# How people and programs mark a missing value. In a column of text, these are text.
+_NO_VALUE = {"n/a", "#n/a", "na", "<na>", "null", "none", "-"}
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+(?:[eE][-+][0-9]+)?")
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _FORMULA_GUARDS = ("'=", "'+", "'-", "'@", "'\t", "'\r")
-
-_Row = tuple[int, list[str]]  # A line's number, and its cells.
 
 
 def find_folders(root: Path, is_wanted: Callable[[Path, list[str]], bool]) -> list[Path]:
@@ -54,11 +55,12 @@ def _natural_order(path: Path) -> list[float | str]:
 def read_records(path: Path, *, all_steps: bool = True) -> list[dict[str, Any]]:
     """The records in a CSV file, oldest first. A blank cell is a key that the record lacks.
 
-    The file may have been sorted, given a title or saved with semicolons by a spreadsheet. A last
-    row that a crash cut short is left out. Anything else is a `UsageError` that names the line.
+    The file may have been saved again by pandas or a spreadsheet: sorted, with a title, with
+    semicolons, with its header in capitals, or with "n/a" for a missing number. A last row that a
+    crash cut short is left out. Anything else is a `UsageError` that names the line.
 
     Args:
-        path: A UTF-8 file with the columns `kind`, `epoch` and `step`, among others.
+        path: A UTF-8 file of up to 1 GiB, with the columns `kind`, `epoch` and `step` among others.
         all_steps: If False, keep only the `step` records that hold some key's latest value. This is
             several times faster.
 
@@ -66,94 +68,76 @@ def read_records(path: Path, *, all_steps: bool = True) -> list[dict[str, Any]]:
         losses = [record.get("val/loss") for record in read_records(Path("log.csv"))]
     """
     try:
-        columns, rows, delimiter = _read_table(path.read_bytes().decode("utf-8-sig"))
-        rows = _in_order(columns, rows)
-        if not all_steps:
-            rows = _without_older_steps(columns, rows)
-        return _to_records(columns, rows, delimiter)
+        table = read_table(path)
+        if table.faults:
+            raise ValueError(table.faults[0])
+        kind, epoch, step = map(table.columns.index, ("kind", "epoch", "step"))
+
+        def place(row: Row) -> tuple[int, int, int]:
+            _, cells = row
+            return int(cells[step]), int(cells[epoch]), KINDS.index(cells[kind])
+
+        rows = sorted(table.rows, key=place)
+        return _to_records(table, rows if all_steps else _without_older_steps(rows, kind))
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    except (ValueError, csv.Error) as error:
+    except ValueError as error:
         raise UsageError(f"{path} cannot be read: {error}.") from None
 
 
-def _read_table(text: str) -> tuple[list[str], list[_Row], str]:
-    """The header, the rows below it, and the delimiter with which the header was found."""
-    for delimiter in ",;\t":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-        for header in reader:
-            columns = [_text(cell.strip()) for cell in header]
-            if {"kind", "epoch", "step"} <= set(columns):
-                rows = [(reader.line_num, cells) for cells in reader]
-                if rows and len(rows[-1][1]) < len(columns) and not text.endswith(("\n", "\r")):
-                    rows.pop()
-                if twice := [name for name in columns if name and columns.count(name) > 1]:
-                    raise ValueError(f"two columns are named {twice[0]!r}. Rename one")
-                return columns, rows, delimiter
-    raise ValueError("no line names the columns kind, epoch and step, in lower case")
+def _without_older_steps(rows: list[Row], kind: int) -> list[Row]:
+    kept: list[Row] = []
+    has_later_value: set[int] = set()  # The columns' numbers.
+    for line, cells in reversed(rows):
+        latest = set(compress(count(), cells)) - has_later_value
+        if latest or cells[kind] != "step":
+            kept.append((line, cells))
+            has_later_value |= {n for n in latest if _is_value(cells[n].strip())}
+    return kept[::-1]
 
 
-def _in_order(columns: list[str], rows: list[_Row]) -> list[_Row]:
-    """The rows that are records, in the order in which they were made. Notes are left out."""
-    kind, epoch, step = map(columns.index, ("kind", "epoch", "step"))
-    width, placed = len(columns), []
+def _is_value(cell: str) -> bool:
+    return bool(cell) and cell.lower() not in _NO_VALUE
+
+
+def _to_records(table: StoredTable, rows: list[Row]) -> list[dict[str, Any]]:
+    columns: dict[int, dict[int, str]] = defaultdict(dict)  # The filled cells, by their line.
     for line, cells in rows:
-        if len(cells) != width:
-            if "".join(cells[width:]).strip():
-                raise ValueError(f"line {line} has more cells than the header")
-            cells = (cells + [""] * width)[:width]
-        try:
-            place = int(cells[step]), int(cells[epoch]), _KINDS[cells[kind].strip()]
-        except (ValueError, KeyError):
-            if cells[kind].strip() not in _KINDS and not cells[step].strip().isdecimal():
-                continue
-            raise ValueError(
-                f"line {line} has kind {cells[kind]!r:.40}, epoch {cells[epoch]!r:.40} and step "
-                f"{cells[step]!r:.40}. A record has step, val or epoch, and two plain whole numbers"
-            ) from None
-        placed.append((place, line, cells))
-    placed.sort()
-    return [(line, cells) for _, line, cells in placed]
-
-
-def _without_older_steps(columns: list[str], rows: list[_Row]) -> list[_Row]:
-    kind = columns.index("kind")
-    latest = {
-        next((line for line, cells in reversed(rows) if cells[index]), None)
-        for index in range(len(columns))
-    }
-    return [row for row in rows if row[1][kind] != "step" or row[0] in latest]
-
-
-def _to_records(columns: list[str], rows: list[_Row], delimiter: str) -> list[dict[str, Any]]:
-    has_commas = delimiter != "," and any(
-        _DECIMAL_COMMA.fullmatch(cell.strip()) for _, cells in rows for cell in cells
+        for index, cell in enumerate(cells):
+            if cell.strip():
+                columns[index][line] = cell
+    has_commas = table.delimiter != "," and any(
+        _DECIMAL_COMMA.fullmatch(cell.strip()) for _, cells in table.rows for cell in cells
     )
-    records: list[dict[str, Any]] = [{} for _ in rows]
-    for index, name in enumerate(columns):
-        filled = {n: cell for n, row in enumerate(rows) if (cell := row[1][index].strip()) and name}
-        cells = [cell.translate(_SWAP_MARKS) if has_commas else cell for cell in filled.values()]
-        are_numbers = list(map(_NUMBER.fullmatch, cells))
-        values: list[Any]
-        if name in ("epoch", "step") or (all(are_numbers) and "".join(cells).isdecimal()):
-            values = list(map(int, cells))
-        elif all(are_numbers):
-            values = list(map(float, cells))
-        elif set(cells) <= {"True", "False"}:
-            values = [cell == "True" for cell in cells]
-        elif name in _ALWAYS_NUMBERS or (name.startswith(("train/", "val/")) and any(are_numbers)):
-            line, wrong = rows[list(filled)[are_numbers.index(None)]]
-            raise ValueError(
-                f"line {line} has {wrong[index]!r:.40} as its {name}. Write a plain number, such "
-                f"as {'1234,5' if has_commas else '1234.5'}"
-            )
-        else:
-            values = cells if name == "kind" else [_text(rows[n][1][index]) for n in filled]
-        for number, value in zip(filled, values, strict=True):
-            records[number][name] = value
-    return records
+    records: dict[int, dict[str, Any]] = {line: {} for line, _ in rows}
+    for index in sorted(columns):
+        name = _text(table.columns[index].strip())
+        if not name.startswith(UNNAMED):
+            for line, value in _values(name, columns[index], has_commas).items():
+                records[line][name] = value
+    return list(records.values())
+
+
+def _values(name: str, column: dict[int, str], has_commas: bool) -> dict[int, Any]:
+    """A column's cells as numbers if all of them are, or as flags, or else as text."""
+    cells = {line: bare for line, cell in column.items() if _is_value(bare := cell.strip())}
+    if has_commas:
+        cells = {line: cell.translate(_SWAP_MARKS) for line, cell in cells.items()}
+    no_numbers = [line for line, cell in cells.items() if not _NUMBER.fullmatch(cell)]
+    is_score = name.startswith(("train/", "val/"))
+    if name in ("epoch", "step"):
+        return {line: int(cell) for line, cell in cells.items()}
+    if not no_numbers and (cells or is_score or name in _ALWAYS_NUMBERS):
+        number = int if all(map(str.isdecimal, cells.values())) else float
+        return {line: number(cell) for line, cell in cells.items()}
+    if cells and set(cells.values()) <= _FLAGS.keys():
+        return {line: _FLAGS[cell] for line, cell in cells.items()}
+    if name in _ALWAYS_NUMBERS or (is_score and len(no_numbers) < len(cells)):
+        raise ValueError(
+            f"line {no_numbers[0]} has {column[no_numbers[0]]!r:.40} as its {name}. Write a plain "
+            f"number, such as {'1234,5' if has_commas else '1234.5'}"
+        )
+    return {line: _text(cell) for line, cell in column.items()}
 
 
 def _text(cell: str) -> str:

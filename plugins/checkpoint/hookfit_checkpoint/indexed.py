@@ -1,11 +1,13 @@
 """Reading weights that an index spreads over several files, as Hugging Face libraries save them."""
 
-import json
+import os
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
 from hookfit import ResumeError
+from hookfit.toolkit import read_json
 from hookfit_checkpoint import tensorfile
 from hookfit_checkpoint.contents import errors_as_damage
 from hookfit_checkpoint.manifest import damaged
@@ -24,18 +26,17 @@ def find(folder: Path) -> Path | None:
 
 def read(index: Path) -> dict[str, Tensor]:
     """The tensors that the index lists, memory-mapped."""
-    try:
-        files = dict(json.loads(index.read_bytes())["weight_map"])
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise damaged(index, "it is no JSON text with a weight_map") from None
+    listing = read_json(index, {"weight_map": {str: str}}, damaged=partial(damaged, index))
+    if not (files := listing["weight_map"]):
+        raise damaged(index, "its 'weight_map' is empty")
     opened: dict[str, dict[str, Tensor]] = {}
     for name, file in files.items():
-        if not isinstance(file, str) or Path(file).name != file:
+        if Path(file).name != file:
             raise damaged(index, f"it lists {file!r:.80}, which is no file name in its folder")
         path = index.parent / file
         if file not in opened:
-            if not path.is_file():
-                raise ResumeError(f"{index} lists {file}, which is missing. Fetch that file.")
+            if not os.path.isfile(path):
+                raise ResumeError(f"{index} lists {file:.200}, which is missing. Fetch that file.")
             with errors_as_damage(path):
                 opened[file] = tensorfile.read(path)[0]
         if name not in opened[file]:

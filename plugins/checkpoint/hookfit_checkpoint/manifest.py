@@ -3,15 +3,16 @@
 import json
 import os
 import re
-import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
-from hookfit import ResumeError
+from hookfit import ResumeError, UsageError
+from hookfit.toolkit import check_json, json_checksum, read_json
 from hookfit_checkpoint.tensorfile import file_checksum, read_metadata
 
 FORMAT, SHARDED_FORMAT = 1, 3  # Format 2 is that of best.safetensors.
@@ -19,18 +20,24 @@ NAME = "manifest.json"
 MODEL, STATE = "model.safetensors", "state.safetensors"
 SAVE = "hookfit.save"  # The metadata with which a shard file names its save.
 MAX_BYTES = 1 << 20
-MAX_DEPTH = 8
 
 Manifest = dict[str, Any]
 Sums = dict[str, dict[str, int]]  # The size and checksum of each file, by name.
 
-_FIELDS = {"run": str, "step": int, "epoch": int, "versions": dict, "files": dict}
+_SCORE = {"monitor": str, "mode": ("min", "max"), "value": float}
+_FIELDS = {
+    "run": str,
+    "step": int,
+    "epoch": int,
+    "score": (_SCORE, None),
+    "best": ({**_SCORE, "step": int}, None),
+    "interim": (bool, None),
+    "versions": {str: str},
+    "files": {str: {"bytes": int, "crc32": int}},
+}
 _SHARDED_FIELDS = {**_FIELDS, "processes": int, "save": str}
-_SCORE = {"monitor": str, "mode": str, "value": float}
-_OPTIONAL_FIELDS = {"score": _SCORE, "best": {**_SCORE, "step": int}}
 _ADVICE = " Copy it again, or use another checkpoint."
 _OWN_FILE = re.compile(r"manifest\.json|(model|state)(\.rank-[0-9]+)?\.safetensors")
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"?|[][{}]', re.DOTALL)
 
 
 class Damaged(ResumeError):
@@ -62,69 +69,37 @@ def write(folder: Path, fields: Mapping[str, Any]) -> None:
     manifest = {"format": SHARDED_FORMAT if "processes" in fields else FORMAT, **fields}
     with (folder / NAME).open("wb") as file:
         file.write(
-            json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=2).encode() + b"\n"
+            json.dumps({**manifest, "crc32": json_checksum(manifest)}, indent=2).encode() + b"\n"
         )
         file.flush()
         os.fsync(file.fileno())
 
 
-def _checksum(manifest: Mapping[str, Any]) -> int:
-    # Computed from the values, because git or an editor may change the file's whitespace.
-    return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())
-
-
 def read(folder: Path) -> Manifest:
-    manifest = _parse(folder)
-    version = manifest.get("format") if isinstance(manifest, dict) else None
-    if type(version) is not int or version < 1:
-        raise damaged(folder, f"{NAME} names no format")
+    if not (folder / NAME).is_file():
+        raise damaged(folder, f"it has no {NAME}")
+    fault = partial(damaged, folder / NAME)
+    manifest: Manifest = read_json(
+        folder / NAME, {"format": int}, damaged=fault, max_bytes=MAX_BYTES
+    )
+    if (version := manifest["format"]) < FORMAT:
+        raise fault("it names no format")
     if version not in (FORMAT, SHARDED_FORMAT):
         raise ResumeError(
             f"{folder} has format {version}, and this hookfit-checkpoint reads checkpoints of "
             f"formats {FORMAT} and {SHARDED_FORMAT}. Upgrade hookfit-checkpoint."
         )
-    if manifest.pop("crc32", None) != _checksum(manifest):
-        raise damaged(folder, f"{NAME} was edited, so it fails its checksum")
-    required = _SHARDED_FIELDS if version == SHARDED_FORMAT else _FIELDS
-    wrong = [key for key, kind in required.items() if type(manifest.get(key)) is not kind]
-    wrong += [key for key, kinds in _OPTIONAL_FIELDS.items() if not _fits(manifest.get(key), kinds)]
-    if wrong:
-        raise damaged(folder, f"{NAME} has no valid {wrong[0]!r}")
+    if manifest.pop("crc32", None) != json_checksum(manifest):
+        raise fault("it was edited, so it fails its checksum")
+    check_json(manifest, _SHARDED_FIELDS if version == SHARDED_FORMAT else _FIELDS, fault)
     files = manifest["files"]
     processes = manifest["processes"] = manifest["processes"] if version > FORMAT else None
     if processes is not None and not 0 < processes <= len(files):
-        raise damaged(folder, f"{NAME} has no valid 'processes'")
+        raise fault(f"it lists {len(files)} files for {processes} processes")
     if files.keys() != {*file_names(MODEL, processes), *file_names(STATE, processes)}:
         each = "" if processes is None else " for each rank"
-        raise damaged(folder, f"{NAME} must list {MODEL} and {STATE}{each}, and no other file")
-    return manifest  # type: ignore[no-any-return]
-
-
-def _fits(field: object, kinds: Mapping[str, type]) -> bool:
-    """Whether `field` is None, or a dict with exactly these keys and types."""
-    return field is None or (
-        isinstance(field, dict) and {key: type(value) for key, value in field.items()} == kinds
-    )
-
-
-def _parse(folder: Path) -> Any:
-    path = folder / NAME
-    if not path.is_file():
-        raise damaged(folder, f"it has no {NAME}")
-    with path.open("rb") as file:
-        raw = file.read(MAX_BYTES + 1)
-    if len(raw) > MAX_BYTES:
-        raise damaged(folder, f"{NAME} is larger than {MAX_BYTES >> 20} MiB")
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-        depth = 0
-        for token in _STRING_OR_BRACKET.findall(text):
-            depth += (token in "[{") - (token in "]}")
-            if depth > MAX_DEPTH:
-                raise ValueError(f"it is nested over {MAX_DEPTH} levels deep")
-        return json.loads(text)
-    except ValueError as error:
-        raise damaged(folder, f"{NAME} cannot be read ({error})") from None
+        raise fault(f"it must list {MODEL} and {STATE}{each}, and no other file")
+    return manifest
 
 
 def verify(
@@ -144,18 +119,17 @@ def verify(
         if manifest["processes"] and (step := _step_of_other_save(folder / name, manifest["save"])):
             raise damaged(folder, f"it has shards from two saves. {name} is from another, {step}")
         size = (folder / name).stat().st_size
-        written = entry.get("bytes") if isinstance(entry, dict) else None
-        if size != written:
-            raise damaged(folder, f"{name} has {size} bytes, and {written} were written")
+        if size != entry["bytes"]:
+            raise damaged(folder, f"{name} has {size} bytes, and {entry['bytes']} were written")
     for name, entry in listed.items():
-        if file_checksum(folder / name) != entry.get("crc32"):
+        if file_checksum(folder / name) != entry["crc32"]:
             raise damaged(folder, f"{name} fails its checksum")
     return manifest
 
 
 def _step_of_other_save(path: Path, save: str) -> str | None:
-    with suppress(SafetensorError, ValueError, TypeError, KeyError):  # The checksum will tell.
-        mark = json.loads(read_metadata(path)[SAVE])
+    with suppress(SafetensorError, UsageError, KeyError):  # The checksum will tell.
+        mark = read_json(read_metadata(path)[SAVE].encode(), {"save": str, "step": int})
         if mark["save"] != save:
             return f"at step {mark['step']}"
     return None

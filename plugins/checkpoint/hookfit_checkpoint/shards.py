@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hookfit.toolkit import is_sharded, local
+from hookfit.toolkit import is_sharded, local, read_json
 from hookfit_checkpoint import tensorfile
 from hookfit_checkpoint.manifest import damaged
 
@@ -22,6 +23,7 @@ Box = tuple[tuple[int, int], ...]  # A part of a tensor: its start and stop in e
 Dims = list[int | None]  # For each dimension of a mesh, the tensor's dimension that it divides.
 
 _BLOCK_BYTES = 16 << 20
+_ENTRIES = {str: {"shape": [int], "box": [[int]], "dims": [(int, None)]}}
 
 
 def box_of(tensor: Any) -> Box:
@@ -108,10 +110,10 @@ def read(paths: Sequence[Path]) -> tuple[dict[str, Tensor | Stored], dict[str, s
     Whole tensors are memory-mapped, and sharded ones are `Stored`, so this reads only headers.
     """
     first, metadata = tensorfile.read(paths[0])
-    entries = json.loads(metadata.pop(SHARDS, "{}"))
+    entries = _entries(paths[0], metadata.pop(SHARDS, "{}"))
     shards: dict[str, list[tuple[Path, Box]]] = defaultdict(list)
     for path in paths if entries else ():
-        for name, entry in json.loads(tensorfile.read_metadata(path)[SHARDS]).items():
+        for name, entry in _entries(path, tensorfile.read_metadata(path)[SHARDS]).items():
             box = tuple((start, stop) for start, stop in entry["box"])
             if not _is_empty(box):
                 shards[name].append((path, box))
@@ -123,6 +125,10 @@ def read(paths: Sequence[Path]) -> tuple[dict[str, Tensor | Stored], dict[str, s
             raise damaged(where, f"its shards do not make up the whole of the tensor {name!r}")
         tensors[name] = Stored(name, shape, first[name].dtype, entry["dims"], shards[name])
     return tensors, metadata
+
+
+def _entries(path: Path, text: str) -> Any:
+    return read_json(text.encode(), _ENTRIES, damaged=partial(damaged, path))
 
 
 def _cover(shape: torch.Size, boxes: Sequence[Box]) -> bool:

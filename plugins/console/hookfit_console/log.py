@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hookfit import Record, State, UsageError, hookimpl
-from hookfit.toolkit import check_number, records_arguments
+from hookfit.toolkit import check_number, printable, records_arguments
 from hookfit_console import text
 from hookfit_console.rows import Row, Rows, counts_steps
 
@@ -84,7 +84,7 @@ class Log:
         row, self._unlogged_row = self._unlogged_row, None
         if row is None:
             return
-        line = self._line(state, row)
+        line = printable(self._line(state, row))
         if self.logger.hasHandlers():
             with tqdm.external_write_mode(
                 nolock=True

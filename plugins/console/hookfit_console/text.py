@@ -3,6 +3,8 @@
 import math
 import unicodedata
 
+from hookfit.toolkit import printable
+
 
 def value(key: str, item: object) -> str:
     """A record's value, in the form that suits its key."""
@@ -33,11 +35,12 @@ def out_of(done: int, total: int | None) -> str:
 
 
 def width(text: str) -> int:
-    """How many cells of a terminal the text takes."""
+    """How many cells of a terminal the text takes, once its control characters are escapes."""
+    text = printable(text)
     wide = sum(unicodedata.east_asian_width(each) in "WF" for each in text)
     return len(text) + wide - sum(bool(unicodedata.combining(each)) for each in text)
 
 
 def right(text: str, cells: int) -> str:
-    """Right-align the text. Unlike `str.rjust`, this allows for wide characters."""
-    return " " * (cells - width(text)) + text
+    """Right-align the text. Unlike `str.rjust`, this allows for wide characters and escapes."""
+    return " " * (cells - width(text)) + printable(text)

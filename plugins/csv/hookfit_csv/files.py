@@ -13,7 +13,6 @@ from hookfit_csv import table
 from hookfit_csv.table import NotThisLog, Row
 
 _FIRST_COLUMNS = ["kind", "epoch", "step", "samples", "elapsed_s"]
-_KINDS = ("step", "val", "epoch")
 
 
 class Position(NamedTuple):
@@ -156,9 +155,7 @@ class LogFile:
             aside.unlink(missing_ok=True)  # The next try would set the same rows aside again.
             raise
         if surplus and self._valid_to:
-            which = f"past step {self._valid_to.step}"
-            if odd := [row for row in surplus if row.get("kind") not in _KINDS]:
-                which += f", or of an unknown kind such as {odd[0].get('kind', '')!r:.40},"
+            which = f"past step {self._valid_to.step}, or without a record's kind, epoch and step,"
             _say(state, f"Rows of {self.path} {which} are now in {aside.name}.")
         status = self.path.stat()
         self._inode, self._size = status.st_ino, status.st_size

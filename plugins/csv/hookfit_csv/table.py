@@ -5,11 +5,10 @@ import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from hookfit.toolkit import replace_file
+from hookfit.toolkit import read_table, replace_file
 
 Row = dict[str, str]
 
-_INTEGER_COLUMNS = ("epoch", "step")
 # A spreadsheet would run a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -39,37 +38,18 @@ def encode(columns: list[str], rows: Iterable[Row]) -> bytes:
 
 
 def read(path: Path) -> tuple[list[str], list[Row], list[Row]]:
-    """Read the columns, the complete rows, and a list with the last row if a crash cut it short."""
+    """Read the columns, the records' rows, and the others, such as notes or a row cut short."""
     try:
-        text = path.read_bytes().decode("utf-8-sig")
-        reader = csv.reader(io.StringIO(text, newline=""))
-        lines = [(reader.line_num, cells) for cells in reader if "".join(cells).strip()]
-    except UnicodeError:
-        raise NotThisLog("it is not UTF-8 text") from None
-    except csv.Error as error:
-        raise NotThisLog(f"it is not valid CSV: {error}") from None
-    if not lines:
-        raise NotThisLog("it is empty")
-    _, columns = lines.pop(0)
-    if not {"kind", *_INTEGER_COLUMNS} <= set(columns):
-        raise NotThisLog("its first line does not name kind, epoch and step, separated by commas")
-    if len(set(columns)) < len(columns):
-        raise NotThisLog("two of its columns have the same name")
-
-    torn = []
-    if lines and len(lines[-1][1]) < len(columns) and not text.endswith(("\n", "\r")):
-        torn = [dict(zip(columns, lines.pop()[1], strict=False))]
-    return columns, [_parse_row(columns, cells, number) for number, cells in lines], torn
-
-
-def _parse_row(columns: list[str], cells: list[str], number: int) -> Row:
-    if len(cells) > len(columns):
-        raise NotThisLog(f"line {number} has more cells than the header")
-    row = dict(zip(columns, cells, strict=False))
-    for name in _INTEGER_COLUMNS:
-        if not (cell := row.get(name, "")).isdecimal():
-            raise NotThisLog(f"line {number} has {cell!r:.40} as its {name}, not a whole number")
-    return row
+        table = read_table(path)
+    except ValueError as cause:
+        raise NotThisLog(str(cause)) from None
+    if table.delimiter != ",":  # Its numbers may have decimal commas, and the new ones would not.
+        raise NotThisLog("its cells are not separated by commas")
+    rows, others = (
+        [dict(zip(table.columns, cells, strict=False)) for _, cells in lines]
+        for lines in (table.rows, table.others)
+    )
+    return table.columns, rows, others
 
 
 def write(path: Path, columns: list[str], rows: list[Row]) -> list[str]:

@@ -1,7 +1,6 @@
 """Reading the top-k logits that `write_logits` stored. docs/plugin-internals.md has the format."""
 
 import hashlib
-import json
 import os
 import zlib
 from dataclasses import dataclass
@@ -13,12 +12,23 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hookfit import Batch, UsageError, to_device
+from hookfit.toolkit import check_json, json_checksum, read_json
 from hookfit_distill.keys import identify
 from hookfit_distill.samples import rows_as_bytes
 
 FORMAT = "hookfit-logits"
 VERSION = 1
 MANIFEST = "manifest.json"
+
+_FIELDS = {
+    "k": int,
+    "classes": int,
+    "temperature": float,
+    "positions": int,
+    "predicts_next_token": bool,
+    "keyed_by_labels": bool,
+    "files": {str: str},
+}
 
 
 @dataclass(frozen=True)
@@ -52,9 +62,9 @@ class StoredLogits:
         - A sample is found by the SHA-256 of its input. Its labels may change, unless the teacher
           is an encoder-decoder. The teacher's output must not depend on the labels, the padding or
           the other samples in the batch.
-        - A file that is missing, cut short or from another write is an error when the folder is
-          opened. Each sample's checksum is verified when it is read. A resume with other logits
-          warns.
+        - An edited manifest, or a file that is missing, cut short or from another write, is an
+          error when the folder is opened. Each sample's checksum is verified when it is read. A
+          resume with other logits warns.
         - Each process holds about 300 bytes in memory for each sample.
 
     Example:
@@ -64,42 +74,47 @@ class StoredLogits:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         manifest = self._read_manifest()
-        try:
-            self.k: int = manifest["k"]
-            self.classes: int = manifest["classes"]
-            self.temperature: float = manifest["temperature"]
-            self.positions: int = manifest["positions"]
-            self.predicts_next_token: bool = manifest["predicts_next_token"]
-            self._needs_labels: bool = manifest["keyed_by_labels"]
-            files: dict[str, str] = dict(manifest["files"])
-        except (KeyError, TypeError, ValueError) as error:
-            raise self._damaged(f"{MANIFEST} is incomplete ({error})") from error
-        self.digest = hashlib.sha256("".join(files.values()).encode()).hexdigest()
+        self.k: int = manifest["k"]
+        self.classes: int = manifest["classes"]
+        self.temperature: float = manifest["temperature"]
+        self.positions: int = manifest["positions"]
+        self.predicts_next_token: bool = manifest["predicts_next_token"]
+        self._needs_labels: bool = manifest["keyed_by_labels"]
+        files: dict[str, str] = manifest["files"]
         # By a sample's key: its file, its first and last row there, and their checksum.
         self._places: dict[bytes, tuple[Any, int, int, int]] = {}
         for name, digest in files.items():
             self._open(name, digest)
         self.samples = len(self._places)
+        self.digest = hashlib.sha256("".join(files.values()).encode()).hexdigest()
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return type(self), (self.path,)  # A copy, as for another process, opens the files again.
 
     def _read_manifest(self) -> dict[str, Any]:
+        def damaged(cause: str) -> UsageError:
+            return self._damaged(f"{MANIFEST} cannot be used, as {cause}")
+
         try:
-            manifest = json.loads((self.path / MANIFEST).read_bytes())
+            manifest: dict[str, Any] = read_json(self.path / MANIFEST, dict, damaged=damaged)
         except (FileNotFoundError, NotADirectoryError):
             raise UsageError(
                 f"{self.path} has no {MANIFEST}. Pass a folder that write_logits has finished."
             ) from None
-        except ValueError as error:
-            raise self._damaged(f"{MANIFEST} is not JSON") from error
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        if manifest.get("format") != FORMAT:
             raise UsageError(f"{self.path} holds no logits. Pass a folder that write_logits made.")
-        if manifest.get("version") != VERSION:
+        check_json(manifest, {"version": int}, damaged)
+        if manifest["version"] != VERSION:
             raise UsageError(
-                f"The logits in {self.path} have format version {manifest.get('version')}, and "
+                f"The logits in {self.path} have format version {manifest['version']}, and "
                 f"this hookfit-distill reads version {VERSION}. Upgrade it."
             )
+        check_json(manifest, _FIELDS, damaged)
+        # Release 0.2.0 wrote no checksum.
+        if "crc32" in manifest and manifest.pop("crc32") != json_checksum(manifest):
+            raise damaged("it was edited, so it fails its checksum")
+        if not manifest["files"]:
+            raise damaged("it lists no file")
         return manifest
 
     def _open(self, name: str, digest: str) -> None:
@@ -108,7 +123,7 @@ class StoredLogits:
         try:
             file = safe_open(self.path / name, "pt")
             keys, offsets, checksums = map(file.get_tensor, ("keys", "offsets", "checksums"))
-        except (OSError, SafetensorError) as error:
+        except (OSError, SafetensorError, UnicodeError) as error:
             raise self._damaged(f"{name} cannot be read ({error})") from error
         if index_digest(keys, offsets, checksums) != digest:
             raise self._damaged(f"{name} is not the file that {MANIFEST} lists")

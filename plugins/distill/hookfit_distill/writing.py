@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hookfit import Batch, Data, PluginLike, State, UsageError, hookimpl, predict
-from hookfit.toolkit import check_number
+from hookfit.toolkit import check_number, json_checksum
 from hookfit_distill.arguments import check_class_dim, check_classes
 from hookfit_distill.chunks import CHUNK
 from hookfit_distill.divergences import top_and_rest
@@ -198,6 +198,7 @@ class _Writer:
             **facts,
             "files": self._files,
         }
+        manifest["crc32"] = json_checksum(manifest)
         (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
 
 

@@ -2,11 +2,11 @@
 
 import json
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hookfit.toolkit import replace_file
+from hookfit import UsageError
+from hookfit.toolkit import read_json, replace_file
 
 RECORD = "hookfit-mirror.json"  # Not hidden, so that `rm -r run_dir/*` takes it along.
 WORK = ".mirror"  # For downloads under way, links to files being uploaded, and files set aside.
@@ -67,11 +67,18 @@ def top_name(path: str) -> str:
 
 def read_record(run_dir: Path) -> dict[str, list[str]]:
     """For each mirror of this folder, by name: the revisions that the folder is no older than."""
-    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
-        fields = json.loads((run_dir / RECORD).read_bytes())
-        if fields["format"] == _RECORD_FORMAT:
-            return {name: list(revisions) for name, revisions in fields["mirrors"].items()}
-    return {}
+
+    def damaged(cause: str) -> UsageError:
+        return UsageError(
+            f"{run_dir / RECORD} is damaged, or from a newer release: {cause}. Delete it, and the "
+            "folder will be compared with the mirror file by file."
+        )
+
+    shape = {"format": _RECORD_FORMAT, "mirrors": {str: [str]}}
+    try:
+        return dict(read_json(run_dir / RECORD, shape, damaged=damaged)["mirrors"])
+    except FileNotFoundError:
+        return {}
 
 
 def write_record(run_dir: Path, mirror: str, revisions: list[str]) -> None:

@@ -31,6 +31,7 @@ from hookfit_mirror.store import MANIFESTS, Store
 
 _HEARTBEAT = f"{MANIFESTS}/mirror-heartbeat"
 _BEATS_PER_LEASE = 5
+_LONGEST_LEASE_S = 24 * 3600
 _LONGEST_PAUSE_S = 0.5  # Between two looks at another run's heartbeat.
 
 
@@ -87,6 +88,12 @@ class Lease:
 
     def _wait_until_dead(self, writer: Writer, say: Callable[[str], None]) -> None:
         is_alive = _is_alive_on_this_machine(writer)
+        if is_alive is None and not 0 < writer.lease_seconds <= _LONGEST_LEASE_S:
+            raise MirrorError(
+                f"The newest manifest in {self.store.address} has a lease of "
+                f"{writer.lease_seconds:g} s, and no job waits for over a day. If process "
+                f'{writer.pid} on {writer.host} has ended, set "ended" to true in that manifest.'
+            )
         if is_alive is None:
             say(
                 f"The last job on {self.store.address} did not end in order. Waiting up to "

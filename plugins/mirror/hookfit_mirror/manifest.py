@@ -5,8 +5,10 @@ import os
 import re
 import secrets
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
+from hookfit.toolkit import check_json, json_checksum, read_json
 from hookfit_mirror.errors import MirrorError
 from hookfit_mirror.folder import RECORD
 from hookfit_mirror.store import MANIFESTS, PARTS, Store
@@ -14,9 +16,25 @@ from hookfit_mirror.store import MANIFESTS, PARTS, Store
 FORMAT = 1
 PART_BYTES = 8 * 2**20
 PARTS_AT_ONCE = 4
+MAX_BYTES = 64 * 2**20  # Of a manifest.
 
 _MANIFEST_NAME = re.compile(r"mirror-([0-9]{12})\.json")
 _PART_NAME = re.compile(r"[A-Za-z0-9_.-]*\.([0-9a-f]{16})-([0-9]+)-[0-9a-f]{16}")
+_RANDOM_NAME = re.compile(r"[0-9a-f]{16}").fullmatch
+_FIELDS = {
+    "writer": {
+        "token": _RANDOM_NAME,
+        "host": str,
+        "pid": int,
+        "lease_seconds": float,
+        "ended": bool,
+    },
+    "mirror": _RANDOM_NAME,
+    "revision": str,
+    "step": int,
+    "before_fit": [str],
+    "files": {str: [{"name": _PART_NAME.fullmatch, "size": int, "sha256": str}]},
+}
 
 
 class Part(NamedTuple):
@@ -65,7 +83,9 @@ class Manifest:
     def encode(self) -> bytes:
         files = {path: [part._asdict() for part in parts] for path, parts in self.files.items()}
         fields = {"format": FORMAT, **vars(self), "writer": self.writer._asdict(), "files": files}
-        return json.dumps(fields).encode()
+        data = json.dumps({**fields, "crc32": _checksum(fields)}).encode()
+        read_json(data, damaged=_too_many_files, max_bytes=MAX_BYTES)  # It must open again.
+        return data
 
     def new_part_name(self, path: str, term: int) -> str:
         """A name that no part has had. `term` is the number of the writer's first manifest."""
@@ -84,72 +104,76 @@ def manifest_name(number: int) -> str:
 
 def list_numbers(store: Store) -> list[int]:
     """The numbers of the manifests in the store, in rising order."""
-    names = map(_MANIFEST_NAME.fullmatch, store.sizes(MANIFESTS))
-    return sorted(int(found[1]) for found in names if found)
+    return sorted(_sizes(store))
+
+
+def _sizes(store: Store) -> dict[int, int]:
+    """The size of each manifest, by its number."""
+    named = ((_MANIFEST_NAME.fullmatch(name), n) for name, n in store.sizes(MANIFESTS).items())
+    return {int(found[1]): size for found, size in named if found}
 
 
 def read_newest(store: Store) -> tuple[int, Manifest | None]:
     """The highest number in use, and the newest whole manifest. It is (0, None) at a new URL."""
-    numbers = list_numbers(store)
+    sizes = _sizes(store)
     while True:
-        for number in reversed(numbers):
+        unreadable = []
+        for number in sorted(sizes, reverse=True):
+            where = f"{store.address}/{manifest_name(number)}"
+            if sizes[number] > MAX_BYTES:
+                raise _damaged(where, f"it is larger than {MAX_BYTES >> 20} MiB")
+            data = store.read(manifest_name(number)) or b""
             try:
-                fields = json.loads(store.read(manifest_name(number)) or b"")
-            except ValueError:  # On a disk, a kill can cut a write short.
+                fields = read_json(data, damaged=partial(_damaged, where), max_bytes=MAX_BYTES)
+            except MirrorError as error:  # On a disk, a kill can cut a write short.
+                unreadable.append(error)
                 continue
-            return numbers[-1], _decode(fields, f"{store.address}/{manifest_name(number)}")
-        earlier, numbers = numbers, list_numbers(store)
-        if numbers == earlier:  # Or else a live run has replaced its manifest meanwhile.
+            return max(sizes), _decode(fields, where)
+        earlier, sizes = sizes, _sizes(store)
+        if sizes == earlier:  # Or else a live run has replaced its manifest meanwhile.
             break
-    if numbers and any(map(_PART_NAME.fullmatch, store.sizes(PARTS))):
-        raise _damaged(f"{store.address}/{manifest_name(numbers[-1])}", "it is not valid JSON")
-    return max(numbers, default=0), None
+    if unreadable and any(map(_PART_NAME.fullmatch, store.sizes(PARTS))):
+        raise unreadable[0]
+    return max(sizes, default=0), None
 
 
 def _decode(fields: Any, where: str) -> Manifest:
-    try:
-        if fields["format"] > FORMAT:
-            raise MirrorError(
-                f"{where} has format {fields['format']}, and this hookfit-mirror reads up to "
-                f"{FORMAT}. Upgrade hookfit-mirror."
-            )
-        writer = fields["writer"]
-        manifest = Manifest(
-            Writer(
-                _matching(r"[0-9a-f]{16}", writer["token"]),
-                str(writer["host"]),
-                int(writer["pid"]),
-                float(writer["lease_seconds"]),
-                bool(writer["ended"]),
-            ),
-            _matching(r"[0-9a-f]{16}", fields["mirror"]),
-            str(fields["revision"]),
-            int(fields["step"]),
-            list(map(str, fields["before_fit"])),
-            {path: list(map(_decode_part, parts)) for path, parts in fields["files"].items()},
+    damaged = partial(_damaged, where)
+    check_json(fields, {"format": int}, damaged)
+    if fields["format"] > FORMAT:
+        raise MirrorError(
+            f"{where} has format {fields['format']}, and this hookfit-mirror reads up to "
+            f"{FORMAT}. Upgrade hookfit-mirror."
         )
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise _damaged(where, f"a field is missing or wrong ({error!r:.200})") from None
-    for path in manifest.files:
+    check_json(fields, _FIELDS, damaged)
+    files: Files = {}
+    for path, parts in fields["files"].items():
         if not _stays_inside(path):
-            raise _damaged(where, f"it lists {path!r:.200}, which is not a file inside a run_dir")
-    return manifest
+            raise damaged(f"it lists {path!r:.200}, which is not a file inside a run_dir")
+        files[path] = [Part(part["name"], part["size"], part["sha256"]) for part in parts]
+    if "crc32" in fields and fields.pop("crc32") != _checksum(fields):  # Release 0.2.0 wrote none.
+        raise damaged("it was edited, so it fails its checksum")
+    writer = Writer(*(fields["writer"][name] for name in Writer._fields))
+    return Manifest(
+        writer, fields["mirror"], fields["revision"], fields["step"], fields["before_fit"], files
+    )
 
 
-def _decode_part(fields: Any) -> Part:
-    return Part(_matching(_PART_NAME, fields["name"]), int(fields["size"]), str(fields["sha256"]))
-
-
-def _matching(pattern: str | re.Pattern[str], text: str) -> str:
-    if not re.fullmatch(pattern, text):
-        raise ValueError(text)
-    return text
+def _checksum(fields: dict[str, Any]) -> int:
+    """Of all that says what the folder held, which the writer does not."""
+    return json_checksum({key: value for key, value in fields.items() if key != "writer"})
 
 
 def _stays_inside(path: str) -> bool:
     forbidden = set("\0\\:" if os.name == "nt" else "\0")
     is_plain = all(name and not name.startswith(".") for name in path.split("/"))
     return is_plain and forbidden.isdisjoint(path) and path != RECORD
+
+
+def _too_many_files(cause: str) -> MirrorError:
+    return MirrorError(
+        f"run_dir has too many files for a manifest ({cause}). Pack the small ones into an archive"
+    )
 
 
 def _damaged(where: str, cause: str) -> MirrorError:

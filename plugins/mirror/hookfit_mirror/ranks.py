@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from hookfit import HookfitError, State, World
+from hookfit.toolkit import printable
 from hookfit_mirror.address import Address
 from hookfit_mirror.errors import MirrorError
 from hookfit_mirror.folder import WORK
@@ -74,4 +75,4 @@ def _is_first_to_create(path: Path) -> bool:
 
 
 def _say(text: str) -> None:
-    print(text, file=sys.stderr)  # state.print is silent on these ranks.
+    print(printable(text), file=sys.stderr)  # state.print is silent on these ranks.

@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.textpath import TextPath
 
 from hookfit import Monitor
+from hookfit.toolkit import printable
 from hookfit_plot.curves import Curves, wanted
 from hookfit_plot.picture import FAINT_INK, GRID, INK, Picture, own_style
 
@@ -46,7 +47,7 @@ def draw(
         FigureCanvasAgg(picture)
         all_axes = []
         for index, (name, members) in enumerate(panels.items(), 1):
-            title = _printable(_TITLES.get(name, name))
+            title = printable(_TITLES.get(name, name))
             axes = picture.add_subplot(rows, columns, index, title=title)
             for look, run in zip(looks, runs.values(), strict=True):
                 for key, split in members.items():
@@ -208,7 +209,7 @@ def _ring(colour: str) -> dict[str, Any]:
 def _add_legend(picture: Picture, entries: list[tuple[str, dict[str, Any]]]) -> None:
     if not entries:
         return
-    labels = [_printable(label) for label, _ in entries]
+    labels = [printable(label) for label, _ in entries]
     inches = [0.55 + 0.07 * len(label) for label in labels]
     room = picture.get_figwidth()
     columns = len(labels) if sum(inches) < room else max(1, int(room / max(inches)))
@@ -217,8 +218,3 @@ def _add_legend(picture: Picture, entries: list[tuple[str, dict[str, Any]]]) -> 
     legend = picture.legend(handles, [""] * len(labels), loc="outside lower center", ncols=columns)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)  # Set afterwards, because legend() drops labels that start with "_".
-
-
-def _printable(text: str) -> str:
-    """Show control characters as escapes. No font has them, and they would break an SVG file."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -1,6 +1,5 @@
 """Choosing and ordering what `hookfit runs` shows: the settings that differ, and the scores."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -87,7 +86,7 @@ def sort_rows(rows: list[dict[str, Any]], name: str, descending: bool) -> list[d
         if value is None:
             missing.append(row)
         elif type(value) in (int, float):
-            (nans if math.isnan(value) else numbers).append(row)
+            (nans if value != value else numbers).append(row)
         else:
             others.append(row)
     numbers.sort(key=lambda row: row[name], reverse=descending)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hookfit import UsageError
+from hookfit.toolkit import printable
 from hookfit_runs import columns, table
 from hookfit_runs.names import resolve
 from hookfit_runs.reading import Run, choose_modes, find_runs
@@ -32,14 +33,15 @@ def list_runs(arguments: list[str]) -> None:
     told = _told_modes(given)
     modes = choose_modes(runs, told)
     rows = [{"run": run.name, **run.values(modes)} for run in runs]
-    settings = columns.setting_names(runs)
+    settings = set(columns.setting_names(runs))
     known = list(dict.fromkeys(["run", "status", *(name for row in rows for name in row)]))
     scores = columns.score_keys(runs, {*told, *(key for run in runs for key in run.modes)})
     if given.keys:
         shown = [name for each in given.keys for name in _matching(each, known, modes)]
     else:
         shown = ["status", *columns.differing_settings(runs), "epoch", "step"]
-        shown = [name for name in shown + columns.score_columns(scores, modes) if name in known]
+        present = set(known)
+        shown = [name for name in shown + columns.score_columns(scores, modes) if name in present]
 
     if given.sort:
         # `--sort lr` means the config.lr in the table, not the last learning rate in the records.
@@ -57,7 +59,8 @@ def list_runs(arguments: list[str]) -> None:
     else:
         cells = [_cells(name, rows, name in settings) for name in shown]
         table.print_table([[_title(name, modes) for name in shown], *zip(*cells, strict=True)])
-    _explain_missing_best([key for key in scores if key in shown], runs, modes)
+    left_out = set(scores).difference(shown)
+    _explain_missing_best([key for key in scores if key not in left_out], runs, modes)
 
 
 def show_difference(arguments: list[str]) -> None:
@@ -169,4 +172,4 @@ def _report_problems(runs: Sequence[Run]) -> None:
 def _note(text: str) -> None:
     """Notes go to standard error, so that a pipe gets only the table."""
     sys.stdout.flush()
-    print(table.printable(text), file=sys.stderr)
+    print(printable(text), file=sys.stderr)

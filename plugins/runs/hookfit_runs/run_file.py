@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hookfit import UsageError
-from hookfit.toolkit import flatten, replace_file
+from hookfit.toolkit import check_json, flatten, read_json, replace_file
 
 FILENAME = "run.json"
 FORMAT = 1
@@ -27,15 +27,19 @@ SETTINGS = (
     "hardware",
 )
 _NOT_FINITE = "not_finite"
-_TYPES = {
+_EXTREMES = {str: {"value": float, "step": int}}
+_FIELDS = {
     "run_id": str,
     "status": str,
-    "updated": str,
-    "starts": list,
-    "modes": dict,
-    "last": dict,
-    "min": dict,
-    "max": dict,
+    "reason": (str, None),
+    "updated": lambda text: datetime.fromisoformat(text).timestamp() >= 0,
+    "plugins": dict,
+    "hardware": dict,
+    "starts": [{"time": str, "resumed": (bool, None)}],
+    "modes": {str: ("min", "max")},
+    "last": {str: (float, str, bool, None, {_NOT_FINITE: ("nan", "inf", "-inf")})},
+    "min": _EXTREMES,
+    "max": _EXTREMES,
 }
 
 Info = dict[str, Any]
@@ -70,47 +74,26 @@ def write(path: Path, info: Info) -> None:
 
 def read(path: Path) -> Info:
     """The file's content. A damaged, foreign or newer file is a `UsageError` that names it."""
+
+    def damaged(cause: str) -> UsageError:
+        return UsageError(f"{path} is damaged: {cause}.")
+
     try:
-        info = json.loads(path.read_bytes())
-        version = info.get("format") if isinstance(info, dict) else None
-        if type(version) is not int:
-            raise UsageError(f"{path} has no format number, so RunInfo did not write it.")
-        if version > FORMAT:
-            raise UsageError(
-                f"{path} has format {version}, and this version reads up to {FORMAT}. "
-                "Upgrade hookfit-runs."
-            )
-        _check(info)
-        info["last"] = {key: _from_json(value) for key, value in info["last"].items()}
-    except UsageError:
-        raise
+        info: Info = read_json(path, damaged=damaged)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{path} is damaged: {error}.") from None
-    return dict(info)
-
-
-def _check(info: Info) -> None:
-    """Raise a ValueError if a part that readers rely on is missing or of another type."""
-    for part, kind in _TYPES.items():
-        if not isinstance(info.get(part), kind):
-            raise ValueError(f"{part!r} is missing or is not a {kind.__name__}")
-    datetime.fromisoformat(info["updated"])
-    extremes = [*info["min"].values(), *info["max"].values()]
-    are_valid = {
-        "starts": info["starts"] and all(_has(each, time=str) for each in info["starts"]),
-        "modes": all(mode in ("min", "max") for mode in info["modes"].values()),
-        "min or max": all(_has(each, value=(int, float), step=int) for each in extremes),
-        "hardware or plugins": _has(info, hardware=dict, plugins=dict),
-    }
-    for part, is_valid in are_valid.items():
-        if not is_valid:
-            raise ValueError(f"its {part} cannot be used")
-
-
-def _has(entry: object, **types: type | tuple[type, ...]) -> bool:
-    return isinstance(entry, dict) and all(isinstance(entry.get(k), t) for k, t in types.items())
+    version = info.get("format") if isinstance(info, dict) else None
+    if type(version) is not int:
+        raise UsageError(f"{path} has no format number, so RunInfo did not write it.")
+    if version > FORMAT:
+        raise UsageError(
+            f"{path} has format {version}, and this version reads up to {FORMAT}. "
+            "Upgrade hookfit-runs."
+        )
+    check_json(info, _FIELDS, damaged)
+    if not info["starts"]:
+        raise damaged("its 'starts' is empty")
+    return info | {"last": {key: _from_json(value) for key, value in info["last"].items()}}
 
 
 def _as_json(value: object) -> object:
@@ -120,4 +103,4 @@ def _as_json(value: object) -> object:
 
 
 def _from_json(value: Any) -> object:
-    return float(value.get(_NOT_FINITE, "")) if isinstance(value, dict) else value
+    return float(value[_NOT_FINITE]) if isinstance(value, dict) else value

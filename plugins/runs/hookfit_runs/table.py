@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from wcwidth import wcswidth
 
+from hookfit.toolkit import printable
+
 ABSENT = "-"
 
 _GAP = "  "
@@ -39,13 +41,6 @@ def score_text(value: object, digits: int = 5) -> str:
     return setting_text("", ... if value is None else value)
 
 
-def printable(text: str) -> str:
-    """Show control characters as escapes, so that they cannot move or recolour the output."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-
-
 def print_table(table: Table, *, may_wrap: bool = False) -> None:
     """Print aligned columns. A pipe gets each row whole, on one line.
 
@@ -63,12 +58,16 @@ def print_table(table: Table, *, may_wrap: bool = False) -> None:
 
 
 def print_csv(rows: Sequence[Sequence[object]]) -> None:
-    """Print values in full. Text that a spreadsheet would run as a formula gets a leading quote."""
+    """Print values in full. Text that a spreadsheet would run as a formula gets a leading quote.
+
+    A terminal gets control characters as escapes. A pipe gets the text as it is.
+    """
+    is_terminal = sys.stdout.isatty()
 
     def cell(value: object) -> object:
         if not isinstance(value, (str, list)):
             return value
-        text = _encodable(str(value))
+        text = _encodable(printable(str(value)) if is_terminal else str(value))
         return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
 
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)

@@ -19,7 +19,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 from hookfit import State
-from hookfit.toolkit import same_run
+from hookfit.toolkit import check_json, read_json, same_run
 
 # Version 1 was a JSON list of a Mark's first four fields. Version 2 is an object with all of them.
 _VERSION = 2
@@ -27,6 +27,14 @@ _VERSION = 2
 # An event is stored as its length, a checksum of the length, its bytes, and a checksum of those.
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 _MAX_MARK_BYTES = 512  # Longer events need not be parsed.
+_FIELDS = {
+    "step": int,
+    "ended_epochs": int,
+    "history_length": int,
+    "elapsed_s": float,
+    "run_id": (str, None),
+    "checksum": (int, None),
+}
 
 
 class Mark(NamedTuple):
@@ -137,11 +145,12 @@ def _parse_mark(stored: bytes) -> Mark | None:
         return None
     try:
         log = Event.FromString(stored[_HEADER.size : -_FOOTER.size]).session_log
-        fields = json.loads(log.msg) if log.status == SessionLog.CHECKPOINT else None
+        if log.status != SessionLog.CHECKPOINT:
+            return None
+        fields = read_json(log.msg.encode())
         if isinstance(fields, list):
-            return Mark(*fields)
-        if isinstance(fields, dict) and fields.pop("version", None) == _VERSION:
-            return Mark(**fields)
-    except (DecodeError, ValueError, TypeError):
-        pass
-    return None
+            fields = {"version": _VERSION, **dict(zip(Mark._fields, fields, strict=False))}
+        check_json(fields, {"version": _VERSION, **_FIELDS}, ValueError)
+    except (DecodeError, ValueError):
+        return None
+    return Mark(*map(fields.get, Mark._fields))

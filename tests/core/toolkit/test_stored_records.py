@@ -1,8 +1,10 @@
 import csv
 import io
 import math
+import tracemalloc
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from hookfit import UsageError, fit, hookimpl
@@ -36,6 +38,12 @@ def with_semicolons(text):
     return text.replace(",", ";").replace(".", ",")
 
 
+def frame(text):
+    """All numbers are floats, as epochs and steps are once their column has a blank cell."""
+    cells = pd.read_csv(io.StringIO(text), dtype=str)
+    return cells.astype(dict.fromkeys(cells.columns.drop("kind"), float))
+
+
 def quoted(text):
     file = io.StringIO()
     csv.writer(file, quoting=csv.QUOTE_ALL).writerows(csv.reader(text.splitlines()))
@@ -51,6 +59,14 @@ def quoted(text):
         lambda text: f"My run,,\n\n{text}Looks good,,\n",
         lambda text: "\n".join([text.split()[0], *sorted(text.split()[1:])]),
         lambda text: text + "epoch,3,12,48,0.2",  # A crash cut the last row short.
+        lambda text: text.replace(header := text.split()[0], header.upper()),
+        lambda text: text.replace(header := text.split()[0], header.title()),
+        lambda text: text.replace("\n", ",\n").replace(",\n", "\n", 1),
+        lambda text: frame(text).to_csv(),
+        lambda text: frame(frame(text).to_csv()).to_csv(),
+        lambda text: frame(text).to_csv(index=False),
+        lambda text: frame(text + ",,,\n").to_csv(sep=";", decimal=",", na_rep="n/a"),
+        lambda text: frame(text).to_csv(na_rep="#N/A"),
         with_semicolons,
         quoted,
     ],
@@ -67,7 +83,10 @@ def test_a_file_that_was_saved_again_gives_the_same(save):
         ("kind,epoch,step,lr,lr\n", "two columns are named 'lr'"),
         ('kind,epoch,step\nepoch,1,"1,000"\n', "line 2 .*'1,000'"),
         ("kind,epoch,step\nepoch,1,1,5\n", "line 2 has more cells"),
-        ("kind,epoch,step,val/acc\nepoch,1,1,0.5\nepoch,2,2,#N/A\n", "line 3 has '#N/A'"),
+        ("kind,epoch,step,val/acc\nepoch,1,1,0.5\nepoch,2,2,#REF!\n", "line 3 has '#REF!'"),
+        ("kind;epoch;step\nepoch;1;1.000\n", "line 2 .*'1.000'"),
+        ("kind,epoch,step\nepoch,1.5,1\n", "line 2 .*'1.5'"),
+        ("kind,epoch,step,a,b\nval,1,1,2,\nval,1,2,,2,\n", "line 3 has more cells"),
         ("kind;epoch;step;lr;samples\nepoch;1;1;0,5;1.000\n", "line 2 has '1.000'"),
     ],
 )
@@ -80,6 +99,36 @@ def test_older_step_records_can_be_left_out():
     text = "kind,epoch,step,a,b\nstep,1,1,1,\nstep,1,2,2,7\nval,1,2,,\nstep,1,3,3,\nstep,1,4,4,\n"
     kept = [(record["kind"], record["step"]) for record in read(text, all_steps=False)]
     assert kept == [("step", 2), ("val", 2), ("step", 4)]
+
+
+def test_a_missing_number_is_an_empty_cell_and_text_stays_text():
+    text = "kind,epoch,step,a,val/b,note,ok\nstep,1,1,7,n/a,x,TRUE\nstep,1,2,N/A,n/a,n/a,n/a\n"
+    expected = [
+        {"kind": "step", "epoch": 1, "step": 1, "a": 7, "note": "x", "ok": True},
+        {"kind": "step", "epoch": 1, "step": 2, "note": "n/a"},
+    ]
+    assert read(text) == read(text, all_steps=False) == expected
+
+
+def test_a_key_keeps_its_own_capitals():
+    assert list(read("Kind,Epoch,Step,val/mAP\nval,1,1,2\n")[0])[-1] == "val/mAP"
+    assert list(read("kind,epoch,step,BLEU\nval,1,1,2\n")[0])[-1] == "BLEU"
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+def test_a_wide_header_is_not_paid_for_in_every_row(delimiter):
+    columns, rows = 20_000, 1000  # A list with a cell for each would take 160 MB.
+    header = ",".join(["kind,epoch,step", *(f"val/acc/{n}" for n in range(columns))])
+    steps = [f"step,1,{step}" for step in range(rows)]
+    text = "\n".join([header, *steps, f"epoch,1,{rows}{',5' * columns}\n"])
+    tracemalloc.start()
+    try:
+        records = read(text.replace(",", delimiter))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert [len(record) for record in records] == [3] * rows + [3 + columns]
+    assert peak < 40e6
 
 
 def test_folders_are_found_once_and_in_natural_order():

@@ -447,7 +447,7 @@ def test_a_sharded_hugging_face_folder():
     second.unlink()
     with pytest.raises(ResumeError, match=f"lists {second.name}, which is missing"):
         load_weights(source, "hub/model.safetensors.index.json")
-    for text, message in [('{"weight_map": {"a": "../b"}}', "no file name"), ("[", "no JSON")]:
+    for text, message in [('{"weight_map": {"a": "../b"}}', "no file name"), ("[", "not valid")]:
         Path("hub/model.safetensors.index.json").write_text(text)
         with pytest.raises(ResumeError, match=message):
             load_weights(source, "hub")

@@ -39,14 +39,14 @@ DAMAGE = {
     "model.safetensors fails its checksum": change("model.safetensors", flip),
     "state.safetensors fails its checksum": change("state.safetensors", flip),
     "was edited": change("manifest.json", lambda raw: raw.replace(b'"step": 6', b'"step": 7')),
-    "cannot be read": change("manifest.json", lambda raw: raw[:99]),
-    "names no format": change("manifest.json", lambda raw: b"[]"),
+    "is not valid JSON": change("manifest.json", lambda raw: raw[:99]),
+    "not an object": change("manifest.json", lambda raw: b"[]"),
     "larger than 1 MiB": change("manifest.json", lambda raw: raw + b" " * 2**20),
-    "nested over 8": change("manifest.json", lambda raw: b"[" * 500_000),
+    "nested over 32": change("manifest.json", lambda raw: b"[" * 500_000),
     "no manifest.json": lambda: (NEWEST / "manifest.json").unlink(),
     "no model.safetensors": lambda: (NEWEST / "model.safetensors").unlink(),
-    "and no other file": lambda: rewrite(files={"../step-00000003/model.safetensors": {}}),
-    "no valid 'score'": lambda: rewrite(score=3),
+    "and no other file": lambda: rewrite(files={"../model.safetensors": {"bytes": 1, "crc32": 1}}),
+    "its 'score' is 3": lambda: rewrite(score=3),
 }
 
 

@@ -131,6 +131,8 @@ def test_another_runs_file_is_not_continued(step):
         lambda text: text.rstrip().encode(),
         lambda text: (text + ",,,\n\n").encode(),
         lambda text: (text + "  \n").encode(),
+        lambda text: text.replace("step,1,2,", "Step,1.0,2.0,").encode(),
+        lambda text: text.replace(header := text.split()[0], header.upper()).encode(),
     ],
 )
 def test_a_resaved_file_is_continued(resave):
@@ -145,7 +147,6 @@ def test_a_resaved_file_is_continued(resave):
     [
         lambda text: text.replace(",", ";").replace(".", ",").encode("utf-8-sig"),
         lambda text: text.replace(",", "\t").encode("utf-16"),
-        lambda text: (text + "mean,,,,\n").encode(),
         lambda text: b"",
     ],
 )
@@ -155,6 +156,15 @@ def test_a_file_that_is_not_understood_is_set_aside_whole(resave):
     train(resume=saved)
     assert Path("run/metrics.1.csv").read_bytes() == resaved
     assert pd.read_csv(PATH)["step"].tolist() == [3, 6, 6, 7, 8, 9, 9]
+
+
+def test_a_title_and_notes_are_set_aside_and_the_rest_is_continued():
+    saved = saved_at(5, until=5)
+    PATH.write_text(f"My run\n{PATH.read_text()}mean,,,0.25\n")
+    train(resume=saved)
+    assert_as_unbroken()
+    aside = pd.read_csv("run/metrics.1.csv")
+    assert aside["kind"].tolist() == ["My run", "mean"] and aside["samples"][1] == 0.25
 
 
 def test_a_file_resaved_during_the_run():
@@ -200,11 +210,14 @@ def test_bad_places_are_named():
     [
         (lambda text: text.encode("utf-16"), "not UTF-8"),
         (lambda text: text.replace(",", ";").encode(), "separated by commas"),
-        (lambda text: text.replace(",lr,", ",samples,").encode(), "same name"),
-        (lambda text: text.replace("step,1,2,", "step,1,2.0,").encode(), "line 3 has '2.0'"),
+        (
+            lambda text: text.replace(",lr,", ",samples,").encode(),
+            "two columns are named 'samples'",
+        ),
+        (lambda text: text.replace("step,1,2,", "step,1,2.5,").encode(), "without a record's kind"),
         (lambda text: text.replace("step,1,2,", "step,1,2,,").encode(), "line 3 has more cells"),
         (lambda text: text.replace("step,2,5,20,", "step,2,5,20,9").encode(), "another run"),
-        (lambda text: text.replace("step,1,2,", "Step,1,2,").encode(), "kind such as 'Step'"),
+        (lambda text: text.replace("step,1,2,", "mine,1,2,").encode(), "without a record's kind"),
     ],
 )
 def test_the_line_about_what_is_set_aside_names_the_cause(resave, cause, capsys):

@@ -82,8 +82,8 @@ def test_values_keep_their_types():
         (lambda path: path.write_text("[]"), "has no format number"),
         (lambda path: edit(path, format=2), "has format 2.*Upgrade"),
         (lambda path: edit(path, last=None), "'last' is missing"),
-        (lambda path: edit(path, starts=[]), "starts cannot be used"),
-        (lambda path: edit(path, min={"val/loss": 1}), "min or max cannot be used"),
+        (lambda path: edit(path, starts=[]), "'starts' is empty"),
+        (lambda path: edit(path, min={"val/loss": 1}), "'min.val/loss' is 1, not an object"),
     ],
 )
 def test_a_bad_file_is_named_and_hides_nothing(damage, message):
