@@ -10,9 +10,7 @@ grid:
   width: [16, 128]
   dropout: [0.0, 0.5]
 
-# Plugins by their names, with their options.
+# Plugins by their names, with their options. The program adds csv and run-info.
 plugins:
   warmup-cosine: {warmup: 0.1}
   clip: {max_norm: 1.0}
-  csv: {}
-  run-info: {monitor: val/acc, mode: max}

@@ -26,6 +26,25 @@ def test_the_sweep_example(monkeypatch, capsys):
     assert Path("runs/sweep/sweep.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda text: "", "is empty"),
+        (lambda text: text + "\t[", "cannot be read"),
+        (lambda text: text.replace("grid:", "grids:"), "needs a section grid"),
+        (lambda text: text.replace("seed: 0", ""), "lacks the setting 'seed'"),
+        (lambda text: text.replace("[16, 128]", "16"), "16 for 'width' in its grid"),
+        (lambda text: text.replace("epochs: 20", "epochs:"), "None for 'epochs'"),
+    ],
+)
+def test_the_sweep_example_names_a_mistake_in_its_file(edit, message, monkeypatch):
+    Path("mine.yaml").write_text(edit((ROOT / "docs/examples/sweep.yaml").read_text()))
+    monkeypatch.setattr(sys, "argv", ["sweep.py", "mine.yaml"])
+    with pytest.raises(SystemExit, match=f"mine.yaml .*{message}"):
+        runpy.run_path(str(ROOT / "docs/examples/sweep.py"), run_name="__main__")
+    assert not Path("runs").exists()
+
+
 @pytest.mark.slow
 def test_the_benchmark_runs():
     command = [sys.executable, ROOT / "benchmarks/runs_cost.py", "--quick"]
