@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Event
 
+from hookfit.toolkit import read_json
 from hookfit_checkpoint.contents import Contents
 from hookfit_checkpoint.manifest import Sums
 from hookfit_checkpoint.moving import remove
@@ -45,7 +46,7 @@ class Staging:
         while len(found) < len(self._receipts) and not self._decided.wait(_POLL_S):
             with suppress(OSError, ValueError):  # A receipt is not there yet, or not all of it.
                 for receipt in self._receipts[len(found) :]:
-                    found.append(json.loads(receipt.read_text()))
+                    found.append(read_json(receipt, dict))
         by_rank = found if len(found) == len(self._receipts) else self._sums
         if by_rank is None:
             return None

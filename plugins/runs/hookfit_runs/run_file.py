@@ -79,13 +79,13 @@ def read(path: Path) -> Info:
         return UsageError(f"{path} is damaged: {cause}.")
 
     try:
-        info: Info = read_json(path, damaged=damaged)
+        info = read_json(path, damaged=damaged)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    version = info.get("format") if isinstance(info, dict) else None
-    if type(version) is not int:
+    if not isinstance(info, dict) or "format" not in info:
         raise UsageError(f"{path} has no format number, so RunInfo did not write it.")
-    if version > FORMAT:
+    check_json(info, {"format": int}, damaged)
+    if (version := info["format"]) > FORMAT:
         raise UsageError(
             f"{path} has format {version}, and this version reads up to {FORMAT}. "
             "Upgrade hookfit-runs."
