@@ -60,13 +60,16 @@ def train(model, data, optimizer=sgd, before_update=None, after_update=None) -> 
         total += loss.item() * len(y)
 
 
+fit_with_sgd = partial(fit, optimizer=sgd)
+
+
 @dataclass
 class Case:
     model: nn.Module
     by_hand: Callable[[nn.Module], object]
     data: Any
     options: dict[str, Any] = field(default_factory=dict)
-    call: Callable[..., object] = partial(fit, optimizer=sgd)
+    call: Callable[..., object] = fit_with_sgd
 
 
 def cases(steps: int) -> dict[str, Case]:

@@ -207,9 +207,10 @@ def without_checksum(content):
 @pytest.mark.filterwarnings("ignore::hookfit.HookfitWarning")
 @pytest.mark.parametrize("make", [checkpoint_manifest, mirror_manifest, logits_manifest])
 def test_an_edit_that_no_checksum_reveals_raises_no_foreign_error(make):
-    """Release 0.2.0 wrote no checksum in two of these files. In the third it is mended here."""
+    """Version 1 of two of these files had no checksum. In the third it is mended here."""
     path, load = make()
     right, original = load(), without_checksum(json.loads(path.read_bytes()))
+    original["version" if make is logits_manifest else "format"] = 1
 
     def write(text):
         if make is checkpoint_manifest and text.startswith("{"):

@@ -17,7 +17,7 @@ from hookfit_distill.keys import identify
 from hookfit_distill.samples import rows_as_bytes
 
 FORMAT = "hookfit-logits"
-VERSION = 1
+VERSION = 2  # Version 1 had no checksum of the manifest.
 MANIFEST = "manifest.json"
 
 _FIELDS = {
@@ -104,14 +104,14 @@ class StoredLogits:
         if manifest.get("format") != FORMAT:
             raise UsageError(f"{self.path} holds no logits. Pass a folder that write_logits made.")
         check_json(manifest, {"version": int}, damaged)
-        if manifest["version"] != VERSION:
+        if manifest["version"] not in (1, VERSION):
             raise UsageError(
                 f"The logits in {self.path} have format version {manifest['version']}, and "
-                f"this hookfit-distill reads version {VERSION}. Upgrade it."
+                f"this hookfit-distill reads up to {VERSION}. Upgrade it."
             )
         check_json(manifest, _FIELDS, damaged)
-        # Release 0.2.0 wrote no checksum.
-        if "crc32" in manifest and manifest.pop("crc32") != json_checksum(manifest):
+        has_checksum = manifest["version"] > 1 or "crc32" in manifest
+        if has_checksum and manifest.pop("crc32", None) != json_checksum(manifest):
             raise damaged("it was edited, so it fails its checksum")
         if not manifest["files"]:
             raise damaged("it lists no file")

@@ -13,7 +13,7 @@ from hookfit_mirror.errors import MirrorError
 from hookfit_mirror.folder import RECORD
 from hookfit_mirror.store import MANIFESTS, PARTS, Store
 
-FORMAT = 1
+FORMAT = 2  # Format 1 had no checksum.
 PART_BYTES = 8 * 2**20
 PARTS_AT_ONCE = 4
 MAX_BYTES = 64 * 2**20  # Of a manifest.
@@ -151,7 +151,8 @@ def _decode(fields: Any, where: str) -> Manifest:
         if not _stays_inside(path):
             raise damaged(f"it lists {path!r:.200}, which is not a file inside a run_dir")
         files[path] = [Part(part["name"], part["size"], part["sha256"]) for part in parts]
-    if "crc32" in fields and fields.pop("crc32") != _checksum(fields):  # Release 0.2.0 wrote none.
+    has_checksum = fields["format"] > 1 or "crc32" in fields
+    if has_checksum and fields.pop("crc32", None) != _checksum(fields):
         raise damaged("it was edited, so it fails its checksum")
     writer = Writer(*(fields["writer"][name] for name in Writer._fields))
     return Manifest(

@@ -179,7 +179,7 @@ def test_the_files_are_as_the_manual_says(tmp_path):
     stored = write(teacher, [pad(TEXTS), pad(TEXTS[:1])], "logits", 4)
     assert (stored.samples, stored.positions) == (3, 15)
     manifest = json.loads((tmp_path / "logits/manifest.json").read_text())
-    assert (manifest["format"], manifest["version"]) == ("hookfit-logits", 1)
+    assert (manifest["format"], manifest["version"]) == ("hookfit-logits", 2)
     saved = load_file("logits/00000.safetensors")
     raw = {name: each.numpy() for name, each in saved.items()}
     assert saved["offsets"].tolist() == [0, 2, 10, 15]
@@ -241,7 +241,7 @@ def from_another_teacher(file):
 
 def newer(file):
     manifest = file.with_name("manifest.json")
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
 
 
 @pytest.mark.parametrize(
@@ -252,7 +252,7 @@ def newer(file):
         (lambda file: file.with_name("manifest.json").unlink(), "has no manifest.json"),
         (flip_a_logit, "do not match their checksum"),
         (from_another_teacher, "00001.safetensors is not the file"),
-        (newer, "format version 2"),
+        (newer, "format version 3"),
     ],
 )
 def test_damaged_files_are_refused(stored, damage, message):

@@ -197,7 +197,7 @@ def test_a_link_cannot_lead_outside(disk):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda each: each.update(format=2), "Upgrade hookfit-mirror"),
+        (lambda each: each.update(format=3), "Upgrade hookfit-mirror"),
         (lambda each: each.pop("files"), "is damaged"),
         (lambda each: each["files"]["metrics.csv"][0].update(name="../x"), "is damaged"),
     ],
