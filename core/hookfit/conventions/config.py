@@ -7,6 +7,7 @@ import types
 from collections.abc import Mapping, MutableSequence
 from typing import Any
 
+from hookfit.values.credentials import hide_secrets
 from hookfit.values.errors import UsageError
 from hookfit.values.record import Record
 
@@ -23,7 +24,8 @@ def read_config(given: Any) -> Record:
     if not isinstance(config, Record) and _may_hold_settings(given):
         config = _copy(_attributes(given) or given, ())
     if not isinstance(config, Record):
-        what = f"the class {given.__name__}" if isinstance(given, type) else f"{given!r:.60}"
+        shown = hide_secrets(repr(given))[:60]  # What is cut short may no longer be recognised.
+        what = f"the class {given.__name__}" if isinstance(given, type) else shown
         raise UsageError(
             f"config= got {what}. Pass a mapping, an instance of a dataclass, or an argparse or "
             "OmegaConf object. Read a file first, as in config=yaml.safe_load(path.read_bytes())."

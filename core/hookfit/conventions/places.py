@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from hookfit.conventions.credentials import hide_secrets
 from hookfit.values.errors import UsageError, warn
 from hookfit.values.types import DeviceLike
 from hookfit.values.world import World
@@ -59,7 +58,7 @@ def resolve_run_dir(given: object, world: World) -> Path:
         raise UsageError(f"run_dir={given!r} is not a path. Pass a string or a pathlib.Path.")
     if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(given)):  # Path() drops a second slash.
         raise UsageError(
-            f"run_dir={hide_secrets(str(given))!r} is a URL, and would become a local folder. "
+            f"run_dir={str(given)!r} is a URL, and would become a local folder. "
             "Pass a local folder, and keep a copy at that URL with plugin('mirror', url=...), "
             "from hookfit-mirror. Or pass the path at which that storage is mounted."
         )

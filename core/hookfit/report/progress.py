@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, TextIO
 
+from hookfit.values.credentials import hide_secrets
 from hookfit.values.types import Tree
 
 _REDRAW_S = 0.1
@@ -121,7 +122,7 @@ class Progress:
             self._bar.clear()
         stream = file or self._stream
         try:
-            print(text, file=stream, flush=True)
+            print(hide_secrets(str(text)), file=stream, flush=True)
         except BrokenPipeError:
             # The reader has gone, as tee does at Ctrl-C, and that must not cost the run its last
             # save. Discard further output, as Python's documentation advises.

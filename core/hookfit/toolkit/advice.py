@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hookfit.values.credentials import hide_secrets
 from hookfit.values.state import State
 
 
@@ -23,5 +24,6 @@ def advisory(state: State, check: str) -> Iterator[None]:
     except Warning:
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.200}"
+        first_line = hide_secrets(str(error)).partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line:.200}"
         state.print(f"{check} is left out, because it failed with {cause}", file=sys.stderr)

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from hookfit.conventions.config import as_mapping
-from hookfit.conventions.credentials import hide_secrets
 from hookfit.toolkit.constructors import constructor_arguments, constructor_defaults
+from hookfit.values.credentials import hide_secrets, remember_secrets
 from hookfit.values.types import Tree
 
 _LONGEST_LIST, _LARGEST_MAPPING, _LARGEST_ARRAY = 64, 500, 2000
@@ -36,7 +36,7 @@ def as_plain(value: object, name: str = "") -> Tree:
     Example:
         json.dumps(as_plain(state.config))
     """
-    return hide_secrets(_plain(value, 0), name)
+    return _without_secrets(_plain(value, 0), name)
 
 
 def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
@@ -55,6 +55,11 @@ def flatten(tree: Tree, prefix: str = "") -> dict[str, Any]:
         for path, value in flatten(child, f"{prefix}.{key}" if prefix else str(key)).items():
             _add(flat, path, value)
     return flat
+
+
+def _without_secrets(plain: Tree, name: str) -> Tree:
+    remember_secrets(plain, name)
+    return hide_secrets(plain, name)
 
 
 def _add(values: dict[str, Any], name: str, value: object) -> None:
@@ -131,7 +136,7 @@ def _text(value: object, depth: int) -> str:
         return str(value).removeprefix("torch.")
     elif kind.__module__.partition(".")[0] in sys.stdlib_module_names:
         # Dates, ranges and patterns print their value. What prints as <...> may hold an address.
-        return kind.__name__ if "<" in str(value) else str(value)[:200]
+        return kind.__name__ if "<" in str(value) else hide_secrets(str(value))[:200]
     else:
         name, shown, defaults = kind.__name__, [], constructor_defaults(value)
         arguments = {
@@ -141,7 +146,7 @@ def _text(value: object, depth: int) -> str:
             and _plain(argument, depth + 1) != _plain(defaults[key], depth + 1)
         }
     for key, argument in arguments.items():
-        shown.append(f"{key}={hide_secrets(_plain(argument, depth + 1), key)!r}")
+        shown.append(f"{key}={_without_secrets(_plain(argument, depth + 1), key)!r}")
     return f"{name}({', '.join(shown)})" if shown else str(name)
 
 

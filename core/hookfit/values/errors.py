@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from hookfit.values.credentials import hide_secrets
+
 
 class HookfitError(Exception):
     """The base of every error that hookfit raises.
@@ -13,6 +15,9 @@ class HookfitError(Exception):
     An error raised inside a hook keeps its own type, and gets a note that names the plugin and
     the hook.
     """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*_without_secrets(args))
 
 
 class UsageError(HookfitError, ValueError):
@@ -38,6 +43,9 @@ class NonFiniteLossError(HookfitError, FloatingPointError):
 class HookfitWarning(UserWarning):
     """The base of every warning that hookfit gives."""
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*_without_secrets(args))
+
 
 class ResumeWarning(HookfitWarning):
     """A resumed run will not match the unbroken one, or has nothing left to do."""
@@ -49,6 +57,11 @@ class SkipStep(Exception):
 
 class SkipEpoch(SkipStep):
     """Raise from `transform_batch` to `on_gradients` to drop this update and end the epoch."""
+
+
+def _without_secrets(args: Iterable[object]) -> list[object]:
+    """A message may quote an argument or another library's error, and so a credential."""
+    return [hide_secrets(arg) if isinstance(arg, str) else arg for arg in args]
 
 
 def warn(message: str) -> None:
@@ -80,7 +93,7 @@ def warn_inexact(cause: str) -> None:
                 warn_inexact("the queue has another size, so it starts empty.")
     """
     causes, warns = _causes.get(([], True))
-    causes.append(cause)
+    causes.append(hide_secrets(cause))
     if warns:
         message = f"This resumed run will not be bit-identical to an unbroken one: {cause}"
         warnings.warn(message, ResumeWarning, stacklevel=2)

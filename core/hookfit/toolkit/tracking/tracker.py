@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from hookfit.api.training import describe
-from hookfit.conventions.credentials import hide_secrets
 from hookfit.hooks.hookspecs import hookimpl
 from hookfit.toolkit.sender import Sender
 from hookfit.toolkit.tracking.connection import Choice, TrackerConnection, TrackerNote, choose_run
 from hookfit.toolkit.tracking.rows import Rows, TrackerRow
 from hookfit.values.arguments import check_flag, check_number
+from hookfit.values.credentials import hide_secrets
 from hookfit.values.errors import ResumeError, UsageError, warn
 from hookfit.values.record import Record
 from hookfit.values.state import State
