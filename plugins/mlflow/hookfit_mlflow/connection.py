@@ -8,9 +8,10 @@ from functools import cached_property
 from pathlib import Path
 
 import mlflow
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Experiment, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.tracking.context.registry import resolve_tags
+from mlflow.tracking.default_experiment.registry import get_experiment_id
 
 from hookfit import State, describe
 from hookfit.toolkit import (
@@ -45,10 +46,13 @@ class Connection(TrackerConnection):
         active = mlflow.active_run() if self._uri == mlflow.get_tracking_uri() else None
         self._users_run = active.info.run_id if active else None
         self.given = self._users_run or os.environ.get("MLFLOW_RUN_ID") or None
-        self._experiment, self._name = experiment, name or state.run_dir.absolute().name
+        self._experiment, self._name = (
+            experiment,
+            hide_secrets(name or state.run_dir.absolute().name),
+        )
         self._params = {_key(k): _text(each) for k, each in flatten(describe(state)).items()}
         self._tags = {
-            **tags,
+            **hide_secrets(tags),
             "hookfit.run_dir": state.run_dir.absolute(),
             "hookfit.total_epochs": state.total_epochs,
             "hookfit.total_steps": state.total_steps,
@@ -79,8 +83,9 @@ class Connection(TrackerConnection):
                 "MLFLOW_TRACKING_TOKEN, for an account that may write to the experiment."
             )
         return (
-            "Check the experiment, and tracking_uri= or MLFLOW_TRACKING_URI. That takes the URL of "
-            "a running server, such as http://localhost:5000, or one like sqlite:///mlflow.db."
+            "Check experiment= or MLFLOW_EXPERIMENT_NAME, and tracking_uri= or "
+            "MLFLOW_TRACKING_URI. That takes the URL of a running server, such as "
+            "http://localhost:5000, or one like sqlite:///mlflow.db."
         )
 
     def _get(self, run: str) -> Run | None:
@@ -113,7 +118,9 @@ class Connection(TrackerConnection):
             if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):  # set_experiment() sets this.
                 return chosen
             if not (name := os.environ.get("MLFLOW_EXPERIMENT_NAME")):
-                return "0"
+                if default := self._default_experiment_id():
+                    return default
+                name = Experiment.DEFAULT_EXPERIMENT_NAME
         if found := self._client.get_experiment_by_name(name):
             return str(found.experiment_id)
         try:
@@ -123,11 +130,28 @@ class Connection(TrackerConnection):
                 return str(found.experiment_id)
             raise
 
+    def _default_experiment_id(self) -> str | None:
+        """The client's default, such as a Databricks notebook's own, if this store has it.
+
+        It may not: "0" is only in a server's first workspace, and the client's default is meant
+        for the store of `mlflow.get_tracking_uri()`.
+        """
+        if (default := get_experiment_id()) is None:
+            return None
+        try:
+            return str(self._client.get_experiment(default).experiment_id)
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return None
+            raise
+
     def open(self, run: str | None, note: TrackerNote, origin: str | None) -> str:
         if run is None:
             first = resolve_tags({"mlflow.parentRunId": self.given} if self.given else {})
             # Always with a name: MLflow would draw one from `random`.
-            found = self._client.create_run(self._experiment_id(), tags=first, run_name=self._name)
+            found = self._client.create_run(
+                self._experiment_id(), tags=hide_secrets(first), run_name=self._name
+            )
         else:
             self._client.update_run(run, status="RUNNING")
             found = self._client.get_run(run)

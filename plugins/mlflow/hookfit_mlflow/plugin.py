@@ -13,7 +13,7 @@ class MLflow(Tracker):
 
     Args:
         experiment: The experiment's name. It is created if need be. The default is that of
-            `mlflow.set_experiment()` or `MLFLOW_EXPERIMENT_NAME`, and else "Default".
+            `mlflow.set_experiment()` or `MLFLOW_EXPERIMENT_NAME`, and else the client's own.
         name: The name of a new run. The default is the name of `run_dir`.
         tracking_uri: A server's URL or a database's. The default is that of
             `mlflow.set_tracking_uri()` or `MLFLOW_TRACKING_URI`, and else the file `mlflow.db`.

@@ -11,6 +11,7 @@ import wandb
 from hookfit import State, UsageError, describe
 from hookfit.toolkit import TrackerConnection, TrackerNote, TrackerRow, hide_secrets, safe_key
 from hookfit_wandb import summaries
+from hookfit_wandb.surroundings import command_line_without_secrets, git_without_secrets
 
 # Every row has its position, so the summary shows how far the run's history goes.
 _POSITION = "hookfit/position"
@@ -28,7 +29,7 @@ class Connection(TrackerConnection):
             settings = (self._users_run or wandb.setup()).settings.model_copy()
             settings.update_from_dict(dict(options))
         except (wandb.Error, ValueError) as error:
-            raise UsageError(f"WandB cannot use its settings: {error}") from error
+            raise UsageError(f"WandB cannot use its settings: {error}") from None
         self._settings, self._mode = settings, settings.mode
         self._is_online = settings.mode not in ("offline", "dryrun", "disabled")
         self.place = hide_secrets(settings.base_url) if self._is_online else settings.wandb_dir
@@ -103,13 +104,14 @@ class Connection(TrackerConnection):
         else:
             is_new = run not in self._positions
             options = self._options | ({"run_name": self._name} if is_new else {})
-            self._run = wandb.init(
-                id=run or (os.urandom(16).hex() if origin else note.run_id),
-                resume="allow" if self._is_online else None,
-                # With no run open, this one becomes `wandb.run`, for hooks that call wandb.log().
-                reinit="default" if wandb.run is None else "create_new",
-                settings=options,
-            )
+            with command_line_without_secrets():
+                self._run = wandb.init(
+                    id=run or (os.urandom(16).hex() if origin else note.run_id),
+                    resume="allow" if self._is_online else None,
+                    # With no run open, this one becomes `wandb.run`, for hooks' wandb.log().
+                    reinit="default" if wandb.run is None else "create_new",
+                    settings=options | git_without_secrets(self._settings),
+                )
         self._position, self._defined, self._has_ended = position, set(), False
         self._run.define_metric(_POSITION, hidden=True)
         self._send_config(is_continued=position >= 0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from hookfit import State, UsageError
-from hookfit.toolkit import Tracker, TrackerConnection
+from hookfit.toolkit import Tracker, TrackerConnection, hide_secrets
 
 _MODES = (None, "online", "offline", "disabled")
 
@@ -62,9 +62,9 @@ class WandB(Tracker):
         settings = {
             "project": self.project,
             "entity": self.entity,
-            "run_name": self.name,
-            "run_group": self.group,
-            "run_tags": self.tags and tuple(self.tags),
+            "run_name": hide_secrets(self.name),
+            "run_group": hide_secrets(self.group),
+            "run_tags": self.tags and tuple(map(hide_secrets, self.tags)),
             "mode": self.mode,
         }
         given = {key: value for key, value in settings.items() if value}

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -92,6 +93,60 @@ def test_the_experiment_of_the_argument_and_of_set_experiment(store, monkeypatch
     train(MLflow(given := f"{store.experiment} é", name="猫"), checkpoint=False, epochs=1)
     assert [run.raw.info.run_name for run in MLflowRuns(chosen).runs()] == ["run"]
     assert [run.raw.info.run_name for run in MLflowRuns(given).runs()] == ["猫"]
+
+
+@pytest.fixture
+def default_experiment(monkeypatch):
+    """Sets the client's default as a Databricks notebook does, through one of its providers."""
+    from mlflow.tracking.default_experiment import registry
+
+    def provide(experiment_id):
+        provider = SimpleNamespace(in_context=lambda: True, get_experiment_id=lambda: experiment_id)
+        monkeypatch.setattr(registry, "_default_experiment_provider_registry", [provider])
+
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
+    return provide
+
+
+def test_the_clients_default_experiment(store, default_experiment):
+    default_experiment(store.client.create_experiment(store.experiment))
+    with pytest.raises(RuntimeError, match="crash"):
+        train(MLflow(), Crash(11))
+    train(MLflow())
+    (run,) = store.runs()
+    run.assert_whole()
+
+
+@pytest.mark.parametrize("default", [None, "987654321"])
+def test_a_default_experiment_that_the_store_lacks(store, default_experiment, default):
+    default_experiment(default)
+    train(plugin := MLflow(), checkpoint=False, epochs=1)
+    experiment = store.client.get_experiment(store.client.get_run(plugin.run_id).info.experiment_id)
+    assert experiment.name == "Default"
+
+
+@pytest.mark.slow
+def test_the_default_experiment_of_a_second_workspace(monkeypatch):
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
+    shutil.copy(os.environ["MLFLOW_TRACKING_URI"].removeprefix("sqlite:///"), "spaces.db")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path('spaces.db').absolute()}")
+    monkeypatch.setenv("MLFLOW_ENABLE_WORKSPACES", "true")
+    run_python("""
+        import mlflow
+        from trackers import MLflow, train
+        mlflow.create_workspace("team")
+        mlflow.set_workspace("team")
+        train(plugin := MLflow(), checkpoint=False, epochs=1)
+        found = mlflow.get_experiment(mlflow.get_run(plugin.run_id).info.experiment_id)
+        assert (found.name, found.workspace) == ("Default", "team") and found.experiment_id != "0"
+    """)
+
+
+def test_tags_and_the_name_have_no_credential(store):
+    tags = {"hf_token": "s3cr3t", "data": "https://me:s3cr3t@host/a", "pad_token": "PAD"}
+    train(MLflow(name="token=s3cr3t", tags=tags), checkpoint=False, epochs=1)
+    (run,) = store.runs()
+    assert "s3cr3t" not in repr(run.raw.to_dictionary()) and run.notes["pad_token"] == "PAD"
 
 
 def test_the_run_of_mlflow_run_id_is_used_resumed_and_ended(store, monkeypatch):

@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -251,3 +253,28 @@ def test_online_an_outage_ends_no_run_and_a_resume_sends_what_was_lost(service):
     service.is_down = False
     train(WandB("tests"))
     assert (len(service.runs), served_steps(run)) == (1, ALL_STEPS)
+
+
+def test_what_the_client_records_by_itself_has_no_credential(folder, monkeypatch):
+    flag, remote, tag = "Hq3madeUPflag8Zt5Wn", "Jd7madeUPremote2Kx9Pv", "Mc5madeUPtag6Ry1Bs"
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.org"]
+    url = f"https://{remote}:x-oauth-basic@git.example.org/team/project"
+    for words in (
+        ["init"],
+        ["commit", "--allow-empty", "-m.", "-q"],
+        ["remote", "add", "origin", url],
+    ):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    # The statistics stay off, and with them every question to a metadata service.
+    monkeypatch.delenv("WANDB__DISABLE_MACHINE_INFO")
+    monkeypatch.setattr(sys, "argv", command := ["train.py", "--hf-token", flag, "--lr", "0.1"])
+
+    train(WandB(name=f"token={tag}", tags=[f"api_key={tag}"]))
+    assert sys.argv is command and flag in command
+    (run,) = folder.runs()
+    recorded = {"remote_url": "https://git.example.org/team/project", "commit": commit}
+    assert records_of(run, "run")[0]["git"] == recorded
+    assert records_of(run, "environment")[0]["args"] == ["--hf-token", "<hidden>", "--lr", "0.1"]
+    files = [path for path in Path().rglob("*") if path.is_file() and ".git" not in path.parts]
+    assert not [path for path in files if b"madeUP" in path.read_bytes()]
