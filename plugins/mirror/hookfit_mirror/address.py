@@ -13,7 +13,6 @@ from hookfit.toolkit import hide_secrets
 _URL = re.compile(r"([A-Za-z][\w+.-]*)://(.*)")
 _LOGIN = re.compile(r"(?<=://)[^/\s:@]*:(\S*)@")  # user:password@
 _QUERY = re.compile(r"\?\S+")  # A signed URL has its token there.
-_SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSWORD|_KEY|CONNECTION_STRING")
 _HARMLESS_OPTION = re.compile(r"endpoint|region|host|profile|project")
 _SHORTEST_SECRET = 4
 
@@ -61,9 +60,8 @@ class Address:
         return _QUERY.sub("?<hidden>", _LOGIN.sub("<hidden>@", self.url))
 
     def without_secrets(self, text: str) -> str:
-        """A client's message, without the keys that it may quote."""
-        secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
-        secrets += _texts(self.options)
+        """A client's message. It may quote the options, of which `hide_secrets` knows nothing."""
+        secrets = list(_texts(self.options))
         if login := _LOGIN.search(self.url):
             secrets += [login[1], unquote(login[1])]
         for secret in sorted(secrets, key=len, reverse=True):

@@ -21,7 +21,7 @@ class Mirror:
 
     Args:
         url: A folder for this run alone in any fsspec store, such as "s3://bucket/runs/first",
-            "gs://bucket/first" or "file:///mnt/backup/first".
+            "gs://bucket/first", "sftp://host/backup/first" or "file:///mnt/backup/first".
         storage_options: Arguments for the fsspec file system, such as `endpoint_url`, `key` and
             `secret`. They are never stored or printed.
         every_seconds: The pause after one upload, before the folder is checked for changes again.

@@ -17,9 +17,13 @@ def no_credentials_from_elsewhere():
     """No client may find this machine's credentials, ask a metadata service or use a proxy."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("AWS_", "FSSPEC_")) or name.lower().endswith("_proxy"):
+            if name.startswith(
+                ("AWS_", "FSSPEC_", "GCE_", "GCSFS_", "GOOGLE_", "STORAGE_EMULATOR")
+            ) or name.lower().endswith("_proxy"):
                 patch.delenv(name)
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        # On Google's machines, gcsfs asks the metadata service even if it is given a token.
+        for name in ("AWS_EC2_METADATA_DISABLED", "GCSFS_NO_TELEMETRY", "NO_GCE_CHECK"):
+            patch.setenv(name, "true")
         for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
             patch.setenv(name, os.devnull)
         yield
