@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 from hookfit import HookfitError, HookfitWarning, fit
@@ -287,3 +288,15 @@ def test_a_mirror_writes_no_manifest_that_it_could_not_read(monkeypatch):
         Path(f"run/{number}.txt").write_text("text")
     with pytest.raises(MirrorError, match="too many files"):
         train(Mirror(Path("store"), give_up_seconds=0.5))
+
+
+@pytest.mark.parametrize("field", ["step", "value"])
+@pytest.mark.parametrize("value", [math.inf, 10**400, "x", None], ids=["inf", "huge", "x", "null"])
+def test_a_wrong_score_in_the_best_weights_is_damage(field, value):
+    train(checkpoint := Checkpoint(monitor="val/loss"))
+    with safe_open(checkpoint.best, "pt") as file:
+        metadata = file.metadata()
+    metadata["hookfit.best"] = json.dumps(json.loads(metadata["hookfit.best"]) | {field: value})
+    save_file(make_model().state_dict(), checkpoint.best, metadata)
+    with pytest.raises(HookfitError, match=r"best\.safetensors is damaged"):
+        load_weights(make_model(), "run")

@@ -14,6 +14,7 @@ from hookfit.toolkit import (
     advisory,
     as_plain,
     flatten,
+    hide_secrets,
     length,
     plugin_arguments,
     traits_of,
@@ -186,10 +187,13 @@ def _plugins_with(hooks: Hooks, *names: str) -> list[str]:
 
 def _changes(owner: str, then: Plain, now: Plain, *also: Plain) -> dict[str, str]:
     """A few words on each value that is neither as it was `then` nor in `also`, by its path."""
-    old, new, *accepted = (flatten(described) for described in (then, now, *also))
+    # An earlier release may have hidden less, or more.
+    old, new, *accepted = (flatten(hide_secrets(described)) for described in (then, now, *also))
     changes = {}
     for path in dict.fromkeys([*old, *new]):
         before, value = old.get(path, _NOT_SET), new.get(path, _NOT_SET)
+        if before == "<hidden>" and value is not _NOT_SET:
+            continue
         if all(value != earlier.get(path, _NOT_SET) for earlier in (old, *accepted)):
             changes[path] = f"{owner}.{path} was {_show(before)} and is now {_show(value)}"
     return changes

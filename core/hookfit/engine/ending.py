@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from hookfit.engine.run import Link
 from hookfit.engine.snapshot import keep_final
+from hookfit.values.credentials import hide_secrets
 
 
 def end(link: Link, error: BaseException | None) -> None:
@@ -20,7 +21,7 @@ def end(link: Link, error: BaseException | None) -> None:
         first, *others = errors
         for other in others:
             if other is not first:
-                note = f"Also, while ending the run: {other!r}"
+                note = hide_secrets(f"Also, while ending the run: {other!r}")
                 vars(first).setdefault("__notes__", []).append(note)
         raise first
 

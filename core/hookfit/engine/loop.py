@@ -26,6 +26,7 @@ from hookfit.engine.records import emit_record
 from hookfit.engine.run import Run
 from hookfit.engine.validation import validate
 from hookfit.engine.window import Window, make_window
+from hookfit.values.credentials import hide_secrets
 from hookfit.values.errors import NonFiniteLossError, SkipEpoch, SkipStep
 from hookfit.values.state import State
 
@@ -207,5 +208,5 @@ def ask_to_stop(run: Run, state: State) -> str | None:
     reason = None
     for answer in run.call.get_stop_reason(state):
         if answer and not reason:
-            reason = str(answer)
+            reason = hide_secrets(str(answer))
     return run.peers.first_reason(reason)

@@ -6,6 +6,7 @@ from typing import Literal
 from hookfit.engine.display import epoch_title
 from hookfit.engine.run import Run
 from hookfit.report.terms import scalar
+from hookfit.values.credentials import hide_secrets
 from hookfit.values.errors import PluginError
 from hookfit.values.record import Record
 from hookfit.values.state import State
@@ -43,6 +44,8 @@ def _checked(record: object) -> Record:
 
 
 def _plain_value(key: object, value: object) -> object:
-    if value is None or type(value) in (str, int, float, bool):
+    if type(value) is str:
+        return hide_secrets(value)
+    if value is None or type(value) in (int, float, bool):
         return value
     return float(scalar(value, f"The value that transform_record gave for {key!r}"))

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any, TextIO
 
 from hookfit.values.credentials import hide_secrets
+from hookfit.values.printable import printable
 from hookfit.values.types import Tree
 
 _REDRAW_S = 0.1
@@ -39,6 +40,7 @@ class Progress:
     def begin(self, title: str, total: int | None, unit: str, done: float = 0) -> None:
         if not self.enabled:
             return
+        title = printable(title)
         self._pass = title, total, unit
         self._began, self._done_before, self._done = perf_counter(), done, done
         self._next_redraw = self._began + (_REDRAW_S if self._live else _FIRST_LINE_S)
@@ -111,7 +113,7 @@ class Progress:
                 for key, value in record.items()
                 if "/" in key and isinstance(value, (int, float))
             ]
-            self.write("  ".join([title, *values, duration(record["elapsed_s"])]))
+            self.write(printable("  ".join([title, *values, duration(record["elapsed_s"])])))
 
     def print(self, text: str, file: TextIO | None, summary: bool) -> None:
         self._summarised |= summary
@@ -122,7 +124,7 @@ class Progress:
             self._bar.clear()
         stream = file or self._stream
         try:
-            print(hide_secrets(str(text)), file=stream, flush=True)
+            print(printable(hide_secrets(str(text)), keep="\n\t"), file=stream, flush=True)
         except BrokenPipeError:
             # The reader has gone, as tee does at Ctrl-C, and that must not cost the run its last
             # save. Discard further output, as Python's documentation advises.

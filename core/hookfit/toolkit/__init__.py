@@ -1,7 +1,6 @@
 """Helpers for plugin authors. Like the names in `hookfit` itself, these are public."""
 
 from hookfit.conventions.counting import count_samples
-from hookfit.conventions.credentials import hide_secrets, secret_filter
 from hookfit.data.iterables import data_parts, is_one_shot, iterate, length
 from hookfit.data.refills import copy_batch
 from hookfit.inspection.change import Change
@@ -36,6 +35,7 @@ from hookfit.toolkit.tracking.tracker import Tracker
 from hookfit.toolkit.trial import Trial
 from hookfit.values.arguments import check_flag, check_number
 from hookfit.values.attributes import has_method, is_a
+from hookfit.values.credentials import hide_secrets, secret_filter
 from hookfit.values.errors import warn_inexact
 from hookfit.values.printable import printable
 from hookfit.values.traits import Traits, traits_of

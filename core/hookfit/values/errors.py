@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from hookfit.values.credentials import hide_secrets
+from hookfit.values.printable import printable
 
 
 class HookfitError(Exception):
@@ -17,7 +18,7 @@ class HookfitError(Exception):
     """
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*_without_secrets(args))
+        super().__init__(*_safe_to_show(args))
 
 
 class UsageError(HookfitError, ValueError):
@@ -44,7 +45,7 @@ class HookfitWarning(UserWarning):
     """The base of every warning that hookfit gives."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*_without_secrets(args))
+        super().__init__(*_safe_to_show(args))
 
 
 class ResumeWarning(HookfitWarning):
@@ -59,9 +60,11 @@ class SkipEpoch(SkipStep):
     """Raise from `transform_batch` to `on_gradients` to drop this update and end the epoch."""
 
 
-def _without_secrets(args: Iterable[object]) -> list[object]:
-    """A message may quote an argument or another library's error, and so a credential."""
-    return [hide_secrets(arg) if isinstance(arg, str) else arg for arg in args]
+def _safe_to_show(args: Iterable[object]) -> list[object]:
+    """A message may quote an argument or another library's error, and so any text at all."""
+    return [
+        printable(hide_secrets(arg), keep="\n\t") if isinstance(arg, str) else arg for arg in args
+    ]
 
 
 def warn(message: str) -> None:

@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 
 from safetensors import SafetensorError
 
-from hookfit import ResumeError
+from hookfit import ResumeError, UsageError
+from hookfit.toolkit import read_json
 from hookfit_checkpoint import beside_model
 from hookfit_checkpoint.contents import Contents, errors_as_damage
 from hookfit_checkpoint.folders import Score
@@ -55,9 +56,8 @@ def newest(path: Path) -> Path:
 def about_best(path: Path) -> dict[str, Any]:
     """The run, step and score of a file of best weights. Empty if this plugin did not write it."""
     try:
-        about = json.loads(read_metadata(path)[_ABOUT])
-        return {**about, "value": float(about["value"]), "step": int(about["step"])}
-    except (OSError, SafetensorError, ValueError, TypeError, KeyError, RecursionError):
+        return dict(read_json(read_metadata(path)[_ABOUT].encode(), {"value": float, "step": int}))
+    except (OSError, SafetensorError, UsageError, KeyError):
         return {}
 
 

@@ -126,7 +126,7 @@ class RunInfo:
             why = str(problem)
         else:
             if state.resumed and earlier["run_id"] == state.run_id:
-                return earlier
+                return dict(hide_secrets(earlier))  # An earlier release hid less.
             why = f"{self.path} is from an earlier run."
         aside = self.path.rename(unused_name(self.path))
         state.print(f"{why} It is kept as {aside.name}.", file=sys.stderr)
