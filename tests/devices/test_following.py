@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from hookfit import evaluate, fit, snapshot, to_device
+from hookfit import evaluate, fit, hookimpl, snapshot, to_device
 from reference import StopAt, assert_same_weights, hand_loop, make_batches, make_model, sgd
 
 WEIGHTS = torch.tensor([1.0, 2.0, 3.0])
@@ -87,6 +87,23 @@ def test_a_learning_rate_on_the_device_is_there_after_a_resume(device, schedule)
     assert places_of_settings(resumed) == places_of_settings(whole)
     assert places_of_settings(resumed)["lr"] == device
     assert_same_weights(resumed.model, whole.model)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_hook_that_holds_the_learning_rate_resumes_exactly(device, in_place):
+    def run(*plugins, **options):
+        @hookimpl
+        def on_step_end(state):
+            if in_place:
+                rate.mul_(0.5)
+            else:
+                state.optimizers[0].param_groups[0]["lr"] = rate * 0.5**state.step
+
+        model, rate = make_model().to(device), torch.tensor(0.1, device=device)
+        optimizer, batches = torch.optim.SGD(model.parameters(), rate), make_batches(4, 4, 4, 4)
+        return fit(model, batches, optimizer=optimizer, plugins=[on_step_end, *plugins], **options)
+
+    assert_same_weights(run(resume=snapshot(run(StopAt(2)))).model, run().model)
 
 
 def places_of_settings(state):

@@ -1,6 +1,6 @@
 """Reading an optimizer's settings, and loading its state."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -72,6 +72,29 @@ def load_optimizer(optimizer: Optimizer, saved: StateDict) -> None:
             is_dense = isinstance(value, Tensor) and value.layout == torch.strided
             if is_dense and key != "step" and key in live:
                 live[key] = _laid_out_like(parameter, value)
+
+
+def remember_setting_tensors(optimizers: Iterable[Optimizer]) -> Callable[[], None]:
+    """A function that gives the groups their own tensors back, where those have the loaded value.
+
+    Loading puts a copy in the place of an `lr` that is a tensor. A hook that holds the tensor, and
+    changes it in place, would no longer reach the optimizer.
+    """
+    given = [
+        (optimizer, index, key, value)
+        for optimizer in optimizers
+        for index, group in enumerate(optimizer.param_groups)
+        for key, value in group.items()
+        if isinstance(value, Tensor)
+    ]
+
+    def put_back() -> None:
+        for optimizer, index, key, tensor in given:
+            group = optimizer.param_groups[index]
+            if isinstance(group.get(key), Tensor) and torch.equal(group[key].cpu(), tensor.cpu()):
+                group[key] = tensor
+
+    return put_back
 
 
 def _settings_on_device(group: StateDict) -> set[str]:
