@@ -133,8 +133,8 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
                 return kind([to_device(item, device) for item in batch])
         return batch
     if isinstance(batch, Tensor):
-        if (device_type := device.type) == "mps":
-            batch = batch.to(_ON_MPS.get(batch.dtype, batch.dtype))
+        if (device_type := device.type) == "mps" and batch.dtype in _ON_MPS:
+            batch = batch.to(_ON_MPS[batch.dtype])
         return batch.to(device, non_blocking=device_type not in _COPIES_MUST_BLOCK)
     if callable(getattr(kind, "to", None)):
         return _moved_by_its_own_method(batch, device)
