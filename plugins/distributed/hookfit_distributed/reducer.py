@@ -120,12 +120,12 @@ def compiling_by_buckets(bucket_mb: float | None) -> Iterator[None]:
     """A context in which `torch.compile` makes a graph for each bucket, as inside torch's DDP.
 
     One graph would give all its gradients at its end, and none could be sent before that. The
-    compiler asks the running wrapper only for the size of its buckets.
+    compiler asks the running wrapper only for the size of its buckets, and refuses under 1 MiB.
     """
     size = _DEFAULT_BUCKET_BYTES[-1] if bucket_mb is None else int(bucket_mb * _MIB)
     wrappers: Any = DistributedDataParallel
     before = getattr(wrappers, "_active_ddp_module", None)
-    wrappers._active_ddp_module = SimpleNamespace(bucket_bytes_cap=size)
+    wrappers._active_ddp_module = SimpleNamespace(bucket_bytes_cap=max(size, _MIB))
     try:
         yield
     finally:

@@ -54,7 +54,7 @@ def deep():
 def test_a_compiled_model_gives_gradients_before_its_backward_pass_has_ended(recomputes):
     batches, model = make_batches(4, 4, 3, 2, 5, 5), deep()
     model[-1].weight.register_post_accumulate_grad_hook(lambda _: EVENTS.append("gradient"))
-    plugins = [DDP(bucket_mb=1), Compile(backend="aot_eager", fullgraph=True)]
+    plugins = [DDP(bucket_mb=0.5), Compile(backend="aot_eager", fullgraph=True)]
     plugins += [Recompute(["2", "3"])] if recomputes else []
     quiet_fit(model, batches, *plugins, optimizer=sgd, val=batches)
     assert [each for each in EVENTS if each != "forward"] == ["gradient", "backward"] * 3
