@@ -1,6 +1,10 @@
 """Watching the ordinary steps of a run: those with no record, validation or occasional check."""
 
 import contextlib
+import os
+
+import pytest
+import torch
 
 from hookfit import fit, hookimpl
 from stand_in.waits import count_waits
@@ -35,3 +39,9 @@ def assert_waits_a_step(expected, model, data, *, plugins=(), **options):
 
 def moved(batches, device):
     return [tuple(each.to(device) for each in batch) for batch in batches]
+
+
+slow_on_the_stand_in = pytest.mark.skipif(
+    not (torch.cuda.is_available() or os.environ.get("EVERY_PROGRAM")),
+    reason="takes minutes on the stand-in; set EVERY_PROGRAM=1",
+)

@@ -1,17 +1,13 @@
 """The doctor finds on an accelerator what it finds on the CPU."""
 
-import os
-
 import pytest
 import torch
+from devices.steps import slow_on_the_stand_in
 from plugins.doctor.parts import diagnose, names
 from plugins.doctor.test_healthy import PROGRAMS as HEALTHY
 from plugins.doctor.test_mistakes import PROGRAMS as MISTAKES
 
-pytestmark = pytest.mark.skipif(
-    not (torch.cuda.is_available() or os.environ.get("EVERY_PROGRAM")),
-    reason="takes minutes on the stand-in; set EVERY_PROGRAM=1",
-)
+pytestmark = slow_on_the_stand_in
 
 
 def diagnosis(make_program, device):

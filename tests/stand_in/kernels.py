@@ -37,7 +37,7 @@ def all_kernels():
                 kernels[name] = partial(_compute, op)
     for name in ("empty.memory_format", "empty_strided"):
         kernels[name] = partial(_allocate, _operator(name))
-    return kernels | {"_copy_from": _copy, "resize_": _resize}
+    return kernels | {"_copy_from": _copy, "resize_": _resize, "histc": _histc}
 
 
 def composite_kernels():
@@ -77,6 +77,11 @@ def _resize(tensor, size, memory_format=None):
         return tensor
     resized = as_cpu_tensor(tensor).clone().resize_(size, memory_format=memory_format)
     return take_memory(tensor, resized)
+
+
+def _histc(values, *args):
+    """CUDA's takes integers too, and mixtures of experts count their tokens with it."""
+    return _compute(torch.ops.aten.histc.default, values.double(), *args).to(values.dtype)
 
 
 def _compute(op, *args, **kwargs):
