@@ -32,7 +32,7 @@ def _tasks(link: Link, error: BaseException | None) -> Iterator[Callable[[], obj
     yield link.progress.close
     if run and phase in ("between_steps", "interrupted"):
         # A snapshot needs all processes, and after an error the others may be gone.
-        can_gather = not link.failed or life.latest.world.size == 1
+        can_gather = not link.failed or life.all_have_failed or life.latest.world.size == 1
         if can_gather:
             yield lambda: keep_final(run, life.latest)
     life.phase = "ended"

@@ -22,6 +22,7 @@ class Lifecycle:
     Attributes:
         latest: The newest State. `finish` finds it here if an error kept it from being returned.
         owes_validation: Whether the latest step's validation failed, so a resume must repeat it.
+        all_have_failed: Whether every process is known to have been interrupted at the same place.
         cleanups: What to call as the run ends, the last one first.
     """
 
@@ -29,7 +30,7 @@ class Lifecycle:
 
     def __init__(self) -> None:
         self.phase: Phase = "setup"
-        self.owes_validation = False
+        self.owes_validation = self.all_have_failed = False
         self.cleanups: list[Callable[[], object]] = []
 
     def advance(self, state: State, **changes: object) -> State:

@@ -9,13 +9,16 @@ import torch
 
 from hookfit.data.iterables import empty_error, iterate, length
 from hookfit.engine.batch import Inferred, detached, infer_batch
+from hookfit.engine.peers import Lockstep
 from hookfit.engine.pieces import infer_in_pieces
 from hookfit.engine.records import Kind, emit_record
 from hookfit.engine.run import Run, Session
+from hookfit.engine.shared_failure import SharedFailure
 from hookfit.engine.window import Window, make_window
 from hookfit.tensors.modes import HasModes, eval_mode
 from hookfit.values.state import State, evolve
 from hookfit.values.types import Batch, Batches, NamedSets, Tree
+from hookfit.values.world import World
 
 _SUSPICIOUSLY_MANY = 10_000
 
@@ -27,9 +30,15 @@ def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) ->
     """
     validating = replace(state, split="val")
     scores: dict[str, float] = {}
+    failure = SharedFailure(state.world)
+    world, session = state.world, run
+    if world.size > 1:
+        world = failure.world
+        session = replace(run, peers=Lockstep(world, state.device))
 
     def score_and_record() -> None:
-        found = score(run, validating, run.val, "val")
+        found = score(session, validating, run.val, "val", world)
+        failure.check_others()
         scores.update({key: value for key, value in found.items() if type(value) is float})
         emit_record(run, state, kind, {**values, **{f"val/{k}": v for k, v in scores.items()}})
 
@@ -39,10 +48,12 @@ def validate(run: Run, state: State, kind: Kind, values: Mapping[str, float]) ->
     try:
         with run.meter.validating():
             run.dispatch.around("run_pause", validating, in_eval_mode)
-    except BaseException:
+    except BaseException as error:
         if not scores:  # Scoring failed. No plugin has seen the record, so a resume can make it.
             last_good = replace(state, in_epoch=True) if kind == "epoch" else state
             run.life.fall_back_to(last_good, owes_validation=kind == "val")
+            failure.tell_others(error)
+            run.life.all_have_failed = failure.is_known_to_all
         raise
     return run.life.latest
 
@@ -62,27 +73,37 @@ def transform_sets(session: Session, state: State, sets: NamedSets) -> NamedSets
     return {name: transform(replace(state, val_set=name), data) for name, data in sets.items()}
 
 
-def score(session: Session, state: State, sets: NamedSets, argument: str) -> dict[str, Tree]:
-    """The loss and metrics of each set. `argument` is the name of the data in error messages."""
+def score(
+    session: Session, state: State, sets: NamedSets, argument: str, world: World | None = None
+) -> dict[str, Tree]:
+    """The loss and metrics of each set.
+
+    Args:
+        argument: The name of the data in error messages.
+        world: Joins the processes' scores, in place of `state.world`.
+    """
     scores = {}
     for name, data in sets.items():
         label = argument if name is None else f"{argument}[{name!r}]"
-        for key, value in _score_set(session, replace(state, val_set=name), data, label).items():
+        of_set = replace(state, val_set=name)
+        for key, value in _score_set(session, of_set, data, label, world or state.world).items():
             scores[key if name is None else f"{name}/{key}"] = value
     return scores
 
 
-def _score_set(session: Session, state: State, data: Batches, argument: str) -> dict[str, Tree]:
-    scorer, world = session.scorer, state.world
+def _score_set(
+    session: Session, state: State, data: Batches, argument: str, world: World
+) -> dict[str, Tree]:
+    scorer, for_scorer = session.scorer, replace(state, world=world)
     limit = None
     if session.val_batches is not None:  # They are dealt out to the processes in turn.
         limit = len(range(world.rank, session.val_batches, world.size))
     total = min((count for count in (limit, length(data)) if count is not None), default=None)
-    scorer.start_set(state)
+    scorer.start_set(for_scorer)
     with session.meter.scoring_set() as means:
         for done in infer(session, state, islice(iterate(data), limit), total, argument):
             means.add(scorer.score(done.output, done.for_metrics, done.size))
-    return scorer.end_set(state, means.joined(world).means())
+    return scorer.end_set(for_scorer, means.joined(world).means())
 
 
 def infer(
