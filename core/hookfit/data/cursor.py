@@ -64,6 +64,11 @@ class Cursor:
             )
             self._to_reach = None
 
+    def compare_with_saved(self, state: State) -> None:
+        """In place of `catch_up`, for a resumed run that trains no further."""
+        if self.feed is not None and self._to_reach is not None:
+            self.feed.compare_with_saved(state, self._to_reach)
+
     def rewind(self, epoch: int) -> None:
         """Go back to the start, and call `set_epoch` on the data."""
         self.position, self.cut_short = 0, False

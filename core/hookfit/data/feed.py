@@ -115,3 +115,6 @@ class Feed:
             if may_replay:
                 for _ in range(saved["taken"]):
                     self.take(1)
+
+    def compare_with_saved(self, state: State, saved: StateDict) -> None:
+        """A resumed run trains no further. Call `state.note_difference` if this is other data."""

@@ -72,8 +72,15 @@ def find_snapshot(run: Run, state: State) -> Snapshot | None:
 def load(run: Run, state: State, saved: Snapshot) -> State:
     """Give each part of the run its share of the snapshot, and return the State that was saved."""
     progress = saved["progress"]
-    _check_optimizers(state, saved)
-    _load_weights(state, saved)
+    link_of(state).differences.load(progress["outdated"], len(saved["history"]))
+    try:
+        _check_optimizers(state, saved)
+        _load_weights(state, saved)
+    except ResumeError as error:
+        advice = (
+            "To start a new run in place of resuming one from its folder, pass another run_dir=."
+        )
+        raise ResumeError(f"{error} {advice}") from error.__cause__
     run.updater.load_state_dict(saved["optimizers"])
     run.cursor.load(saved)
     run.meter.load(saved)
@@ -83,9 +90,11 @@ def load(run: Run, state: State, saved: Snapshot) -> State:
     _load_plugins(run, state, saved, {*then["reports_only"], *now["reports_only"]})
     restore_generators(state, saved)
 
-    _warn_of_other_setup(then, now)
-    _warn_of_overruled_settings(state, then, now)
+    _note_other_setup(state, then, now)
     _note_builtin_that_is_off(state, {*then["switched_off"], *now["switched_off"]})
+    overruled = _overruled_settings(state, then, now)
+    if overruled:
+        state.note_difference("settings", f"the optimizer's {overruled}.", warns=False)
     run.updater.first_hyperparameters = then["hyperparameters"]
 
     state = run.life.advance(
@@ -99,9 +108,27 @@ def load(run: Run, state: State, saved: Snapshot) -> State:
         history=tuple(map(Record, saved["history"])),
         resumed=True,
     )
-    if run.cursor.batches_per_epoch == run.cursor.first_length and not run.cursor.was_dropped:
-        return state
-    return run.life.advance(state, **run.plan.totals_from(state, run.cursor))
+    if run.cursor.batches_per_epoch != run.cursor.first_length or run.cursor.was_dropped:
+        state = run.life.advance(state, **run.plan.totals_from(state, run.cursor))
+    if run.plan.limit_reached(state, run.cursor) and not run.life.owes_validation:
+        refuse_other_experiment(
+            state
+        )  # Before `on_fit_start` changes anything in the run's folder.
+    if overruled:
+        warnings.warn(
+            f"The optimizer takes its settings from the snapshot: {overruled}. "
+            "To use the new ones, pass restore=Restore(without=['optimizer_settings']).",
+            ResumeWarning,
+            stacklevel=2,
+        )
+    return state
+
+
+def refuse_other_experiment(state: State) -> None:
+    """For a resumed run that trains no further: raise if its result would be another run's."""
+    differences = link_of(state).differences
+    differences.share(state.world)
+    differences.refuse_finished_run(state.step)
 
 
 def restore_generators(state: State, saved: Snapshot) -> None:
@@ -120,8 +147,7 @@ def _check_optimizers(state: State, saved: Snapshot) -> None:
     if then != now:
         raise ResumeError(
             f"The snapshot has {', '.join(then)}, but this run has {', '.join(now)}. Build the "
-            "model, its plugins and the optimizer as they were, or load only the weights. To start "
-            "a new run in place of resuming one from its folder, pass another run_dir=."
+            "model, its plugins and the optimizer as they were, or load only the weights."
         )
 
 
@@ -182,28 +208,28 @@ def _note_builtin_that_is_off(state: State, off_in_either_run: set[str]) -> None
             state.print(f"This resume may not be exact: {cause}", file=sys.stderr)
 
 
-def _warn_of_other_setup(then: Mapping[str, object], now: Mapping[str, object]) -> None:
-    changes = [
-        f"{label} was {then[key]} and is now {now[key]}"
+def _note_other_setup(state: State, then: Mapping[str, object], now: Mapping[str, object]) -> None:
+    changes = {
+        key: f"{label} was {then[key]} and is now {now[key]}"
         for key, label in _COMPARED.items()
         if then.get(key) not in (None, now[key]) and now[key] is not None
-    ]
-    if changes:
-        warn_inexact(f"{'; '.join(changes)}. Weights, optimizers and plugin state carry over.")
+    }
+    if not changes:
+        return
+    cause = f"{'; '.join(changes.values())}. Weights, optimizers and plugin state carry over."
+    # Other hardware does not make another experiment, nor do the sizes that are fitted to it.
+    if changes.keys() & {"processes", "sharding", "device"}:
+        warn_inexact(cause)
+    else:
+        state.note_difference("settings", cause)
 
 
-def _warn_of_overruled_settings(state: State, then: SavedSetup, now: SavedSetup) -> None:
-    """Warn only if the caller's value differs from both the saved run's first and last value."""
+def _overruled_settings(state: State, then: SavedSetup, now: SavedSetup) -> str:
+    """The caller's values that differ from both the saved run's first and its last, in words."""
     first, last = then["hyperparameters"], hyperparameters(state.optimizers)
     overruled = [
         f"{name}={value} gives way to {last[name]}"
         for name, value in now["hyperparameters"].items()
         if name in first and name in last and value not in (first[name], last[name])
     ]
-    if overruled:
-        warnings.warn(
-            f"The optimizer takes its settings from the snapshot: {'; '.join(overruled[:4])}. "
-            "To use the new ones, pass restore=Restore(without=['optimizer_settings']).",
-            ResumeWarning,
-            stacklevel=2,
-        )
+    return "; ".join(overruled[:4])

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from hookfit.data.cursor import Cursor
 from hookfit.engine.contracts import Objective, Scorer
+from hookfit.engine.differences import Differences
 from hookfit.engine.lifecycle import Lifecycle
 from hookfit.engine.peers import Peers
 from hookfit.engine.plan import Plan
@@ -72,6 +73,7 @@ class Link:
         run: None before the run is built and after it has ended.
         final: Gives the snapshot of a run that has ended.
         inexact: The reasons why a resumed run differs from an unbroken one.
+        differences: How a resumed run's experiment differs from the saved run's.
         said_to_lack: What a warning has said that the run's snapshots lack.
         failed: Whether an error has ended the run.
     """
@@ -82,6 +84,7 @@ class Link:
         self.run: Run | None = None
         self.final: Callable[[], Snapshot] | None = None
         self.inexact: list[str] = []
+        self.differences = Differences(self.inexact)
         self.said_to_lack: set[str] = set()
         self.failed = False
 
@@ -119,6 +122,12 @@ class Link:
 
     def read_scalars(self, values: Sequence[Tensor]) -> list[float]:
         return self.step_values.read(values)
+
+    def note_difference(self, part: str, cause: str, warns: bool) -> None:
+        self.differences.note(part, cause, warns)
+
+    def outdated_records(self, key: str) -> int:
+        return self.differences.outdated_records(key)
 
     def known_keys_if_absent(self, key: str) -> list[str]:
         """The keys that records will have, if it is certain that `key` is not one of them."""

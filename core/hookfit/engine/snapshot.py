@@ -145,6 +145,7 @@ def _capture(run: Run, state: State) -> Snapshot:
             "to_skip": run.cursor.to_skip,
             "data_was_dropped": run.cursor.was_dropped,
             "owes_validation": run.life.owes_validation,
+            "outdated": dict(link_of(state).differences.outdated),
             "stop_reason": state.stop_reason,
             "label_use": run.objective.labels.finding,
             "lr": float(run.meter.lr),

@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 
 from hookfit.engine.loop import ask_to_stop, boundary
 from hookfit.engine.partial_resume import apply_choice
-from hookfit.engine.resume import find_snapshot, load, restore_generators
-from hookfit.engine.run import Run
+from hookfit.engine.resume import find_snapshot, load, refuse_other_experiment, restore_generators
+from hookfit.engine.run import Run, link_of
 from hookfit.engine.validation import validate
 from hookfit.values.errors import ResumeWarning, UsageError
 from hookfit.values.snapshot_layout import Snapshot
@@ -42,6 +42,7 @@ def start(run: Run, state: State, saved: Snapshot | None) -> State:
 
 def _repeat_failed_validation(run: Run, state: State) -> State:
     """The saved run ended with an error in this step's validation. Finish the step."""
+    _warn_of_differences(state)
     with run.life.working():
         run.life.owes_validation = False
         if run.val:
@@ -56,6 +57,8 @@ def _reason_after_resume(run: Run, state: State, saved: Snapshot, limit: str | N
     if limit is None or was_stopped_by_plugin:  # Then a plugin's reason comes first again.
         reason = ask_to_stop(run, state) or limit
     if reason:
+        run.cursor.compare_with_saved(state)
+        refuse_other_experiment(state)
         is_limit = reason in ("epochs", "steps")
         ending = f". Pass larger {reason}= to go on." if is_limit else f": {reason}"
         warnings.warn(
@@ -64,7 +67,15 @@ def _reason_after_resume(run: Run, state: State, saved: Snapshot, limit: str | N
             ResumeWarning,
             stacklevel=5,
         )
+    else:
+        _warn_of_differences(state)
     return reason
+
+
+def _warn_of_differences(state: State) -> None:
+    differences = link_of(state).differences
+    differences.share(state.world)
+    differences.warn()
 
 
 def _refuse_rate_left_at_zero(optimizers: Sequence[Optimizer]) -> None:

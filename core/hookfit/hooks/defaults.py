@@ -26,7 +26,7 @@ class BuiltinPlugin(NamedTuple):
 
 # They are called in this order, so the first one's wrappers are the outermost.
 _BUILTIN_PLUGINS = (
-    BuiltinPlugin("describe", "hookfit.builtin.describe:Describe"),
+    BuiltinPlugin("describe", "hookfit.builtin.describe.plugin:Describe"),
     BuiltinPlugin("audit", "hookfit.builtin.audit:Audit"),
     BuiltinPlugin("splits", "hookfit.builtin.splits.plugin:Splits"),
     BuiltinPlugin(

@@ -74,6 +74,16 @@ class Monitor:
             return None
         return self._read(state, record, list(filter(is_scheduled, state.history[:-1])))
 
+    def starts_afresh(self, state: State, record: Mapping[str, Tree]) -> bool:
+        """Whether this record's value is the first since a resume changed what the key measures.
+
+        Call it from `on_record`. If so, forget the best: it was that of other data or another loss.
+        """
+        outdated = state.outdated_records(self.key)
+        if not outdated or record["kind"] == "step" or record.get(self.key) is None:
+            return False
+        return all(other.get(self.key) is None for other in state.history[outdated:-1])
+
     def _read(
         self, state: State, record: Mapping[str, Tree], earlier: Sequence[Record]
     ) -> float | None:

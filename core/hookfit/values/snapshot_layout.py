@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hookfit.values.types import StateDict, Tree
 
-VERSION = 5
+VERSION = 6
 
 
 class SavedProgress(TypedDict):
@@ -26,6 +26,8 @@ class SavedProgress(TypedDict):
     to_skip: int  # What is left of `Restore.skip_batches`.
     data_was_dropped: bool  # Whether some resume has left out the place in the data.
     owes_validation: bool  # Whether this step's validation failed, and so must be repeated.
+    # For each part that a resume has changed, such as "val", how many records there were then.
+    outdated: dict[str, int]
     stop_reason: str | None
     label_use: str | None  # What the objective has found out about the model's labels.
     lr: float
@@ -89,7 +91,7 @@ class Snapshot(TypedDict):
 def migrate(tree: Mapping[str, Tree]) -> Snapshot:
     """A snapshot of any released version in today's layout. `tree` is not changed."""
     saved = dict(tree)
-    steps = _from_version_1, _from_version_2, _from_version_3, _from_version_4
+    steps = _from_version_1, _from_version_2, _from_version_3, _from_version_4, _from_version_5
     for version, step in enumerate(steps, 1):
         if tree["version"] <= version:
             step(saved)
@@ -165,6 +167,10 @@ def _from_version_4(saved: StateDict) -> None:
         if old["lost"]:
             lost = ", ".join(old["lost"][:4])
             process["lacks"].append(f"the run changed {lost}, which a snapshot cannot hold.")
+
+
+def _from_version_5(saved: StateDict) -> None:
+    saved["progress"] = {"outdated": {}, **saved["progress"]}
 
 
 def _tensors(tree: Tree) -> list[Tensor]:

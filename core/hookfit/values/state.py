@@ -48,6 +48,10 @@ class _Engine(Protocol):
 
     def read_scalars(self, values: Sequence[Tensor]) -> list[float]: ...
 
+    def note_difference(self, part: str, cause: str, warns: bool) -> None: ...
+
+    def outdated_records(self, key: str) -> int: ...
+
     def known_keys_if_absent(self, key: str) -> list[str]: ...
 
 
@@ -194,6 +198,34 @@ class State(Generic[M]):
         needs no second wait, unless a later hook gives it another tensor.
         """
         return self._engine.read_scalars(values)
+
+    def note_difference(self, part: str, cause: str, *, warns: bool = True) -> None:
+        """From `on_fit_start` of a resume: say that this is another experiment than was saved.
+
+        If the run trains on, this acts as `toolkit.warn_inexact(cause)`. If it had finished, `fit`
+        raises a `ResumeError` in place of returning the other experiment's result.
+
+        Args:
+            part: What differs. "data", "loss", "val" and "val/<set>" also make the earlier values
+                of their record keys outdated. Any other name, such as "model", does not.
+            cause: A sentence that says how it differs.
+            warns: With False, nothing is said if the run trains on.
+
+        Example:
+            if state.resumed and self.saved_checksum != checksum:
+                state.note_difference("loss", "the teacher has other weights.")
+        """
+        self._engine.note_difference(part, cause, warns)
+
+    def outdated_records(self, key: str) -> int:
+        """How many of the first records in `history` measured `key` on other data or another loss.
+
+        It is 0 unless a resume has changed those. Do not compare such values with later ones.
+
+        Example:
+            comparable = state.history[state.outdated_records("val/loss") :]
+        """
+        return self._engine.outdated_records(key)
 
     def print(self, text: str, *, file: TextIO | None = None, summary: bool = False) -> None:
         """Print above the progress bar, on rank 0 only.

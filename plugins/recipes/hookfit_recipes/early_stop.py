@@ -12,13 +12,19 @@ from hookfit import (
     HookfitWarning,
     Monitor,
     Record,
-    ResumeWarning,
     State,
     get_weights,
     hookimpl,
     set_weights,
 )
-from hookfit.toolkit import check_flag, check_number, plain_name, records_arguments, whole
+from hookfit.toolkit import (
+    check_flag,
+    check_number,
+    plain_name,
+    records_arguments,
+    warn_inexact,
+    whole,
+)
 from hookfit_recipes.beside_model import BesideModel
 
 
@@ -43,6 +49,7 @@ class EarlyStop:
         - The extra validation at the end of a run with `steps=` can be the best, but it does not
           count against `patience`, and is forgotten if the run is resumed. So a run that stops
           there and is resumed equals one that never stopped.
+        - After a resume with another validation set or loss, the best and the count start afresh.
         - If `EMA` validated, `restore_best` restores the averaged weights.
         - The best weights are restored after the last checkpoint is saved, so a run that resumes
           from that checkpoint continues exactly. `resume=state` would continue from the restored
@@ -69,6 +76,7 @@ class EarlyStop:
         )
         self.min_delta = check_number("min_delta", min_delta, at_least=0, owner="EarlyStop")
         self.restore_best = check_flag("restore_best", restore_best, owner="EarlyStop")
+        self._lazy_names: set[str] = set()
         self._reset()
 
     def _reset(self) -> None:
@@ -77,7 +85,6 @@ class EarlyStop:
         self._bad_validations = 0
         self._best_weights: dict[str, Any] | None = None
         self._best_beside_model: dict[str, Any] = {}
-        self._lazy_names: set[str] = set()
         # Reaching `steps=` brings a validation that a longer run would not have. If it is the best,
         # this holds the best before it, which applies again if the run goes on.
         self._if_continued: dict[str, Any] | None = None
@@ -92,6 +99,8 @@ class EarlyStop:
 
     @hookimpl
     def on_record(self, state: State, record: Record) -> None:
+        if self.monitor.starts_afresh(state, record):
+            self._reset()
         scheduled = self.monitor.read_scheduled(state, record)
         if scheduled is not None:
             self._forget_extra_validation()
@@ -208,8 +217,7 @@ class EarlyStop:
             self._set_progress(saved)
             self._if_continued = saved.get("if_continued")
             return
-        message = f"EarlyStop starts afresh: in the saved run it {cause}."
-        warnings.warn(message, ResumeWarning, stacklevel=2)
+        warn_inexact(f"EarlyStop starts afresh: in the saved run it {cause}.")
 
 
 def _warn(message: str) -> None:

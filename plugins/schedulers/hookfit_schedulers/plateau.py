@@ -2,15 +2,14 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Generator, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from hookfit import Monitor, Record, ResumeWarning, State, UsageError, hookimpl
-from hookfit.toolkit import check_number, records_arguments
+from hookfit import Monitor, Record, State, UsageError, hookimpl
+from hookfit.toolkit import check_number, records_arguments, warn_inexact
 from hookfit_schedulers import groups
 
 # What is saved of a ReduceLROnPlateau. The rest is its arguments, which a resume may change.
@@ -98,6 +97,9 @@ class Plateau:
     # Last, so that other hooks still find the record's own rate in the optimizer.
     @hookimpl(trylast=True)
     def on_record(self, state: State, record: Record) -> None:
+        if self.monitor.starts_afresh(state, record):
+            for scheduler in self.schedulers:
+                scheduler.best, scheduler.num_bad_epochs = scheduler.mode_worse, 0
         if (value := self.monitor.read_scheduled(state, record)) is not None:
             for scheduler in self.schedulers:
                 if len(scheduler.min_lrs) < len(scheduler.optimizer.param_groups):
@@ -115,9 +117,7 @@ class Plateau:
             for scheduler in self.schedulers:
                 vars(scheduler).update(saved["progress"])
         else:
-            warnings.warn(
+            warn_inexact(
                 f"Plateau watched the {saved['mode']} of {saved['monitor']!r} and now watches the "
-                f"{self.monitor.mode} of {self.monitor.key!r}, so its patience starts afresh.",
-                ResumeWarning,
-                stacklevel=2,
+                f"{self.monitor.mode} of {self.monitor.key!r}, so its patience starts afresh."
             )

@@ -1,7 +1,6 @@
 """Any torch scheduler, stepped by the run."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Literal
@@ -9,7 +8,7 @@ from typing import Any, Literal
 from torch.optim import Optimizer, lr_scheduler
 
 from hookfit import ResumeWarning, State, UsageError, hookimpl
-from hookfit.toolkit import check_flag, records_arguments
+from hookfit.toolkit import check_flag, records_arguments, warn_inexact
 from hookfit_schedulers import groups
 from hookfit_schedulers.additions import AdditionWatch
 from hookfit_schedulers.plateau import Plateau
@@ -127,7 +126,7 @@ class Schedule:
         saved, self._saved = self._saved, None
         if saved is not None:
             if change := self._resume(state, saved):
-                self._watch.warn("resumed", change, ResumeWarning)
+                warn_inexact(f"{self._name} {change}")
         else:
             if state.resumed:
                 # The saved rate may have been decayed by a scheduler that this run no longer uses.
@@ -222,8 +221,9 @@ class Schedule:
         if (saved["interval"], len(saved["tracks"])) == (self.interval, len(self._optimizers)):
             self._saved = saved
         else:
-            message = f"{self._name} has another interval= or optimizer= now, so it starts afresh."
-            warnings.warn(message, ResumeWarning, stacklevel=2)
+            warn_inexact(
+                f"{self._name} has another interval= or optimizer= now, so it starts afresh."
+            )
 
     def _count_one(self) -> bool:
         """Count one more step or epoch. Returns False once that is past the schedule's total."""

@@ -376,7 +376,8 @@ def test_what_the_run_did_not_change_stays_as_the_caller_built_it():
     model.table.fill_(2)
     model.where = "nowhere"
     saved = snapshot(run(of_model("buffer"), StopAt(4)))
-    run(lambda: {"model": model}, resume=saved)
+    with pytest.warns(ResumeWarning, match="model.where was 'buffer' and is now 'nowhere'"):
+        run(lambda: {"model": model}, resume=saved)
     assert model.where == "nowhere" and model.table[0] == 2
 
 

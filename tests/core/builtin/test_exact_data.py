@@ -177,7 +177,7 @@ def test_the_same_generator_goes_on_and_a_new_one_is_replayed():
 def test_changed_data_is_noticed_after_a_whole_epoch():
     stopped = train(lambda: make_loader(shuffle=True), epochs=1)
     with pytest.warns(ResumeWarning, match="batch 1 of the last epoch differs"):
-        train(lambda: make_loader(seed=9, shuffle=True), resume=stopped)
+        train(lambda: make_loader(seed=9, shuffle=True), resume=stopped, plugins=["no:describe"])
 
 
 def test_a_loader_without_an_order_warns():
@@ -241,7 +241,11 @@ def test_edits_do_not_hide_changed_data(how):
     changed = torch.cat([x[:12], -x[12:]])
     stopped = train(lambda: DataLoader(TensorDataset(x, y), 4), plugins=[*editing(how), StopAt(4)])
     with pytest.warns(ResumeWarning, match="batch 4 of this epoch"):
-        train(lambda: DataLoader(TensorDataset(changed, y), 4), resume=stopped)
+        train(
+            lambda: DataLoader(TensorDataset(changed, y), 4),
+            resume=stopped,
+            plugins=["no:describe"],
+        )
 
 
 def test_edits_that_last_in_a_list_need_that_list():

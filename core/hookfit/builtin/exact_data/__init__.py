@@ -17,5 +17,6 @@ At a resume:
     agreement   keeps several processes in step
     countdown   says how long a replay will take
 
+`first_batches` compares the validation data, and the data of a run that trains no further.
 `torch_loader` has all that leans on the private parts of a DataLoader's iterator.
 """

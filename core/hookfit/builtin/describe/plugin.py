@@ -1,4 +1,4 @@
-"""The built-in plugin `describe`."""
+"""Keeping what a run was given, and naming what a resume has changed."""
 
 import copy
 import sys
@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hookfit import Data, Hooks, Restore, ResumeWarning, State, UsageError, hookimpl
+from hookfit.builtin.describe.experiment import Experiment, SavedExperiment
 from hookfit.toolkit import (
     advisory,
     as_plain,
@@ -18,7 +19,6 @@ from hookfit.toolkit import (
     plugin_arguments,
     traits_of,
     uncompiled,
-    warn_inexact,
 )
 
 Plain = dict[str, Any]  # Values that `json` can write.
@@ -45,6 +45,9 @@ class SavedDescription(TypedDict):
     plugins: dict[str, Plain]
     plugins_at_save: dict[str, Plain]  # The same attributes, as the run has changed them.
     computing: list[str]  # The plugins that may take part in computing the update.
+    # The rest is there since version 6 of the snapshot.
+    stepping: list[str]  # Those of them that do take part.
+    experiment: SavedExperiment
 
 
 class Describe:
@@ -59,11 +62,23 @@ class Describe:
         self._arguments: Plain | None = None
         self._saved: SavedDescription | None = None
 
+    # First, so that it sees the layers before a plugin wraps or replaces any.
+    @hookimpl(tryfirst=True)
+    def transform_model(self, state: State) -> None:
+        if state.training:
+            self._state, self._experiment = state, Experiment(state)
+            state.add_cleanup(self._release)
+
+    def _release(self) -> None:
+        """These hold the data, and this plugin too: a cycle."""
+        del self._state, self._experiment
+
     # First, so that it sees the data as the caller gave it.
     @hookimpl(tryfirst=True)
     def transform_data(self, state: State, data: Data) -> None:
         if self._arguments is not None or not state.optimizers:
             return  # This data was given to `train_epoch`, `evaluate` or `predict`.
+        self._experiment.add_data(state, data)
         if state.training:
             self._data, self._batch_size = _data_in_words(data), getattr(data, "batch_size", None)
         else:
@@ -72,8 +87,7 @@ class Describe:
     # Outermost, so that it reads everything before another plugin can change it.
     @hookimpl(wrapper=True, tryfirst=True)
     def on_fit_setup(self, state: State) -> Generator[None, object, object]:
-        self._hooks, self._rank = state.hooks, state.world.rank
-        state.add_cleanup(lambda: delattr(self, "_hooks"))  # They hold this plugin: a cycle.
+        self._rank = state.world.rank
         self._restore: Restore = state.arguments["restore"] or Restore()
         self._config: Plain = as_plain(state.config)
         self._optimizers = list(map(_optimizer, state.optimizers))
@@ -119,23 +133,33 @@ class Describe:
         )
 
     def state_dict(self) -> SavedDescription:
+        hooks = self._state.hooks
         return {
             "rank": self._rank,
             "restore": self._restore.choice,
             "config": self._config,
             "optimizers": self._optimizers,
             "plugins": self._plugins,
-            "plugins_at_save": _plugins(self._hooks),
-            "computing": _plugins_with(self._hooks, *_STEP_HOOKS, *_SET_UP_HOOKS),
+            "plugins_at_save": _plugins(hooks),
+            "computing": _plugins_with(hooks, *_STEP_HOOKS, *_SET_UP_HOOKS),
+            "stepping": _plugins_with(hooks, *_STEP_HOOKS),
+            "experiment": self._experiment.state_dict(),
         }
 
     def load_state_dict(self, saved: SavedDescription) -> None:
-        if saved["rank"] != self._rank:
+        is_same_rank = saved["rank"] == self._rank
+        is_new_choice = self._restore.choice != saved["restore"]
+        left_out = self._restore.without if is_new_choice else ()
+        if "experiment" in saved:
+            self._experiment.compare(saved["experiment"], is_same_rank, "data" in left_out)
+        if not is_same_rank:
             return
         self._saved = saved
-        is_new_choice = self._restore.choice != saved["restore"]
-        if not (is_new_choice and "optimizer_settings" in self._restore.without):
+        if "optimizer_settings" not in left_out:
             self._optimizers = saved["optimizers"]  # The snapshot has overruled this run's.
+        self._config_changes = "; ".join(_changes("config", saved["config"], self._config).values())
+        if self._config_changes:
+            self._state.note_difference("config", f"{self._config_changes}.", warns=False)
 
     @hookimpl(wrapper=True, tryfirst=True)
     def on_fit_start(self, state: State) -> Generator[None, object, object]:
@@ -148,8 +172,8 @@ class Describe:
         return (yield)
 
     def _name_changes(self, state: State, saved: SavedDescription) -> None:
-        if changes := _changes("config", saved["config"], self._config).values():
-            message = f"The config differs from that of the saved run: {'; '.join(changes)}."
+        if self._config_changes:
+            message = f"The config differs from that of the saved run: {self._config_changes}."
             warnings.warn(message, ResumeWarning, stacklevel=2)
         computing = _plugins_with(state.hooks, *_STEP_HOOKS)
         involved = _plugins_with(state.hooks, *_STEP_HOOKS, *_SET_UP_HOOKS)
@@ -167,13 +191,15 @@ class Describe:
                     continue  # An option that the plugin has gained since, and that is not used.
                 matters = goes_on_computing and path not in harmless
                 (decisive if matters else others).append(change)
-        if decisive and not state.inexact:
-            warn_inexact(f"{'; '.join(decisive)}.")
-        else:  # One warning that the resume is not exact is enough.
-            others += decisive
-        others += [
-            f"{name} was removed" for name in saved["computing"] if name not in self._plugins
-        ]
+        if decisive:
+            state.note_difference("plugins", f"{'; '.join(decisive)}.")
+        removed = [name for name in saved["computing"] if name not in self._plugins]
+        others += [f"{name} was removed" for name in removed]
+        # With other processes, the plugins that join them are bound to differ.
+        if "stepping" in saved and saved["experiment"]["processes"] == state.world.size:
+            for name in sorted({*computing} ^ {*saved["stepping"]}):
+                how = "added" if name in computing else "removed"
+                state.note_difference("plugins", f"{name} was {how}.", warns=False)
         if others:
             state.print(f"Changed since the saved run: {'; '.join(others)}.", file=sys.stderr)
 
