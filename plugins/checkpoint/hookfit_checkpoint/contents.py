@@ -15,9 +15,11 @@ from torch import Tensor
 
 from hookfit import ResumeError
 from hookfit.toolkit import local
+from hookfit_checkpoint import history as histories
 from hookfit_checkpoint import manifest as manifests
 from hookfit_checkpoint import shards, tensorfile
 from hookfit_checkpoint.encoding import decode, encode
+from hookfit_checkpoint.history import History, to_json
 from hookfit_checkpoint.manifest import MODEL, SAVE, STATE, Damaged, damaged, file_names
 from hookfit_checkpoint.shards import Stored
 
@@ -61,31 +63,10 @@ class Contents:
     def write(self, path: Path, cancelled: Event) -> dict[str, int]:
         tensors = dict(self.tensors)
         if self.tree is not None:
-            opened = _to_json(self.tree).removesuffix(b"}")
+            opened = to_json(self.tree).removesuffix(b"}")
             text = bytearray().join([opened, b',"history":[', self.history, b"]}"])
             tensors[_TREE] = torch.frombuffer(text, dtype=torch.uint8)
         return tensorfile.write(path, tensors, self.metadata, cancelled)
-
-
-class History:
-    """A run's records as JSON text. Records never change, so each is encoded only once."""
-
-    def __init__(self) -> None:
-        self.text = bytearray()
-        self.tensors: dict[str, Tensor] = {}
-        self._count = 0
-
-    def update(self, records: Sequence[Mapping[str, Any]]) -> None:
-        for index in range(self._count, len(records)):
-            label, prefix = f"snapshot['history'][{index}]", f"history.{index}."
-            node, tensors = encode(records[index], label, prefix)
-            self.text += (b"," if index else b"") + _to_json(node)
-            self.tensors |= tensors
-            self._count += 1
-
-
-def _to_json(node: object) -> bytes:
-    return json.dumps(node, separators=(",", ":")).encode()
 
 
 def of_weights(
@@ -107,13 +88,13 @@ def of_weights(
 def of_snapshot(
     saved: Mapping[str, Any], frozen: Mapping[str, int], history: History, sharded: bool = False
 ) -> dict[str, Contents]:
-    """A checkpoint's two files, by name. `history` is the same for every snapshot of a run."""
+    """A checkpoint's safetensors files by name. `history` is the same for all of a run's saves."""
     history.update(saved["history"])
     rest = {key: value for key, value in saved.items() if key not in ("model", "history")}
     tree, tensors = encode(rest, "snapshot", sharded=sharded)
     return {
         MODEL: of_weights(saved["model"], frozen, sharded),
-        STATE: Contents(tensors | history.tensors, {}, tree, bytes(history.text)),
+        STATE: Contents(tensors | history.tensors, {}, tree, history.latest),
     }
 
 
@@ -144,8 +125,10 @@ def read_snapshot(
     weights, frozen = read_weights(folder, read_shards)
     paths = _files_of(folder, STATE)
     tensors, _ = _read(paths, read_shards)
+    earlier = histories.read(folder, manifests.read(folder))
     with errors_as_damage(paths[0]):
         tree = json.loads(tensorfile.to_bytes(tensors[_TREE]))
+        tree["history"][:0] = [record for text in earlier for record in json.loads(text)]
         return {**decode(tree, tensors), "model": weights}, frozen
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from hookfit import ResumeError, ResumeWarning, State, UsageError, World
-from hookfit.toolkit import same_run
-from hookfit_checkpoint import best, folders
+from hookfit.toolkit import same_run, warn_inexact
+from hookfit_checkpoint import best, folders, history
 from hookfit_checkpoint import manifest as manifests
 from hookfit_checkpoint.contents import read_snapshot
 from hookfit_checkpoint.manifest import Damaged, Manifest, is_own_file
@@ -35,7 +35,8 @@ class Origin:
         layout = Layout(state.model)
         run_everywhere(state.world, lambda: read.append(read_snapshot(self.folder, layout.read)))
         saved, left_out = read[0]
-        return {**saved, "model": with_frozen(state.model, saved["model"], left_out, self.folder)}
+        weights = with_frozen(state.model, saved["model"], left_out, self.folder, warn_inexact)
+        return {**saved, "model": weights}
 
     def __str__(self) -> str:
         saved_with = self.manifest["versions"].get("torch")
@@ -69,7 +70,9 @@ def choose(
 def _fault_in_own_share(world: World, folder: Path) -> Damaged | None:
     share = slice(world.rank, None, world.size)
     try:
-        manifests.verify(folder, share=share)
+        manifest = manifests.verify(folder, share=share)
+        if world.rank == 0:
+            history.read(folder, manifest)
     except Damaged as fault:
         return fault
     return None

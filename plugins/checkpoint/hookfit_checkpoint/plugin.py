@@ -17,6 +17,7 @@ from hookfit.toolkit import (
     records_arguments,
 )
 from hookfit_checkpoint import beside_model, lock, origin, store
+from hookfit_checkpoint.keeping import KEEP, KEEP_BEST, Keeping
 from hookfit_checkpoint.ranks import run_and_share, run_everywhere
 from hookfit_checkpoint.saver import Saver
 from hookfit_checkpoint.schedule import Schedule
@@ -45,8 +46,9 @@ class Checkpoint:
         monitor: A record key such as "val/loss". The weights that score best on it go to
             `run_dir/best.safetensors`, with whatever is trained beside the model.
         mode: "min" or "max", as for `hookfit.Monitor`.
-        keep: How many of the newest checkpoints to keep. None for all.
-        keep_best: How many of the best checkpoints to keep as well.
+        keep: How many of the newest checkpoints to keep. None for all. If you do not pass it, a
+            resumed run keeps as many as it did before.
+        keep_best: How many of the best checkpoints to keep as well. A resume takes it over too.
         resume: "last"; "best", which is the last if none has a score; the path of a checkpoint
             or a run folder; or False, which refuses a folder that has checkpoints.
         trainable_only: Leave out frozen parameters. The model must have them when it loads.
@@ -69,8 +71,8 @@ class Checkpoint:
         every_minutes: float | None = None,
         monitor: str | None = None,
         mode: Literal["min", "max"] | None = None,
-        keep: int | None = 2,
-        keep_best: int = 1,
+        keep: int | None = KEEP,
+        keep_best: int = KEEP_BEST,
         resume: str | os.PathLike[str] | Literal[False] = "last",
         trainable_only: bool = False,
         background: bool = False,
@@ -84,8 +86,11 @@ class Checkpoint:
             )
         self._interim = bool(self.every_epochs) and every_steps is None and every_minutes is None
         self.every_minutes = _DEFAULT_MINUTES if self._interim else every_minutes
-        self.keep = _count_or_none("keep", keep)
-        keep_best = check_number("keep_best", keep_best, whole=True, at_least=0, owner="Checkpoint")
+        self.keep = keep if keep is KEEP else _count_or_none("keep", keep)
+        if keep_best is not KEEP_BEST:
+            keep_best = check_number(
+                "keep_best", keep_best, whole=True, at_least=0, owner="Checkpoint"
+            )
         if monitor is None and (mode is not None or keep_best > 1):
             ignored = f"mode={mode!r}" if mode is not None else f"keep_best={keep_best}"
             raise UsageError(f"Checkpoint({ignored}) would be ignored. Pass monitor= as well.")
@@ -135,7 +140,7 @@ class Checkpoint:
             "both the newest and the best.",
         )
         run_dir = state.run_dir.absolute()
-        files = store.Store(run_dir, self.keep, self.keep_best)
+        files = store.Store(run_dir, Keeping(self.keep, self.keep_best))
         run_and_share(state.world, lambda: self._lock_and_recover(state, run_dir, files))
         saver = (ShardedSaver if self.sharded else Saver)(files, self.monitor, self.background)
         self._saver = saver
@@ -187,13 +192,21 @@ class Checkpoint:
             self._saver.frozen = Frozen(state.model, gather=not self.sharded)
         resumed_last = self._origin is not None and self.resume == "last"
         self._saver.begin(state, self._origin, resumed_last)
+        self._say_what_is_kept(state)
         self._schedule.note_save(state)
         self._saved_at, self._checked_storable = _place(state), False
         self._can_save = True
         self._signals.hold(announce=state.world.rank == 0)
 
+    def _say_what_is_kept(self, state: State) -> None:
+        counts = self._saver.store.keeping.fields.items()
+        if other := [f"{name}={count}" for name, count in counts if count != getattr(self, name)]:
+            _say(state, f"Checkpoint goes on with the saved run's {' and '.join(other)}.")
+
     @hookimpl
     def on_record(self, state: State, record: Record) -> None:
+        if self.monitor and self.monitor.starts_afresh(state, record):
+            self._saver.forget_scores(state)
         value = self.monitor.read(state, record) if self.monitor else None
         if value is not None and self._trained is not None:
             self._schedule.requested |= self._saver.score(state, value, self._trained)
@@ -260,14 +273,13 @@ class Checkpoint:
             self._signals.raise_worker_error()
 
     def _save_after_error(self, state: State) -> None:
-        # With several processes, the others may never get here to take the snapshot together.
-        if not self._can_save or self._signals.interrupted_twice or state.world.size > 1:
+        if not self._can_save or self._signals.interrupted_twice:
             return
         if state.step == self._saved_at[0]:  # No step would be lost.
             return
         try:
             saved = self._saver.snapshot(state)
-        except UsageError:  # The error came inside a step.
+        except UsageError:  # The error came inside a step, or the other processes may be gone.
             return
         self._save(state, saved)
         self._saver.wait_for_writes(state)

@@ -18,6 +18,7 @@ import torch
 import hookfit
 from hookfit import HookfitWarning, Monitor, State, get_weights, snapshot
 from hookfit_checkpoint import beside_model, best, contents, folders, store
+from hookfit_checkpoint.history import History
 from hookfit_checkpoint.manifest import Manifest, Sums
 from hookfit_checkpoint.origin import Origin, claim_best, matching_snapshot
 from hookfit_checkpoint.ranks import run_and_share, run_everywhere
@@ -49,7 +50,7 @@ class Saver:
         self._score: tuple[int, folders.Score | None] = -1, None  # The latest, with its step.
         self._best_is_missing = False
         self._finite_at_start: dict[str, bool] = {}
-        self._history = contents.History()
+        self._history = History()
         self._thread = ThreadPoolExecutor(1, "hookfit-checkpoint") if background else None
         # The CPU tensors that background writes copy into, by file name.
         self._buffers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -83,6 +84,7 @@ class Saver:
             for path, each in found.items()
             if each["run"] == self._run and each["step"] <= state.step
         }
+        self.store.keeping.take_over(self.store.own)
         # Best weights from a later step count after a crash, because the run repeats that step.
         # They do not count if the user chose to go back to an earlier checkpoint.
         last_step = math.inf if resumed_last else state.step
@@ -93,7 +95,15 @@ class Saver:
         self.store.catch_up()
         own = self.store.own
         ranked = folders.best_first(own, self.criterion) if self.criterion else []
-        self._top_scores = [own[path]["score"]["value"] for path in ranked[: self.store.keep_best]]
+        kept = ranked[: self.store.keeping.keep_best]
+        self._top_scores = [own[path]["score"]["value"] for path in kept]
+
+    def forget_scores(self, state: State) -> None:
+        """Go on under a new name, so that what was saved so far is set aside, with its scores."""
+        self.wait_for_writes(state)
+        self._run = uuid.uuid4().hex
+        self._best_value, self._top_scores, self._best_is_missing = None, [], False
+        self.store.own, self.store.own_best, self.store.best_score = {}, [], None
 
     @property
     def paths(self) -> tuple[Path | None, Path | None]:
@@ -132,7 +142,8 @@ class Saver:
                 cancelled = self.store.cancelled
                 return {name: each.write(folder / name, cancelled) for name, each in files.items()}
 
-            self._write("checkpoint", partial(self.store.add, fill, self._fields(state, interim)))
+            fields = self._fields(state, interim)
+            self._write("checkpoint", partial(self.store.add, fill, fields, self._history.files))
 
         self._on_rank_0(state, start)
 
@@ -150,7 +161,7 @@ class Saver:
 
     def score(self, state: State, value: float, trained: beside_model.Trained) -> bool:
         """Write the weights if `value` is the best. Return whether it is among `keep_best`."""
-        monitor, world, keep = self.monitor, state.world, self.store.keep_best
+        monitor, world, keep = self.monitor, state.world, self.store.keeping.keep_best
         assert monitor is not None and self.criterion is not None
         score = {**self.criterion, "value": value}
 

@@ -61,7 +61,8 @@ class ShardedSaver(Saver):
     def _add(
         self, state: State, saved: Mapping[str, Any], left_out: Mapping[str, int], interim: bool
     ) -> None:
-        size = state.world.size
+        self._history.update(saved["history"])
+        size, records = state.world.size, self._history.files
 
         def finish(fields: Manifest, staged: Path, sums: Sums) -> None:
             def fill(folder: Path) -> Sums:
@@ -71,7 +72,7 @@ class ShardedSaver(Saver):
                 move(staged, folder)
                 return sums
 
-            self.store.add(fill, {**fields, "processes": size, "save": _save_id(staged)})
+            self.store.add(fill, {**fields, "processes": size, "save": _save_id(staged)}, records)
 
         self._write_together(
             state,

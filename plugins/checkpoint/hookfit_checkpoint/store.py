@@ -1,5 +1,6 @@
 """Changing a run folder: adding a checkpoint or best weights, setting aside, and pruning."""
 
+import heapq
 import os
 import re
 import secrets
@@ -9,15 +10,16 @@ from itertools import count
 from pathlib import Path
 from threading import Event, Thread
 
-from hookfit_checkpoint import best, folders
+from hookfit_checkpoint import best, folders, history
 from hookfit_checkpoint import manifest as manifests
 from hookfit_checkpoint.best import BEST, about_best
 from hookfit_checkpoint.contents import Contents
 from hookfit_checkpoint.folders import Score, save_order
+from hookfit_checkpoint.keeping import Keeping
 from hookfit_checkpoint.manifest import Manifest, Sums, is_own_file
 from hookfit_checkpoint.moving import hidden_name, move, remove, sync
 
-_INTERIM_KEPT = 2  # The second is there in case the newest is damaged.
+_LINKED_FROM = 3  # How many of the newest checkpoints may lend their files of records.
 _LEFT_OVER = re.compile(r"\.(step-[0-9]{8,})\.(writing|replaced|pruned|ignored)(?:-[0-9]+)?")
 
 
@@ -36,9 +38,9 @@ class Store:
         cancelled: Set it to stop a write that is under way.
     """
 
-    def __init__(self, run_dir: Path, keep: int | None, keep_best: int) -> None:
+    def __init__(self, run_dir: Path, keeping: Keeping) -> None:
         self.run_dir, self.folder = run_dir, run_dir / folders.CHECKPOINTS
-        self.keep, self.keep_best = keep, keep_best
+        self.keeping = keeping
         self.own: dict[Path, Manifest] = {}
         self.own_best: list[Path] = []
         self.best_score: Score | None = None
@@ -93,14 +95,23 @@ class Store:
         remove(folder)
         self._staged.discard(folder)
 
-    def add(self, fill: Callable[[Path], Sums], fields: Manifest) -> None:
-        """Add a checkpoint, and then prune. `fill` makes the given folder, with the files."""
-        step, fields = fields["step"], {**fields, "best": self.best_score}
+    def add(
+        self, fill: Callable[[Path], Sums], fields: Manifest, records: Mapping[str, bytes]
+    ) -> None:
+        """Add a checkpoint, and then prune.
+
+        Args:
+            fill: Makes the given folder, with the safetensors files.
+            records: The files of the history.
+        """
+        step, fields = fields["step"], {**fields, **self.keeping.fields, "best": self.best_score}
         same_step = [path for path, manifest in self.own.items() if manifest["step"] == step]
         target = max(same_step, key=save_order, default=self.folder / f"step-{step:08}")
         with self._writing(target) as temporary:
             sums = fill(temporary)
-            manifests.write(temporary, {**fields, "files": sums})
+            earlier = heapq.nlargest(_LINKED_FROM, self.own, key=save_order)
+            listed = history.write(temporary, records, earlier, apart=self.keeping.keep != 1)
+            manifests.write(temporary, {**fields, "files": sums, "history": listed})
             sync(temporary)
             # Checkpoints of another run, or from later steps than were resumed, must go: the
             # next resume would take one of them for this run's newest.
@@ -214,7 +225,7 @@ class Store:
 
     def _prune(self) -> None:
         own = self._own_on_disk()
-        for path in own.keys() - self._to_keep(own):
+        for path in own.keys() - self.keeping.choose(own):
             if _has_no_user_files(path):
                 self._delete(path, hidden_name(path, "pruned"))
         self.own = self._own_on_disk()
@@ -222,20 +233,6 @@ class Store:
     def _own_on_disk(self) -> dict[Path, Manifest]:
         names = set(os.listdir(self.folder))  # One call: with keep=None there may be thousands.
         return {path: manifest for path, manifest in self.own.items() if path.name in names}
-
-    def _to_keep(self, own: Mapping[Path, Manifest]) -> set[Path]:
-        latest_of_step = {own[path]["step"]: path for path in sorted(own, key=save_order)}
-        newest_first = list(latest_of_step.values())[::-1]
-        # An interim checkpoint takes no regular one's place, and goes once a regular one follows.
-        regular = [path for path in newest_first if not own[path].get("interim")]
-        interim = newest_first[: newest_first.index(regular[0])] if regular else newest_first
-        kept = {*regular[: self.keep], *interim[:_INTERIM_KEPT]}
-        # Keep the best of every monitor that was used: a resume may have changed the monitor.
-        scored = {path: own[path] for path in regular if own[path].get("score")}
-        scores = [manifest["score"] for manifest in scored.values()]
-        for score in {(each["monitor"], each["mode"]): each for each in scores}.values():
-            kept.update(folders.best_first(scored, score)[: self.keep_best])
-        return kept
 
     def _delete(self, folder: Path, hidden: Path) -> None:
         """Rename `folder` to `hidden`, so that no part of a checkpoint is seen, and delete it."""
@@ -264,4 +261,5 @@ def explaining_errors(target: Path) -> Iterator[None]:
 
 def _has_no_user_files(folder: Path) -> bool:
     names = {path.name for path in folder.glob("*")} - {".DS_Store"}
-    return not folder.is_symlink() and all(map(is_own_file, names))
+    is_own = all(is_own_file(name) or history.FILE.fullmatch(name) for name in names)
+    return is_own and not folder.is_symlink()

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -102,8 +102,16 @@ def _with_ties(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
     return {name: given[key] for name, key in keys.items() if key in given} | weights
 
 
+def _warn(message: str) -> None:
+    warnings.warn(message, ResumeWarning, stacklevel=4)
+
+
 def with_frozen(
-    model: nn.Module, weights: dict[str, Any], frozen: Mapping[str, int], source: Path
+    model: nn.Module,
+    weights: dict[str, Any],
+    frozen: Mapping[str, int],
+    source: Path,
+    warn: Callable[[str], None] = _warn,
 ) -> dict[str, Any]:
     """Add the frozen weights that `trainable_only` left out, taking them from `model`."""
     if not frozen:
@@ -115,12 +123,10 @@ def with_frozen(
             "Build the model as it was, with its pretrained weights."
         )
     if changed := [name for name, crc in frozen.items() if _checksum(live[name]) != crc]:
-        warnings.warn(
+        warn(
             f"{source} holds only trainable weights, and {len(changed)} of this model's frozen "
             f"ones, such as {changed[0]!r}, differ from those it was trained with. Load the same "
-            "pretrained weights first.",
-            ResumeWarning,
-            stacklevel=3,
+            "pretrained weights first."
         )
     return {name: live[name] for name in frozen} | weights
 
