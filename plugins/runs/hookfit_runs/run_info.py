@@ -1,5 +1,6 @@
 """The RunInfo plugin."""
 
+import copy
 import signal
 import sys
 import warnings
@@ -8,7 +9,16 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from hookfit import HookfitWarning, Monitor, Record, State, UsageError, describe, hookimpl
+from hookfit import (
+    HookfitWarning,
+    Monitor,
+    Record,
+    ResumeError,
+    State,
+    UsageError,
+    describe,
+    hookimpl,
+)
 from hookfit.toolkit import (
     Claim,
     check_listed_once,
@@ -80,7 +90,9 @@ class RunInfo:
         self._scores.add(sorted(records, key=lambda record: record["step"]))
         try:
             claim = claim_path(state, self.path)
-            self._info = self._begin(state, self._take_over_file(state))
+            earlier = self._take_over_file(state)
+            self._earlier = copy.deepcopy(earlier)
+            self._info = self._begin(state, earlier)
             self._write(state)
         except OSError as error:
             raise UsageError(
@@ -99,6 +111,7 @@ class RunInfo:
             return
         self._claim.check()
         self._scores.add([record])
+        self._earlier = None
         if record["kind"] != "step" or monotonic() - self._written_at >= _STEP_RECORDS_EVERY_S:
             self._update(state)
 
@@ -111,10 +124,14 @@ class RunInfo:
 
     @hookimpl
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
-        if self._claim is not None and self._claim.is_held_by(state):
-            self._info["status"], self._info["reason"] = _ending(state, error)
-            self._has_warned = False  # There is no later try, so a failure here is news.
-            self._update(state)
+        if self._claim is None or not self._claim.is_held_by(state):
+            return
+        if isinstance(error, ResumeError) and self._earlier is not None:
+            run_file.write(self.path, self._earlier)  # The resume was refused, so that run stands.
+            return
+        self._info["status"], self._info["reason"] = _ending(state, error)
+        self._has_warned = False  # There is no later try, so a failure here is news.
+        self._update(state)
 
     def _take_over_file(self, state: State) -> Info | None:
         """What the file says, if it is this run's. Any other file is set aside."""
@@ -187,6 +204,7 @@ class RunInfo:
             "last_step": state.step,
         }
         self._scores.last |= {"epoch": state.epoch, "step": state.step, "samples": state.samples}
+        self._scores.forget_outdated(state)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         run_file.write(self.path, info | vars(self._scores))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from hookfit import Monitor, UsageError
+from hookfit import Monitor, State, UsageError
 
 COUNTERS = ("epoch", "step", "samples", "elapsed_s")
 
@@ -41,6 +41,22 @@ class Scores:
                     self.min[key] = {"value": value, "step": record["step"]}
                 if key not in self.max or value > self.max[key]["value"]:
                     self.max[key] = {"value": value, "step": record["step"]}
+
+    def forget_outdated(self, state: State) -> None:
+        """Drop the extremes from before a resume changed the data or the loss that they measure."""
+        for key in list(self.min):
+            if not (outdated := state.outdated_records(key)):
+                continue
+            if (
+                min(self.min[key]["step"], self.max[key]["step"])
+                > state.history[outdated - 1]["step"]
+            ):
+                continue
+            since = Scores()
+            since.add(state.history[outdated:])
+            for extremes, of_since in ((self.min, since.min), (self.max, since.max)):
+                del extremes[key]
+                extremes |= {key: of_since[key]} if key in of_since else {}
 
     def best(self, key: str, mode: str) -> Extreme | None:
         return (self.min if mode == "min" else self.max).get(key)

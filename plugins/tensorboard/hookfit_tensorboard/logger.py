@@ -103,6 +103,7 @@ class TensorBoard:
         try:
             self._claim, self._file = claim_path(state, self.path), None
             self._last_x: dict[str, int] = {}  # For each tag, the step or epoch of its last point.
+            self._records_at_save_point = len(state.history)
             self._seen_keys: dict[str, None] = {}
             path, written = self._prepare_folder(state)
             self._file = EventFile(path)
@@ -127,6 +128,7 @@ class TensorBoard:
 
     @hookimpl(tryfirst=True)  # The mark must be in the file before any plugin saves a checkpoint.
     def on_save_point(self, state: State) -> None:
+        self._records_at_save_point = len(state.history)
         if self._file is not None and self._file.has_unmarked_events:
             self._claim.check()
             self._file.mark(Mark.of(state))
@@ -135,8 +137,10 @@ class TensorBoard:
     def on_fit_end(self, state: State, error: BaseException | None) -> None:
         if self._file is None or not self._claim.is_held_by(state):
             return
-        if error is None:
+        # After an error in validation, this step is saved although it had no save point.
+        if error is None or len(state.history) == self._records_at_save_point:
             self.on_save_point(state)
+        if error is None:
             self._file.final_mark = Mark.of(state)
         if path := self._file.save_unwritten():
             _say(state, f"The event files could not be written. The last events are in {path}.")
