@@ -4,6 +4,7 @@ import random
 import signal
 
 import pytest
+from torch.utils.data import default_collate
 
 from hookfit import (
     HookfitWarning,
@@ -141,7 +142,7 @@ def test_a_finished_job_that_is_started_again_or_extended_stays_one_run(tracker)
         {"accumulate": 2},
         {"restore": Restore(skip_batches=1)},
         {"config": {"noise": 0.5}},
-        {"data": make_loader(seed=7, shuffle=True)},
+        {"data": make_loader(shuffle=True, collate_fn=lambda rows: default_collate(rows[::-1]))},
     ],
     ids=["inexact", "restore", "config", "other data, found at the first step"],
 )

@@ -454,3 +454,19 @@ def test_a_grown_dataset_goes_on_with_the_same_held_out_samples():
     given = {"data": Subset(grown, rest), "val": Subset(grown, first.val_indices), "batch_size": 16}
     state = train(resume=snapshot(first), restore=Restore(without=["data"]), **given)
     assert state.epoch == 2 and state.outdated_records("val/loss") == 0
+
+
+def test_every_reason_is_listed():
+    class Scale:
+        def __init__(self, factor):
+            self.factor = factor
+
+        @hookimpl
+        def transform_batch(self, batch):
+            return batch[0] * self.factor, batch[1]
+
+    saved = snapshot(train(plugins=[Scale(1)]))
+    with pytest.warns(ResumeWarning):
+        state = train(3, resume=saved, plugins=[Scale(2)], loss=F.nll_loss, accumulate=2)
+    for cause in ("nll_loss", "accumulate=", "Scale.factor"):
+        assert sum(cause in reason for reason in state.inexact) == 1

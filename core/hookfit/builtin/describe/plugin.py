@@ -19,6 +19,7 @@ from hookfit.toolkit import (
     plugin_arguments,
     traits_of,
     uncompiled,
+    warn_inexact,
 )
 
 Plain = dict[str, Any]  # Values that `json` can write.
@@ -192,16 +193,27 @@ class Describe:
                 matters = goes_on_computing and path not in harmless
                 (decisive if matters else others).append(change)
         if decisive:
-            state.note_difference("plugins", f"{'; '.join(decisive)}.")
+            others += decisive if state.inexact else []
+            _note_arguments(state, f"{'; '.join(decisive)}.")
         removed = [name for name in saved["computing"] if name not in self._plugins]
         others += [f"{name} was removed" for name in removed]
-        # With other processes, the plugins that join them are bound to differ.
-        if "stepping" in saved and saved["experiment"]["processes"] == state.world.size:
+        # On other hardware, which is a reason in `inexact`, the plugins for it may differ too.
+        if "stepping" in saved and not state.inexact:
             for name in sorted({*computing} ^ {*saved["stepping"]}):
                 how = "added" if name in computing else "removed"
                 state.note_difference("plugins", f"{name} was {how}.", warns=False)
         if others:
             state.print(f"Changed since the saved run: {'; '.join(others)}.", file=sys.stderr)
+
+
+def _note_arguments(state: State, cause: str) -> None:
+    """A plugin may have warned of its own change already, and one such warning is enough."""
+    was_exact = not state.inexact
+    state.note_difference("plugins", cause, warns=was_exact)
+    if not was_exact:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ResumeWarning)
+            warn_inexact(cause)  # It is a reason in `state.inexact` all the same.
 
 
 def _plugins_with(hooks: Hooks, *names: str) -> list[str]:
