@@ -37,7 +37,7 @@ def test_a_checkpoint_that_is_copied_alone_has_every_record(has_links, monkeypat
     if not has_links:
         monkeypatch.setattr(os, "link", refuse)
     train(20)
-    first = train(51, background=True)
+    first = train(51, background=True, sharded=has_links)
     shutil.copytree("run/checkpoints/step-00000051", "alone")
     assert len(os.listdir("run/checkpoints")) == 2
     shutil.rmtree("run")
