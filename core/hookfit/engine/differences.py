@@ -1,5 +1,6 @@
 """What makes a resumed run another experiment than the one that was saved."""
 
+from hookfit.values.credentials import hide_secrets
 from hookfit.values.errors import ResumeError, noting_inexact, warn_inexact
 from hookfit.values.world import World
 
@@ -29,6 +30,7 @@ class Differences:
 
     def note(self, part: str, cause: str, warns: bool) -> None:
         """The work of `state.note_difference`."""
+        cause = hide_secrets(cause)
         if _has_scores(part) and part in self._found.values():
             return  # Another plugin has found it already.
         self._found[cause] = part

@@ -87,15 +87,15 @@ def _link(source: Path, target: Path, text: bytes, avoided: Path | None) -> bool
 
 def read(folder: Path, manifest: Manifest) -> list[bytes]:
     """The checked text of each of a checkpoint's files of records, oldest first."""
-    listed = manifest.get("history", {})
-    if not isinstance(listed, dict) or not all(map(FILE.fullmatch, listed)):
+    listed = manifest.get("history") or {}
+    if not all(map(FILE.fullmatch, listed)):
         raise damaged(folder, f"{NAME} has no valid 'history'")
     texts = []
     for name, sums in sorted(listed.items()):
         if not (path := folder / name).is_file():
             raise damaged(folder, f"it has no {name}")
-        has_size = isinstance(sums, dict) and sums.get("bytes") == path.stat().st_size
-        if not has_size or zlib.crc32(text := path.read_bytes()) != sums.get("crc32"):
+        has_size = sums["bytes"] == path.stat().st_size
+        if not has_size or zlib.crc32(text := path.read_bytes()) != sums["crc32"]:
             raise damaged(folder, f"{name} fails its checksum")
         texts.append(text)
     return texts

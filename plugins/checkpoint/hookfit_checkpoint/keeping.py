@@ -37,17 +37,10 @@ class Keeping:
     def take_over(self, own: Mapping[Path, Manifest]) -> None:
         """Go on as the run that wrote these checkpoints did."""
         newest = own[max(own, key=save_order)] if own else {}
-        keep, keep_best = newest.get("keep", 0), newest.get("keep_best")
-        if isinstance(self._given["keep"], Default) and (
-            keep is None or (type(keep) is int and keep > 0)
-        ):
-            self.keep = keep
-        if (
-            isinstance(self._given["keep_best"], Default)
-            and type(keep_best) is int
-            and keep_best >= 0
-        ):
-            self.keep_best = keep_best
+        if isinstance(self._given["keep"], Default) and newest.get("keep", 0) != 0:
+            self.keep = newest["keep"]
+        if isinstance(self._given["keep_best"], Default) and newest.get("keep_best") is not None:
+            self.keep_best = newest["keep_best"]
         # Up to 0.2.0 the counts were not stored. Higher ones show in what is there.
         unknown = {path: manifest for path, manifest in own.items() if "keep" not in manifest}
         if isinstance(self._given["keep"], Default) and unknown.keys() - self.choose(unknown):

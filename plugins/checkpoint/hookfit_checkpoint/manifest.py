@@ -15,7 +15,9 @@ from hookfit import ResumeError, UsageError
 from hookfit.toolkit import check_json, json_checksum, read_json
 from hookfit_checkpoint.tensorfile import file_checksum, read_metadata
 
-FORMAT, SHARDED_FORMAT = 1, 3  # Format 2 is that of best.safetensors.
+FORMAT = 4
+# Formats 1 and 3, which is sharded, have no files of records. Format 2 is that of best.safetensors.
+_FORMATS = (1, 3, FORMAT)
 NAME = "manifest.json"
 MODEL, STATE = "model.safetensors", "state.safetensors"
 SAVE = "hookfit.save"  # The metadata with which a shard file names its save.
@@ -25,6 +27,7 @@ Manifest = dict[str, Any]
 Sums = dict[str, dict[str, int]]  # The size and checksum of each file, by name.
 
 _SCORE = {"monitor": str, "mode": ("min", "max"), "value": float}
+_SUMS = {str: {"bytes": int, "crc32": int}}
 _FIELDS = {
     "run": str,
     "step": int,
@@ -33,7 +36,10 @@ _FIELDS = {
     "best": ({**_SCORE, "step": int}, None),
     "interim": (bool, None),
     "versions": {str: str},
-    "files": {str: {"bytes": int, "crc32": int}},
+    "files": _SUMS,
+    "history": (_SUMS, None),
+    "keep": (int, None),
+    "keep_best": (int, None),
 }
 _SHARDED_FIELDS = {**_FIELDS, "processes": int, "save": str}
 _ADVICE = " Copy it again, or use another checkpoint."
@@ -66,7 +72,7 @@ def is_own_file(name: str) -> bool:
 
 
 def write(folder: Path, fields: Mapping[str, Any]) -> None:
-    manifest = {"format": SHARDED_FORMAT if "processes" in fields else FORMAT, **fields}
+    manifest = {"format": FORMAT, **fields}
     with (folder / NAME).open("wb") as file:
         file.write(
             json.dumps({**manifest, "crc32": json_checksum(manifest)}, indent=2).encode() + b"\n"
@@ -82,18 +88,18 @@ def read(folder: Path) -> Manifest:
     manifest: Manifest = read_json(
         folder / NAME, {"format": int}, damaged=fault, max_bytes=MAX_BYTES
     )
-    if (version := manifest["format"]) < FORMAT:
+    if (version := manifest["format"]) < 1:
         raise fault("it names no format")
-    if version not in (FORMAT, SHARDED_FORMAT):
+    if version not in _FORMATS:
         raise ResumeError(
             f"{folder} has format {version}, and this hookfit-checkpoint reads checkpoints of "
-            f"formats {FORMAT} and {SHARDED_FORMAT}. Upgrade hookfit-checkpoint."
+            f"formats 1, 3 and {FORMAT}. Upgrade hookfit-checkpoint."
         )
     if manifest.pop("crc32", None) != json_checksum(manifest):
         raise fault("it was edited, so it fails its checksum")
-    check_json(manifest, _SHARDED_FIELDS if version == SHARDED_FORMAT else _FIELDS, fault)
+    processes = manifest.setdefault("processes", None)
+    check_json(manifest, _FIELDS if processes is None else _SHARDED_FIELDS, fault)
     files = manifest["files"]
-    processes = manifest["processes"] = manifest["processes"] if version > FORMAT else None
     if processes is not None and not 0 < processes <= len(files):
         raise fault(f"it lists {len(files)} files for {processes} processes")
     if files.keys() != {*file_names(MODEL, processes), *file_names(STATE, processes)}:

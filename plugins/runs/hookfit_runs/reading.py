@@ -13,6 +13,7 @@ from typing import Any
 from hookfit import Monitor, UsageError
 from hookfit.toolkit import find_folders, is_claimed, read_records
 from hookfit_runs import run_file
+from hookfit_runs.later_log import read_later_log
 from hookfit_runs.names import resolve
 from hookfit_runs.scores import Scores, agreed_modes, default_mode
 
@@ -99,6 +100,8 @@ def _read_run(name: str, path: Path) -> Run:
         try:
             if file.suffix == ".json":
                 _read_info(run, file)
+                if is_folder:
+                    _prefer_later_log(run, file)
                 break
             run.scores.add(read_records(file, all_steps=False))
         except UsageError as problem:
@@ -124,6 +127,20 @@ def _read_info(run: Run, path: Path) -> None:
     run.settings = run_file.settings_of(info)
     run.scores = Scores(info["last"], info["min"], info["max"])
     run.modes = info["modes"]
+
+
+def _prefer_later_log(run: Run, path: Path) -> None:
+    if run.facts["status"] == "running":
+        return
+    later = read_later_log(path, run.scores.last, [run.folder / name for name in _LOGS])
+    # A run that was killed may have logged a few more records than its `run.json` has.
+    if later is None or (later.is_same_run and run.facts["status"] in ("killed", "silent")):
+        return
+    run.scores = later.scores
+    if later.is_same_run:
+        del run.facts["status"], run.facts["reason"]
+    else:
+        run.facts, run.settings, run.modes = {}, {}, {}
 
 
 def _present_status(path: Path, info: run_file.Info) -> str:

@@ -53,6 +53,11 @@ class Mark(NamedTuple):
         ended_epochs = state.epoch - state.in_epoch
         return cls(state.step, ended_epochs, len(state.history), elapsed_s, state.run_id)
 
+    @property
+    def place(self) -> tuple[int, int, int]:
+        """A step whose validation failed has two marks: one before that record, and one after."""
+        return self.step, self.ended_epochs, self.history_length
+
     def to_event(self) -> Event:
         text = json.dumps({"version": _VERSION, **self._asdict()}, separators=(",", ":"))
         log = SessionLog(status=SessionLog.CHECKPOINT, msg=text)
@@ -79,7 +84,7 @@ def find_resume_point(paths: list[Path], state: State) -> ResumePoint | None:
     is_damaged = False
     try:
         for mark, end in _read_marks(paths):
-            if (mark.step, mark.ended_epochs) > (now.step, now.ended_epochs):
+            if mark.place > now.place:
                 deciding = deciding or mark
                 break
             if mark.history_length > now.history_length:

@@ -195,7 +195,7 @@ def test_other_processes_and_layouts_get_every_value(last, size, layouts):
 
 def test_the_files_are_as_the_format_describes_them(last, monkeypatch):
     manifest = json.loads((last / "manifest.json").read_text())
-    assert (manifest["format"], manifest["processes"]) == (3, 2)
+    assert (manifest["format"], manifest["processes"]) == (4, 2)
     assert {*manifest["files"], "manifest.json"} == set(os.listdir(last))
     for name, entry in manifest["files"].items():
         assert zlib.crc32((last / name).read_bytes()) == entry["crc32"]
