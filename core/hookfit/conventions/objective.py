@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hookfit.conventions.counting import BatchCounter
-from hookfit.conventions.labels import Labels
+from hookfit.conventions.labels import Labels, in_two_classes
 from hookfit.conventions.loss_watch import LossWatch
 from hookfit.conventions.losses import LossTraits
 from hookfit.conventions.zero_weight import zeroed_backward
 from hookfit.engine.contracts import Size
 from hookfit.inspection.journal import Journal
 from hookfit.inspection.kernels import checked_indices
+from hookfit.tensors.memory import is_out_of_memory
 from hookfit.tensors.rng import Generators, devices_in_use
 from hookfit.tensors.trees import leaves
 from hookfit.tensors.weights import uncompiled
@@ -204,7 +205,7 @@ class Objective:
         )
         if not per_position or not _accepts(uncompiled(model), batch):
             return False
-        rerun = functools.partial(_try, model, batch)
+        rerun, labels = functools.partial(_try, model, batch), in_two_classes(labels)
         loss, logits = rerun(labels)
         if loss is None:
             return False
@@ -219,9 +220,9 @@ def _try(model: nn.Module, batch: Mapping[str, Tree], labels: Tensor) -> tuple[T
         try:
             with checked_indices(labels.device):
                 return _loss_and_logits(uncompiled(model)(**{**batch, "labels": labels}))
-        except torch.OutOfMemoryError:
-            raise
-        except (TypeError, ValueError, RuntimeError, IndexError):
+        except (TypeError, ValueError, RuntimeError, IndexError) as error:
+            if is_out_of_memory(error):
+                raise
             return None, None  # These labels suit only the caller's loss.
 
 

@@ -166,7 +166,9 @@ class Reductions(TorchFunctionMode):
 def _of_torch_loss(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Reduction:
-    given = dict(zip(_parameters_of(function), args, strict=False)) | dict(kwargs)
+    # A library may have put its own function in torch's place, with other names for these two.
+    names = ["input", "target", *_parameters_of(function)[2:]]
+    given = dict(zip(names, args, strict=False)) | dict(kwargs)
     scores, target, reduction = given["input"], given["target"], given.get("reduction", "mean")
     if reduction != "mean":
         return Reduction("sum") if reduction == "sum" else _OTHER

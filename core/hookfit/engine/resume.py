@@ -111,9 +111,7 @@ def load(run: Run, state: State, saved: Snapshot) -> State:
     if run.cursor.batches_per_epoch != run.cursor.first_length or run.cursor.was_dropped:
         state = run.life.advance(state, **run.plan.totals_from(state, run.cursor))
     if run.plan.limit_reached(state, run.cursor) and not run.life.owes_validation:
-        refuse_other_experiment(
-            state
-        )  # Before `on_fit_start` changes anything in the run's folder.
+        refuse_other_experiment(state)  # Before `on_fit_start` changes the run's folder.
     if overruled:
         warnings.warn(
             f"The optimizer takes its settings from the snapshot: {overruled}. "

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch.optim import Optimizer
 
 from hookfit.engine.loop import ask_to_stop, boundary
+from hookfit.engine.optimizer_state import remember_setting_tensors
 from hookfit.engine.partial_resume import apply_choice
 from hookfit.engine.resume import find_snapshot, load, refuse_other_experiment, restore_generators
 from hookfit.engine.run import Run, link_of
@@ -18,6 +19,7 @@ from hookfit.values.state import State
 def start(run: Run, state: State, saved: Snapshot | None) -> State:
     """`saved` is the snapshot of `resume=`. Without one, a `get_snapshot` hook may give one."""
     run.call.on_fit_setup(state)
+    put_setting_tensors_back = remember_setting_tensors(state.optimizers)
     with run.life.working():
         run.updater.start_training()  # Before loading, which overwrites the weights and the mode.
         saved = apply_choice(run, state, saved or find_snapshot(run, state))
@@ -28,6 +30,7 @@ def start(run: Run, state: State, saved: Snapshot | None) -> State:
     run.call.on_fit_start(state)
     if saved is not None:
         restore_generators(state, saved)  # Again, since on_fit_start may have drawn from them.
+        put_setting_tensors_back()  # By now, one that a hook holds has its saved value.
 
     if run.life.owes_validation:
         return _repeat_failed_validation(run, state)

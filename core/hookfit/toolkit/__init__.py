@@ -13,6 +13,7 @@ from hookfit.inspection.kernels import checked_indices, without_cudnn
 from hookfit.inspection.loaders import forget_workers, kept_iterator
 from hookfit.inspection.loss_terms import LossTerm
 from hookfit.inspection.walk import Place, Walk, is_stateful
+from hookfit.tensors.memory import is_out_of_memory
 from hookfit.tensors.modes import train_mode
 from hookfit.tensors.rng import Generators
 from hookfit.tensors.trees import leaves, map_children
@@ -84,6 +85,7 @@ __all__ = [
     "is_a",
     "is_claimed",
     "is_one_shot",
+    "is_out_of_memory",
     "is_sharded",
     "is_stateful",
     "iterate",

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from hookfit import Batch, Data, PluginLike, State, UsageError, hookimpl, predict
 from hookfit.toolkit import check_number, json_checksum
 from hookfit_distill.arguments import check_class_dim, check_classes
-from hookfit_distill.chunks import CHUNK
+from hookfit_distill.chunks import chunk_size
 from hookfit_distill.divergences import top_and_rest
 from hookfit_distill.keys import identify, teacher_input
 from hookfit_distill.positions import classes_last, find_class_dim, first_classes
@@ -148,7 +148,7 @@ class _Writer:
             if key not in self._seen:
                 self._seen.add(key)
                 flat, real = sample.reshape(-1, self._classes), real.reshape(-1)
-                tops = map(self._top, flat.split(max(CHUNK // self._classes, 1)))
+                tops = map(self._top, flat.split(max(chunk_size(flat) // self._classes, 1)))
                 indices, logits = (torch.cat(each).cpu()[real] for each in zip(*tops, strict=True))
                 self._keep(key, indices, logits)
 

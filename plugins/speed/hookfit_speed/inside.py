@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import UsageError
-from hookfit.toolkit import Journal, Trial, checked_indices, leaves, map_children
+from hookfit.toolkit import Journal, Trial, checked_indices, is_out_of_memory, leaves, map_children
 from hookfit_speed.checkpointed import CheckpointedForward
 from hookfit_speed.cutting import even_parts
 
@@ -112,9 +112,9 @@ class InsideCuts:
                     if any(_tensors(change.new) for change in journal.changes()):
                         return False
                 apart, together = _tensors(_joined(outputs[:2], [1, 1])), _tensors(outputs[2])
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
                 return False
         return len(apart) == len(together) > 0 and all(map(_is_close, apart, together))
 

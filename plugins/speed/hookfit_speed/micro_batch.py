@@ -14,7 +14,12 @@ from hookfit import Batch, Compute, State, UsageError, hookimpl
 from hookfit.toolkit import check_number, count_samples, records_arguments
 from hookfit_speed.cutting import Cutter, even_parts
 from hookfit_speed.inside import InsideCuts
-from hookfit_speed.separable import MOST_SAMPLES, is_known_to_separate, separates
+from hookfit_speed.separable import (
+    MOST_SAMPLES,
+    is_known_to_separate,
+    pieces_stand_alone,
+    separates,
+)
 from hookfit_speed.whole_samples import warn_of_batch_norm, watching_for_time_first
 
 
@@ -22,7 +27,7 @@ from hookfit_speed.whole_samples import warn_of_batch_norm, watching_for_time_fi
 class MicroBatch:
     """Split batches that run out of memory, and make the same update from their pieces.
 
-    After a `torch.OutOfMemoryError` it halves the size of the pieces and tries the step again. It
+    When memory runs out, it halves the size of the pieces and tries the step again. It
     keeps the size that fits for the rest of the run, and after a resume.
 
     If the loss mixes samples, as a contrastive one does, the batch is cut inside the call of the
@@ -182,8 +187,7 @@ class MicroBatch:
 
     def _loss_separates(self, state: State, batch: Batch, size: int) -> bool:
         """Whether the pieces' losses add up to the batch's. While that is in doubt, they do not."""
-        if is_known_to_separate(state, batch):
-            return True
+        is_known = is_known_to_separate(state, batch)
         known = (
             self._separates
             if state.optimizers
@@ -193,13 +197,17 @@ class MicroBatch:
         if key not in known:
             counts = state.world.gather(self._count_any(batch))
             if max(counts) <= size or min(counts) < 2:
-                return False
-            samples = min(*counts, max(2, size), MOST_SAMPLES) // 2 * 2  # Whole pairs.
-            self._take(batch, slice(1))  # A batch that cannot be cut is an error, and no finding.
-            found = state.world.gather(separates(state, partial(self._take, batch), samples))
+                return is_known
+            if is_known:
+                own = pieces_stand_alone(state, self._split(batch, size))
+            else:
+                samples = min(*counts, max(2, size), MOST_SAMPLES) // 2 * 2  # Whole pairs.
+                self._take(batch, slice(1))  # A batch that cannot be cut is an error.
+                own = separates(state, partial(self._take, batch), samples)
+            found = state.world.gather(own)
             if False in found or True in found:
                 known[key] = False not in found
-        return known.get(key, False)
+        return known.get(key, is_known)
 
     def state_dict(self) -> dict[str, Any]:
         sizes = {"given": self._given_size, "size": self.size, "inference": self.inference_size}

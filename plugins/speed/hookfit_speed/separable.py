@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 
 from hookfit import Batch, State, to_device
-from hookfit.toolkit import Trial, checked_indices
+from hookfit.toolkit import Trial, checked_indices, is_out_of_memory
 
 MOST_SAMPLES = 32
 
@@ -38,24 +39,15 @@ def separates(state: State, take: Callable[[slice], Batch], samples: int) -> boo
     """
     parts = [slice(samples), slice(1), slice(1, samples)]
     given, outputs = state.arguments["weight"], []
-    kept = state.model, state.forward
-    with Trial(*kept, device=state.device, copy_weights=False) as trial, torch.no_grad():
-        trial.enter_context(torch.compiler.set_stance("force_eager"))
-        trial.enter_context(checked_indices(state.device))
-        trial.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")  # Such as that one sample has no variance.
-        trial.eval(state.model)  # No dropout. `forward` may still ask which loss is wanted.
-        state.model.training = state.training
+    with _trial(state):
         try:
             for part in parts:
                 outputs.append(state.forward(state.model, to_device(take(part), state.device)))
             weights = (
                 [float(given(take(part))) for part in parts[1:]] if given else [1, samples - 1]
             )
-        except torch.OutOfMemoryError:
-            return None
-        except Exception:  # One sample has no partner, or a hook has yet to prepare the batch.
-            return False
+        except Exception as error:  # One sample has no partner, or a hook must prepare the batch.
+            return None if is_out_of_memory(error) else False
     if (loss := outputs[0].loss) is None:  # A plugin brings the loss, and answers for its pieces.
         return True
     whole, first, rest = (float(output.loss or 0) for output in outputs)
@@ -73,3 +65,33 @@ def separates(state: State, take: Callable[[slice], Batch], samples: int) -> boo
         # It was not seen to end in a mean. A root would show only by the square of the gap.
         least_gap = math.sqrt(4 * tolerance * samples)
     return None if math.isclose(first, rest, rel_tol=least_gap) else True
+
+
+def pieces_stand_alone(state: State, pieces: list[Batch]) -> bool | None:
+    """False if the first or last piece has an index that needs the whole batch, as in retrieval.
+
+    On CUDA, training on such a piece would end the process. It is None if memory ran out.
+    """
+    found: bool | None = True
+    with _trial(state):
+        for piece in (pieces[0], pieces[-1]):  # Always two passes, which other processes may join.
+            try:
+                state.forward(state.model, to_device(piece, state.device))
+            except IndexError:
+                found = False
+            except Exception as error:  # The real pass will report it, or a hook prevent it.
+                if found and is_out_of_memory(error):
+                    found = None
+    return found
+
+
+@contextmanager
+def _trial(state: State) -> Iterator[None]:
+    kept = state.model, state.forward
+    with Trial(*kept, device=state.device, copy_weights=False) as trial, torch.no_grad():
+        trial.enter_context(checked_indices(state.device))
+        trial.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")  # Such as that one sample has no variance.
+        trial.eval(state.model)  # No dropout. `forward` may still ask which loss is wanted.
+        state.model.training = state.training
+        yield
