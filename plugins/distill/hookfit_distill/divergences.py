@@ -1,7 +1,7 @@
 """The divergences between the student's prediction and the teachers'."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -33,7 +33,7 @@ class Divergence:
     def total(self, student: Tensor, teachers: Sequence[Tensor], shares: Tensor) -> Tensor:
         """The sum of each row's divergence times its share. Classes are the last dimension."""
         given = (teacher.detach() for teacher in teachers)
-        return sum_in_chunks(self._total, student, shares.unsqueeze(-1), *given)
+        return _sum_over_rows(self._total, student, shares.unsqueeze(-1), *given)
 
     def total_of_top(
         self, student: Tensor, indices: Tensor, logits: Tensor, shares: Tensor
@@ -44,7 +44,7 @@ class Divergence:
             student = at_least_fp32(student).where(shares != 0, 0)
             return self._total(top_and_rest(student, indices, self.temperature), shares, logits)
 
-        return sum_in_chunks(total, student, shares.unsqueeze(-1), indices, logits)
+        return _sum_over_rows(total, student, shares.unsqueeze(-1), indices, logits)
 
     def _total(self, student: Tensor, shares: Tensor, *teachers: Tensor) -> Tensor:
         # Padding may hold NaN. Multiplying by a share of 0 would not remove it, so mask it first.
@@ -79,6 +79,13 @@ class Divergence:
             log_m = log_p.logaddexp(log_q.clamp(min=torch.finfo(log_q.dtype).min)) - math.log(2)
             rows = (_kl(log_p, log_m) + _kl(log_q, log_m)) / 2
         return rows * self.temperature**2
+
+
+def _sum_over_rows(function: Callable[..., Tensor], student: Tensor, *others: Tensor) -> Tensor:
+    """Logits that are not computed yet, as under LazyLogits, can leave out rows without a share."""
+    own_way = getattr(student, "sum_over_rows", None)
+    total: Tensor | None = own_way(function, *others) if own_way else None
+    return sum_in_chunks(function, student, *others) if total is None else total
 
 
 def top_and_rest(logits: Tensor, indices: Tensor, temperature: float) -> Tensor:
