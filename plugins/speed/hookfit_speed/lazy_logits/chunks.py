@@ -64,7 +64,7 @@ class Rows(NamedTuple):
     def _run(self, job: "_Job") -> Tensor:
         call = self.recipe.call
         with torch.set_grad_enabled(self.has_graph):
-            hidden = call.hidden.index_select(0, self.recipe.rows.flatten()[job.positions])
+            hidden = self.recipe.source.index_select(0, self.recipe.rows.flatten()[job.positions])
             if not self.has_graph:
                 return _Pass(job, hidden).values()
             inputs = self.logits, hidden, call.weights.weight, call.weights.bias
@@ -221,7 +221,9 @@ class _InChunks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, job: _Job, logits: Tensor, hidden: Tensor, *_: Tensor | None) -> Tensor:
-        ctx.job, ctx.shape, ctx.ready = replace(job, others=()), logits.shape, None
+        # Autograd frees only saved tensors, and the caller may keep the loss of every step.
+        recipe = replace(job.recipe, source=hidden.new_empty(0))
+        ctx.job, ctx.ready = replace(job, recipe=recipe, others=()), None
         ctx.save_for_backward(hidden, *job.others)
         # In float16, small gradients would be lost without the loss scale, which comes later.
         if job.is_total and hidden.dtype != torch.float16:
@@ -233,7 +235,7 @@ class _InChunks(torch.autograd.Function):
         hidden, *others = ctx.saved_tensors
         job, ready, ctx.ready = replace(ctx.job, others=tuple(others)), ctx.ready, None
         if job.recipe.call.is_watched or torch.is_grad_enabled():
-            return None, _of_whole_logits(job, upstream).view(ctx.shape), None, None, None
+            return None, _of_whole_logits(job, hidden, upstream), None, None, None
         if ready is not None:
             return None, None, *ready.gradients(upstream.squeeze(0))
         return None, None, *_computed_again(job, hidden, upstream, ctx.needs_input_grad[2:])
@@ -255,10 +257,12 @@ def _computed_again(
     return of_hidden, *of_weights
 
 
-def _of_whole_logits(job: _Job, upstream: Tensor) -> Tensor:
+def _of_whole_logits(job: _Job, hidden: Tensor, upstream: Tensor) -> Tensor:
     """The gradient of the logits themselves, for a hook on them or for a second derivative."""
     needs_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        logits = job.recipe.compute(with_graph=needs_graph).requires_grad_()
-        values = job.apply(logits[job.positions], job.others_at(slice(None)))
-    return torch.autograd.grad(values, logits, upstream, create_graph=needs_graph)[0]
+        logits = job.recipe.compute(hidden, with_graph=needs_graph).requires_grad_()
+        values = job.apply(logits, job.others_at(slice(None)))
+    (of_rows,) = torch.autograd.grad(values, logits, upstream, create_graph=needs_graph)
+    everywhere = of_rows.new_zeros(job.recipe.rows.numel(), job.recipe.classes)
+    return everywhere.index_copy(0, job.positions, of_rows).view(*job.recipe.rows.shape, -1)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 from torch.overrides import TorchFunctionMode
 
-from hookfit import Output, State, UsageError
-from hookfit.toolkit import Walk, is_sharded, map_children
+from hookfit import Output, State, UsageError, accuracy
+from hookfit.toolkit import Walk, is_sharded, leaves, map_children
 from hookfit_speed.lazy_logits.tensor import Lazy, call_behind, can_defer, lazy_product
 from hookfit_speed.lazy_logits.weights import Weights, Work
 
@@ -24,8 +24,7 @@ _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 class LazyHeads:
     """The heads of some models. It is false if there are none.
 
-    A head is a product with a matrix that has more rows than columns, and whose result no linear
-    layer takes. To take another layer for a head costs a little time, and changes no result.
+    To take another layer for a head costs a little time, and changes no result.
 
     Args:
         others: Further models that a forward pass may call, such as a teacher.
@@ -50,15 +49,17 @@ class LazyHeads:
         may_wait: bool = False,
         has_own_forward: bool = False,
     ) -> None:
-        own = list(model.modules())
-        self.widths = _widths_of_heads(own)
-        every = dict.fromkeys([*own, *(part for other in others for part in other.modules())])
-        self.modules = [part for part in every if _is_head(part, self.widths)]
+        own = _linear_heads(model)
+        self.widths = {head.out_features for head in own} or _vocabularies(model)
+        every = dict.fromkeys([*own, *(head for other in others for head in _linear_heads(other))])
+        self.modules = [head for head in every if head.out_features in self.widths]
         self.work = Work(chunk_rows, may_wait)
         self._min_size, self._has_own_forward = min_size, has_own_forward
         # A tied head is often no module, but `F.linear(hidden, self.embedding.weight)`.
-        self._watches_all = bool(self.widths) and set(own).isdisjoint(self.modules)
-        self._has_fast_path = any(isinstance(part, nn.TransformerEncoder) for part in own)
+        self._watches_all = bool(self.widths) and not own
+        self._has_fast_path = any(
+            isinstance(part, nn.TransformerEncoder) for part in model.modules()
+        )
         self._mode = _Products(self._product)
         self._passes: list[list[weakref.ref[Weights]]] = [[]]  # The latest is last.
 
@@ -72,8 +73,13 @@ class LazyHeads:
             )
         forward = state.arguments["forward"]
         roots = {"forward": forward, "plugins": list(state.hooks.plugins.values())}
-        others = Walk(roots, skip=[state.model]).find(nn.Module).values()
-        return cls(state.model, others, has_own_forward=forward is not None, **options)
+        found = Walk(roots, skip=[state.model]).find(nn.Module).values()
+        inner = {child for module in found for child in module.children()}
+        others = [module for module in found if module not in inner]
+        heads = cls(state.model, others, has_own_forward=forward is not None, **options)
+        metrics = [state.arguments.get(name) for name in ("metrics", "val_metrics")]
+        heads.work.notes_best = any(metric is accuracy for metric in leaves(metrics))
+        return heads
 
     def __bool__(self) -> bool:
         return bool(self.widths)
@@ -116,9 +122,10 @@ class LazyHeads:
         for weights in [found for references in passes for found in _alive(references)]:
             kept = list(weights.tensors.values())
             weights.tensors.clear()
-            for logits in kept:
+            for logits in reversed(kept):  # A view first, since it holds its base.
                 assert isinstance(logits, Lazy)
                 logits.become_plain()
+            weights.release()
 
     def _latest(self) -> list[Weights]:
         return _alive(self._passes[-1])
@@ -226,17 +233,18 @@ def _watching(module: nn.Module, mode: TorchFunctionMode) -> Iterator[None]:
             leave()  # torch calls no hook after a KeyboardInterrupt.
 
 
-def _widths_of_heads(modules: list[nn.Module]) -> set[int]:
-    linear = [module for module in modules if isinstance(module, nn.Linear)]
-    shapes = [(layer.out_features, layer.in_features) for layer in linear]
-    shapes += [(m.num_embeddings, m.embedding_dim) for m in modules if isinstance(m, nn.Embedding)]
+def _linear_heads(model: nn.Module) -> list[nn.Linear]:
+    """The layers that widen their input, if they come last or no layer takes what they give."""
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
     # One layer may give two or three inputs side by side: a gate, or queries, keys and values.
-    taken = {layer.in_features * parts for layer in linear for parts in (1, 2, 3)}
-    return {width for width, features in shapes if width > features and width not in taken}
+    taken = {layer.in_features * parts for layer in layers for parts in (1, 2, 3)}
+    widening = [layer for layer in layers if layer.out_features > layer.in_features]
+    return [layer for layer in widening if layer is layers[-1] or layer.out_features not in taken]
 
 
-def _is_head(module: nn.Module, widths: set[int]) -> bool:
-    return isinstance(module, nn.Linear) and module.out_features in widths
+def _vocabularies(model: nn.Module) -> set[int]:
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    return {table.num_embeddings for table in tables if table.num_embeddings > table.embedding_dim}
 
 
 def _is_ordinary(tensor: Any) -> bool:

@@ -67,3 +67,7 @@ class LazyLogits:
     def on_step_end(self) -> None:
         if self._heads:
             self._heads.settle()
+
+    @hookimpl(tryfirst=True)
+    def on_record(self) -> None:
+        self.on_step_end()  # For those that a validation has left.

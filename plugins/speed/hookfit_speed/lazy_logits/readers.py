@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hookfit_speed.lazy_logits.chunks import Rows
+from hookfit_speed.lazy_logits.recipe import Recipe, Step
 
 RowsAlong = Callable[[int], Rows | None]  # Given the dimension that should hold the classes.
 
@@ -61,9 +62,10 @@ def _class_loss(
         return None
     options |= {"weight": None if weight is None else weight.clone(), "ignore_index": ignore_index}
     of_rows, scored = partial(function, reduction="none", **options), target != ignore_index
+    of_block, others = _noting_best(rows.recipe, of_rows), [rows.recipe.rows, target]
     if reduction == "none":
-        return rows.each(of_rows, [target], scored)
-    loss = rows.total(of_rows, [target], scored)
+        return rows.each(of_block, others, scored)
+    loss = rows.total(of_block, others, scored)
     if reduction == "mean":
         count = (scored if weight is None else weight[target * scored] * scored).sum(
             dtype=loss.dtype
@@ -72,6 +74,37 @@ def _class_loss(
         loss = (loss / count.masked_fill(count == 0, 1)).masked_fill(count == 0, torch.nan)
     no_logits = torch.empty(0, logits.shape[1], dtype=logits.dtype, device=logits.device)
     return loss.to(of_rows(no_logits, target.new_empty(0)).dtype)
+
+
+def _noting_best(recipe: Recipe, loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The loss of a block. While its logits are at hand, it may note what `argmax` will ask for."""
+    best = None
+    if recipe.call.weights.work.notes_best and recipe.rows.is_cpu:
+        best = recipe.rows.new_full((len(recipe.source),), -1)
+        recipe.call.best = _steps_that_rank(recipe), best
+
+    def of_block(logits: Tensor, rows: Tensor, target: Tensor) -> Tensor:
+        if best is not None:
+            best[rows] = logits.argmax(-1)
+        return loss(logits, target)
+
+    return of_block
+
+
+def _noted_best(recipe: Recipe) -> Tensor | None:
+    if recipe.call.best is None:
+        return None
+    (noted, best), steps = recipe.call.best, _steps_that_rank(recipe)
+    is_same = list(map(id, noted)) == list(map(id, steps))
+    return best[recipe.rows] if is_same and (best[recipe.rows] >= 0).all() else None
+
+
+def _steps_that_rank(recipe: Recipe) -> tuple[Step, ...]:
+    """The steps without a last `.float()` of 16-bit logits, which keeps their order."""
+    is_half = recipe.call.weights.dtype.itemsize == 2
+    only_casts = all(step.operator is torch.ops.aten._to_copy.default for step in recipe.steps)
+    is_widened = is_half and len(recipe.steps) == 1 and recipe.dtype == torch.float32
+    return () if only_casts and is_widened else recipe.steps
 
 
 def _over_classes(
@@ -84,7 +117,9 @@ def _over_classes(
     """A reduction, such as `argmax` or `logsumexp`."""
     if type(dim) is not int or (rows := rows_along(dim)) is None:
         return None
-    result = rows.each(lambda block: function(block, -1))
+    result = _noted_best(rows.recipe) if function in (torch.argmax, Tensor.argmax) else None
+    if result is None:
+        result = rows.each(lambda block: function(block, -1))
     return result.unsqueeze(dim) if keepdim else result
 
 

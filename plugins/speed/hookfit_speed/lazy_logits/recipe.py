@@ -31,13 +31,13 @@ class Call:
     """One call of a head.
 
     Attributes:
-        hidden: A copy of its input, with a row for each position, and with its graph.
         is_watched: Whether anyone has asked for the gradient of its logits.
+        best: The steps that a loss has seen, and after them each row's best class, or else -1.
     """
 
     weights: Weights
-    hidden: Tensor
     is_watched: bool = False
+    best: tuple[tuple[Step, ...], Tensor] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +45,13 @@ class Recipe:
     """Logits whose classes are the last dimension.
 
     Attributes:
-        rows: For each position, its row of `call.hidden`.
+        source: A copy of the head's input, with its graph, and with two dimensions.
+        rows: For each position, its row of `source`.
         classes: The size of the last dimension, after all steps. Likewise `dtype`.
     """
 
     call: Call
+    source: Tensor
     rows: Tensor
     classes: int
     dtype: torch.dtype
@@ -65,7 +67,7 @@ class Recipe:
 
     def hidden(self) -> Tensor:
         """The head's input at each position, flattened."""
-        return self.call.hidden.index_select(0, self.rows.flatten())
+        return self.source.index_select(0, self.rows.flatten())
 
     def finish(self, product: Tensor) -> Tensor:
         """Apply the steps to some rows of the head's product."""
@@ -74,15 +76,16 @@ class Recipe:
                 product = step(product)
         return product
 
-    def compute(self, with_graph: bool = False) -> Tensor:
-        """All the logits, with a row for each position."""
+    def compute(self, hidden: Tensor | None = None, with_graph: bool = False) -> Tensor:
+        """The logits, with a row for each position or else for each row of `hidden`."""
         weights = self.call.weights
         weight, bias = weights.values(), weights.bias_values
-        weights.count(self.rows.numel())
         with torch.set_grad_enabled(with_graph), self.without_autocast():
+            hidden = self.hidden() if hidden is None else hidden
+            weights.count(len(hidden))
             if with_graph:
                 weight, bias = _linked(weight, weights.weight), _linked(bias, weights.bias)
-            return self.finish(F.linear(self.hidden(), weight, bias))
+            return self.finish(F.linear(hidden, weight, bias))
 
     def without_autocast(self) -> torch.autocast:
         """Autocast had its say when each step was noted, and its casts are among the steps."""

@@ -135,10 +135,10 @@ class Lazy(Tensor):
 
     def become_plain(self) -> None:
         """Compute the values. Turn this very object into an ordinary tensor, if torch allows it."""
-        with torch._C.DisableTorchFunctionSubclass():
-            plain = self.plain()
-            if not self.requires_grad:
-                with contextlib.suppress(RuntimeError):  # A view or a weak reference holds it.
+        with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
+            plain = _Computed.apply(self)  # type: ignore[no-untyped-call,unused-ignore]
+            if not (self.retains_grad or (self.requires_grad and self.is_leaf)):
+                with contextlib.suppress(RuntimeError):  # A graph or a weak reference holds it.
                     torch.utils.swap_tensors(self, plain)
 
     @classmethod
@@ -177,7 +177,10 @@ class Lazy(Tensor):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             logits, *others = _lazy_among(args, kwargs)
-            if torch.Tag.inplace_view in operator.tags and operator.overloadpacket is not aten.set_:
+            if operator.overloadpacket is aten.set_ and args[0] is logits:
+                _set_data(logits, operator(*tree_map_only(Lazy, Lazy.plain, args), **kwargs))
+                return logits
+            if torch.Tag.inplace_view in operator.tags and args[0] is logits:
                 with torch._C._DisableTorchDispatch():  # It changes only the shape and strides.
                     return operator(*args, **kwargs)
             if logits.memory.recipe is not None and all(other is logits for other in others):
@@ -218,21 +221,35 @@ def _set_data(logits: Lazy, source: Tensor) -> None:
     logits.memory = Memory(None, values)
 
 
+class _Computed(torch.autograd.Function):
+    """An ordinary tensor with the values of a lazy one, and with its place in the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Lazy) -> Tensor:
+        return logits.plain().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
 class _Head(torch.autograd.Function):
     """A head's node in the graph. Readers bypass it, so it usually gets no gradient."""
 
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, hidden: Tensor, weight: Tensor, bias: Any) -> Tensor:
         ctx.call = recipe.call
+        ctx.save_for_backward(hidden)
         ctx.set_materialize_grads(False)
         return Lazy.of(recipe)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        weights, hidden = ctx.call.weights, ctx.call.hidden
+        weights = ctx.call.weights
         weights.protect()
         if gradient is None:
             return None, None, None, None
+        (hidden,) = ctx.saved_tensors
         _, for_hidden, for_weight, for_bias = ctx.needs_input_grad
         gradient = gradient.reshape(len(hidden), -1)
         weights.count(len(hidden) * (for_hidden + for_weight))
@@ -250,10 +267,10 @@ def lazy_product(hidden: Tensor, weights: Weights) -> Tensor:
     """`F.linear(hidden, weights.weight, weights.bias)`, not yet computed."""
     positions = hidden.shape[:-1]
     # A copy, because the model is free to change its hidden states in place afterwards.
-    call = Call(weights, hidden.to(weights.dtype, copy=True).flatten(0, -2))
+    source = hidden.to(weights.dtype, copy=True).flatten(0, -2)
     rows = torch.arange(positions.numel(), device=hidden.device).view(positions)
-    recipe = Recipe(call, rows, len(weights.weight), weights.dtype)
-    logits: Tensor = _Head.apply(recipe, call.hidden, weights.weight, weights.bias)  # type: ignore[no-untyped-call,unused-ignore]
+    recipe = Recipe(Call(weights), source, rows, len(weights.weight), weights.dtype)
+    logits: Tensor = _Head.apply(recipe, source, weights.weight, weights.bias)  # type: ignore[no-untyped-call,unused-ignore]
     return logits
 
 

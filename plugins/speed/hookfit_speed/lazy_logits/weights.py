@@ -17,12 +17,14 @@ class Work:
     """What all the heads of a run share: the options, and a count of their multiply-adds.
 
     Attributes:
+        notes_best: Whether a loss should note each row's best class, for `accuracy`.
         plain: How many the heads would have taken, forward and backward, if they were not lazy.
         done: How many they have taken.
     """
 
     chunk_rows: int
     may_wait: bool
+    notes_best: bool = False
     plain: int = 0
     done: int = 0
 
@@ -47,11 +49,13 @@ class Weights:
         self.bias_values = None if bias is None else bias.detach().to(dtype, copy=True)
         self._identity = _identity(weight, bias, dtype)
         self._values = weight.detach().to(dtype)
-        self._is_copy = weight.dtype != dtype
+        self._is_copy, self._is_released = weight.dtype != dtype, False
         self._edits, self._sample = count_edits(self._values), _sample(self._values).clone()
 
     def values(self) -> Tensor:
         """The weight, without a graph."""
+        if self._is_released:
+            return self.weight.detach().to(self.dtype)
         is_edited = count_edits(self._values) != self._edits
         # torch does not count a write through `.data`. A look at the values would wait on a GPU.
         if is_edited or (self._sample.is_cpu and not _same(self._sample, _sample(self._values))):
@@ -72,6 +76,11 @@ class Weights:
         if not self._is_copy:
             self._values, self._is_copy = self.values().clone(), True
             self._edits = count_edits(self._values)
+
+    def release(self) -> None:
+        """No lazy logits are left. A graph that the caller keeps must not hold on to the copy."""
+        self._values = self._sample = self._values.new_empty(0)
+        self._is_released = True
 
     def serves(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, trust: bool) -> bool:
         """Whether a further call may share these weights.

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 
 import pytest
 import torch
@@ -126,6 +127,45 @@ def test_kinds_of_head(name):
     assert name in OTHERS or plugin.work.done < 0.7 * plugin.work.plain
 
 
+@pytest.mark.parametrize("plugins", [[], [AMP("bf16")]], ids=["float32", "bf16"])
+def test_accuracy_takes_no_further_product(plugins):
+    def own_forward(model, batch):
+        logits = model(batch[0])
+        return Output(token_loss(logits.float(), batch[1]), logits, batch[1], class_dim=-1)
+
+    def run(*plugins):
+        data = [(ids, Words()(ids).argmax(-1).where(ids > 20, 0)) for ids, _ in make_text()]
+        options = {"val": data, "metrics": {"acc": accuracy}, "forward": own_forward}
+        return train(Words(), data, *plugins, **options).history[-1]
+
+    found, expected = run(plugin := lazy(), *plugins), run(*plugins)
+    for key in ("train/acc", "val/acc"):
+        assert 0 < found[key] == pytest.approx(expected[key], abs=0.02 * len(plugins))
+    assert plugin.work.done == plugin.work.plain
+
+
+def test_a_kept_loss_holds_neither_a_copy_of_the_weight_nor_the_hidden_states():
+    def count_large_tensors():
+        gc.collect()
+        tensors = [value for value in gc.get_objects() if type(value) is torch.Tensor]
+        return sum(tensor.shape in [(WORDS, WIDTH), (ROWS * LENGTH, WIDTH)] for tensor in tensors)
+
+    def own_forward(model, batch):
+        losses.append(token_loss(model(batch[0]), batch[1]))
+        return losses[-1]
+
+    losses, model = [], Words()
+    train(model, make_text(), lazy(), forward=own_forward)
+    before = count_large_tensors()
+    train(model, make_text(), lazy(), forward=own_forward)
+    assert count_large_tensors() == before
+
+
+def test_a_head_as_wide_as_a_hidden_layer_is_found():
+    model = nn.Sequential(nn.Linear(8, 32), nn.Linear(32, 8), nn.Linear(8, 32))
+    assert LazyHeads(model).modules == [model[2]]
+
+
 def test_a_classifier_has_no_head_and_small_logits_are_left_alone():
     assert not LazyHeads(make_model())
     assert LazyHeads(model := Words()).modules == [model.head]
@@ -148,7 +188,7 @@ class Keeping(Words):
     def forward(self, ids):
         logits = super().forward(ids)
         self.kept.append(logits.detach()[:, 1:])
-        mixed, self.last = logits + 0.1 * self.last.mean((0, 1)), logits.detach()
+        mixed, self.last = logits + 0.1 * self.last.detach().mean((0, 1)), logits
         return mixed
 
 
@@ -294,12 +334,14 @@ def test_predict(read, rows):
 def test_distill_keeps_the_gain(divergence):
     def run(*plugins):
         distill = Distill(Words(seed=1), divergence=divergence)
-        return train(Words(), make_text(), distill, *plugins).model
+        return train(Words(), data, distill, *plugins).model
 
+    data = make_text(scored=0.3)
     with MostRows() as most:
         model = run(plugin := lazy())
     assert_close_weights(model, run())
-    assert most.rows <= WIDTH and plugin.work.done < plugin.work.plain
+    # Three products for each of the two losses, and two for the teacher, which runs `forward`.
+    assert most.rows <= WIDTH and plugin.work.done == 8 * count_scored(data) * PRODUCT
 
 
 def test_a_reference_model_is_lazy_too():

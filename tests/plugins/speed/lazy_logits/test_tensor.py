@@ -118,6 +118,11 @@ def data_replaced(logits, labels):
     return token_loss(logits, labels)
 
 
+def memory_replaced(logits, labels):
+    loss = token_loss(logits, labels)
+    return loss, logits.detach().set_(PER_CLASS.clone()).exp()
+
+
 def hook_before(logits, labels):
     logits.register_hook(lambda gradient: gradient.clamp(min=0))
     return token_loss(logits, labels)
@@ -172,7 +177,7 @@ WHOLE = {
         program.__name__: program
         for program in (
             *(written_through_a_view, written_after_the_loss, written_through_data, data_replaced),
-            *(hook_before, hook_after, gradient_penalty, two_backward_passes),
+            *(memory_replaced, hook_before, hook_after, gradient_penalty, two_backward_passes),
             *(read_without_a_graph_first, read_outside_torch),
         )
     },

@@ -17,8 +17,6 @@ from plugins.speed.lazy_logits.parts import by_hand, lazy
 from hookfit import accuracy, evaluate, fit
 from reference import assert_same_weights, sgd
 
-# A head is known by a width that no other layer has, which the suite's 32 words are not.
-WORDS = 101
 LANGUAGE_MODELS = {
     "gemma2": ("Gemma2ForCausalLM", DECODER | {"head_dim": 8, "final_logit_softcapping": 0.5}),
     "cohere": ("CohereForCausalLM", DECODER | {"bos_token_id": 1}),
@@ -45,7 +43,7 @@ def compare(make_model, batch, plugin):
 def build(name):
     torch.manual_seed(0)
     kind, config = getattr(tf, LANGUAGE_MODELS[name][0]), LANGUAGE_MODELS[name][1]
-    return kind(kind.config_class(**config | {"vocab_size": WORDS}))
+    return kind(kind.config_class(**config))
 
 
 @pytest.mark.parametrize("name", CASES)
