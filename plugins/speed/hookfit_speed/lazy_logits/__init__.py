@@ -2,6 +2,7 @@
 
 plugin    `LazyLogits`
 heads     Finding the heads, and making their calls return lazy tensors
+products  Catching a head's product
 weights   A head's weights as they were at its call
 recipe    How the values of lazy logits are computed
 tensor    The lazy tensor

@@ -1,23 +1,22 @@
 """Finding a model's output heads by their shapes, and making their calls return lazy logits."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
-from torch.overrides import TorchFunctionMode
 
 from hookfit import Output, State, UsageError, accuracy
 from hookfit.toolkit import Walk, is_sharded, leaves, map_children
+from hookfit_speed.compile import Compile
+from hookfit_speed.lazy_logits.products import Products, watching
 from hookfit_speed.lazy_logits.tensor import Lazy, call_behind, can_defer, lazy_product
 from hookfit_speed.lazy_logits.weights import Weights, Work
 
 MIN_SIZE, CHUNK_ROWS = 2**18, 512
-_MATRIX_PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
@@ -35,6 +34,7 @@ class LazyHeads:
         widths: The numbers of classes.
         modules: The heads that are linear layers.
         work: The count of multiply-adds.
+        splits_graph: Whether the heads may split a compiled graph. If not, they are ordinary there.
     """
 
     stateless = True
@@ -60,7 +60,7 @@ class LazyHeads:
         self._has_fast_path = any(
             isinstance(part, nn.TransformerEncoder) for part in model.modules()
         )
-        self._mode = _Products(self._product)
+        self.splits_graph = False
         self._passes: list[list[weakref.ref[Weights]]] = [[]]  # The latest is last.
 
     @classmethod
@@ -71,14 +71,18 @@ class LazyHeads:
                 "LazyLogits cannot serve a sharded model: FSDP frees the head's weight before the "
                 "logits are read. Leave LazyLogits out, or use DDP."
             )
-        forward = state.arguments["forward"]
-        roots = {"forward": forward, "plugins": list(state.hooks.plugins.values())}
-        found = Walk(roots, skip=[state.model]).find(nn.Module).values()
+        forward, plugins = state.arguments["forward"], list(state.hooks.plugins.values())
+        walk = Walk({"forward": forward, "plugins": plugins}, skip=[state.model])
+        found = walk.find(nn.Module).values()
         inner = {child for module in found for child in module.children()}
         others = [module for module in found if module not in inner]
         heads = cls(state.model, others, has_own_forward=forward is not None, **options)
+        if _is_compiled(forward) or _is_compiled(state.arguments.get("loss")):
+            heads.widths = set()  # The caller wants the logits in a compiled graph.
         metrics = [state.arguments.get(name) for name in ("metrics", "val_metrics")]
         heads.work.notes_best = any(metric is accuracy for metric in leaves(metrics))
+        compilers = [plugin for plugin in plugins if isinstance(plugin, Compile)]
+        heads.splits_graph = any(not plugin.options.get("fullgraph") for plugin in compilers)
         return heads
 
     def __bool__(self) -> bool:
@@ -95,9 +99,9 @@ class LazyHeads:
         with ExitStack() as stack:
             # Any mode turns off the encoder's fast path, which gives other values for padding.
             if self._watches_all and (torch.is_grad_enabled() or not self._has_fast_path):
-                stack.enter_context(self._mode)
+                stack.enter_context(Products(self._product))
             for module in () if self._watches_all else self.modules:
-                stack.enter_context(_watching(module, self._mode))
+                stack.enter_context(watching(module, self._product, self.splits_graph))
             yield
 
     def finish(self, output: Output, split: str) -> Output:
@@ -168,71 +172,6 @@ class LazyHeads:
         return dtypes.pop() if len(dtypes) == 1 else None
 
 
-class _Products(TorchFunctionMode):
-    """Offers each product with a matrix to `lazy_product(hidden, weight, bias)`."""
-
-    stateless = True
-
-    def __init__(self, lazy_product: Callable[[Any, Any, Any], Tensor | None]) -> None:
-        super().__init__()
-        self._lazy_product = lazy_product
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs, logits = kwargs or {}, None
-        if torch.compiler.is_compiling():
-            return function(*args, **kwargs)
-        if function is F.linear and len(args) > 1:
-            logits = self._lazy_product(*args[:2], args[2] if args[2:] else kwargs.get("bias"))
-        elif function in _MATRIX_PRODUCTS and len(args) == 2 and not kwargs:
-            logits = self._lazy_product(args[0], _parameter_transposed_in(args[1]), None)
-        return function(*args, **kwargs) if logits is None else logits
-
-
-def _parameter_transposed_in(matrix: Any) -> Tensor | None:
-    """`weight`, if this is `weight.T`, with the gradient that a plain transposition gives."""
-    weight = getattr(matrix, "_base", None)
-    if not isinstance(weight, nn.Parameter) or weight.ndim != 2:
-        return None
-    is_transposed = (matrix.shape, matrix.stride()) == (weight.shape[::-1], weight.stride()[::-1])
-    if matrix.grad_fn is None:
-        is_plain = not (weight.requires_grad and torch.is_grad_enabled())
-    else:
-        is_plain = getattr(matrix.grad_fn.next_functions[0][0], "variable", None) is weight
-        is_plain &= matrix.grad_fn.name().startswith(("TBackward", "Transpose", "Permute"))
-    return weight if is_transposed and is_plain else None
-
-
-@contextmanager
-def _watching(module: nn.Module, mode: TorchFunctionMode) -> Iterator[None]:
-    """Have the mode on only inside the module, so that no other layer pays for it."""
-
-    def enter(*_: object) -> None:
-        if not torch.compiler.is_compiling():
-            mode.__enter__()  # type: ignore[no-untyped-call]
-
-    def leave(*_: object) -> None:
-        if (
-            not torch.compiler.is_compiling()
-            and torch.overrides._get_current_function_mode() is mode
-        ):
-            mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-
-    with (
-        module.register_forward_pre_hook(enter),
-        module.register_forward_hook(leave, prepend=True, always_call=True),
-    ):
-        try:
-            yield
-        finally:
-            leave()  # torch calls no hook after a KeyboardInterrupt.
-
-
 def _linear_heads(model: nn.Module) -> list[nn.Linear]:
     """The layers that widen their input, if they come last or no layer takes what they give."""
     layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
@@ -245,6 +184,10 @@ def _linear_heads(model: nn.Module) -> list[nn.Linear]:
 def _vocabularies(model: nn.Module) -> set[int]:
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     return {table.num_embeddings for table in tables if table.num_embeddings > table.embedding_dim}
+
+
+def _is_compiled(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
 
 
 def _is_ordinary(tensor: Any) -> bool:

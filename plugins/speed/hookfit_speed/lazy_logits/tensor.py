@@ -9,7 +9,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -140,6 +140,15 @@ class Lazy(Tensor):
             if not (self.retains_grad or (self.requires_grad and self.is_leaf)):
                 with contextlib.suppress(RuntimeError):  # A graph or a weak reference holds it.
                     torch.utils.swap_tensors(self, plain)
+
+    # The compiler takes a subclass without these two for an object that is no tensor, and would
+    # answer `torch.is_tensor` with False. With them, it leaves code that uses the logits uncompiled.
+    def __tensor_flatten__(self, *_: object) -> NoReturn:
+        raise torch._dynamo.exc.Unsupported(
+            "The logits of LazyLogits cannot be compiled. Leave out fullgraph=True, or LazyLogits."
+        )
+
+    __tensor_unflatten__ = __tensor_flatten__
 
     @classmethod
     @torch._disable_dynamo

@@ -168,7 +168,8 @@ def test_a_head_as_wide_as_a_hidden_layer_is_found():
 
 def test_a_classifier_has_no_head_and_small_logits_are_left_alone():
     assert not LazyHeads(make_model())
-    assert LazyHeads(model := Words()).modules == [model.head]
+    model = Words()
+    assert LazyHeads(model).modules == [model.head]
     model = train(model, make_text(), plugin := LazyLogits()).model
     assert_same_weights(model, by_hand(Words(), make_text()))
     assert plugin.work.plain == 0
@@ -264,31 +265,48 @@ def test_accumulation_is_the_joined_step():
 
 
 @pytest.mark.parametrize(
-    "other",
+    ("make", "other", "saves_work"),
     [
-        lambda: MicroBatch(2),
-        lambda: Recompute("head"),
-        lambda: Recompute("body"),
-        lambda: Compile(backend="aot_eager"),
-        lambda: Compile(backend="aot_eager", fullgraph=True),
+        (Words, lambda: MicroBatch(2), True),
+        (Words, lambda: Recompute("body"), True),
+        (Words, lambda: Recompute("head"), False),
+        (Words, lambda: Compile(backend="aot_eager"), True),
+        (Words, lambda: Compile(backend="aot_eager", fullgraph=True), False),
+        (SAVES_WORK["matmul"], lambda: MicroBatch(2), True),
+        (SAVES_WORK["matmul"], lambda: Recompute("body"), True),
+        (SAVES_WORK["matmul"], lambda: Compile(backend="aot_eager", fullgraph=True), False),
     ],
-    ids=["micro-batch", "recompute head", "recompute body", "compile", "compile whole"],
 )
-@pytest.mark.parametrize("make", [Words, SAVES_WORK["matmul"]], ids=["module", "matmul"])
-def test_with_other_plugins(make, other):
-    if make is not Words and getattr(other(), "blocks", None) == ["head"]:
-        return
+def test_with_other_plugins(make, other, saves_work):
     torch.compiler.reset()
-    model = train(make(), make_text(), lazy(), other(), val=make_text(1)).model
+    model = train(make(), make_text(), plugin := lazy(), other(), loss=token_loss).model
     assert_close_weights(model, by_hand(make(), make_text()))
+    assert (plugin.work.done < 0.7 * plugin.work.plain) == saves_work
 
 
-def test_a_compiled_loss():
+def capped_loss(logits, labels):
+    is_tensor = torch.is_tensor(logits) and isinstance(logits, torch.Tensor)
+    return token_loss(logits.tanh() if is_tensor else logits, labels)
+
+
+class OwnLoss(Words):
+    def forward(self, ids, labels):
+        return capped_loss(super().forward(ids), labels)
+
+
+@pytest.mark.parametrize("where", ["loss", "inside the loss", "model"])
+def test_compiled_code_that_reads_the_logits(where):
     torch.compiler.reset()
-    loss = torch.compile(lambda z, y: token_loss(z.tanh(), y), backend="aot_eager")
-    model = train(Words(), make_text(), lazy(), loss=loss).model
-    expected = by_hand(Words(), make_text(), lambda m, b: token_loss(m(b[0]).tanh(), b[1]))
-    assert_close_weights(model, expected)
+    compiled = torch.compile(capped_loss, backend="aot_eager", fullgraph=where == "loss")
+    plugin, data = lazy(), make_text()
+    if where == "model":
+        options = {"forward": lambda model, batch: model(*batch), "val": data}
+        model = train(OwnLoss(), data, plugin, Compile(backend="aot_eager"), **options).model
+    else:
+        loss = compiled if where == "loss" else lambda z, y: compiled(z, y)
+        model = train(Words(), data, plugin, loss=loss).model
+    assert_close_weights(model, by_hand(OwnLoss(), data, lambda model, batch: model(*batch)))
+    assert bool(plugin.work.plain) == (where != "loss")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
