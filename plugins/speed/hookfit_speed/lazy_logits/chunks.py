@@ -187,7 +187,7 @@ class _Pass:
         hidden = self._hidden[chunk]
         if self._of_hidden is not None:
             self._weights.count(len(hidden))
-            torch.mm(gradient, self._weights.values(), out=self._of_hidden[chunk])
+            torch.mm(gradient, self._weights.as_saved(), out=self._of_hidden[chunk])
         if self._for_bias:
             of_bias = gradient.sum(0, dtype=self._precise)
             self._of_bias = of_bias if self._of_bias is None else self._of_bias.add_(of_bias)
@@ -226,7 +226,7 @@ class _InChunks(torch.autograd.Function):
         ctx.job, ctx.ready = replace(job, recipe=recipe, others=()), None
         ctx.save_for_backward(hidden, *job.others)
         # In float16, small gradients would be lost without the loss scale, which comes later.
-        if job.is_total and hidden.dtype != torch.float16:
+        if job.is_total and hidden.dtype != torch.float16 and not recipe.call.weights.has_changed():
             ctx.ready = _Pass(job, hidden, ctx.needs_input_grad[2:])
         return (ctx.ready or _Pass(job, hidden)).values()
 
@@ -236,7 +236,7 @@ class _InChunks(torch.autograd.Function):
         job, ready, ctx.ready = replace(ctx.job, others=tuple(others)), ctx.ready, None
         if job.recipe.call.is_watched or torch.is_grad_enabled():
             return None, _of_whole_logits(job, hidden, upstream), None, None, None
-        if ready is not None:
+        if ready is not None and not job.recipe.call.weights.has_changed():
             return None, None, *ready.gradients(upstream.squeeze(0))
         return None, None, *_computed_again(job, hidden, upstream, ctx.needs_input_grad[2:])
 

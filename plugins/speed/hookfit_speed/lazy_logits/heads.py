@@ -61,6 +61,7 @@ class LazyHeads:
             isinstance(part, nn.TransformerEncoder) for part in model.modules()
         )
         self.splits_graph = False
+        self._may_change: bool | None = None  # Whether a pass changes a head. The first one shows.
         self._passes: list[list[weakref.ref[Weights]]] = [[]]  # The latest is last.
 
     @classmethod
@@ -109,6 +110,8 @@ class LazyHeads:
         if not isinstance(output, Output):
             return output
         waiting = {weights for weights in self._latest() if weights.has_graph}
+        if waiting and self._may_change is None and split == "train":
+            self._may_change = any(weights.has_changed() for weights in waiting)
         for weights in _not_behind(output.loss if split == "train" else None, waiting):
             weights.protect()
         return (
@@ -146,7 +149,7 @@ class LazyHeads:
         if (weights := next(shared, None)) is None:
             weights = Weights(weight, bias, dtype, self.work)
             self._passes[-1].append(weakref.ref(weights))
-        if not trust:
+        if not trust or self._may_change is not False:
             weights.copy()
         products = 1 + has_graph * (hidden.requires_grad + weight.requires_grad)
         self.work.plain += products * hidden.numel() * len(weight)

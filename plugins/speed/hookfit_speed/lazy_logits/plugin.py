@@ -50,8 +50,13 @@ class LazyLogits:
             state, min_size=self.min_size, chunk_rows=self.chunk_rows, may_wait=self.may_wait
         )
         self.work = self._heads.work
-        state.add_cleanup(self._heads.settle)
-        state.add_cleanup(lambda: setattr(self, "_heads", outer))
+
+        def end() -> None:
+            heads, self._heads = self._heads, outer
+            if heads and not state.failed:  # A traceback holds logits that nobody wants.
+                heads.settle()
+
+        state.add_cleanup(end)
 
     # Outermost, so that a teacher which another wrapper calls is lazy too.
     @hookimpl(wrapper=True, tryfirst=True)

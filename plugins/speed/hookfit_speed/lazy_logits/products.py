@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 Offer = Callable[[Any, Any, Any], Tensor | None]  # Gets the hidden states, the weight and the bias.
@@ -34,7 +35,7 @@ class Products(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
         if function is F.linear and len(args) > 1:
-            logits = self._offer(*args[:2], args[2] if args[2:] else kwargs.get("bias"))
+            logits = self._offer(args[0], args[1], args[2] if args[2:] else kwargs.get("bias"))
         elif function in _MATRIX_PRODUCTS and len(args) == 2 and not kwargs:
             logits = self._offer(args[0], _parameter_transposed_in(args[1]), None)
         return function(*args, **kwargs) if logits is None else logits
@@ -57,7 +58,7 @@ def _parameter_transposed_in(matrix: Any) -> Tensor | None:
 class _ProductsOutsideGraph(Products):
     """The same for a compiled model, whose graph it splits at the head."""
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:
         return super().__torch_function__(*args, **kwargs)
 
@@ -69,11 +70,11 @@ def watching(module: nn.Module, offer: Offer, splits_graph: bool) -> Iterator[No
 
     def enter(*_: object) -> None:
         if not torch.compiler.is_compiling():
-            mode.__enter__()  # type: ignore[no-untyped-call]
+            mode.__enter__()  # type: ignore[no-untyped-call,unused-ignore]
 
     def leave(*_: object) -> None:
         if not torch.compiler.is_compiling() and _get_current_function_mode() is mode:
-            mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            mode.__exit__(None, None, None)
 
     before, after = map(torch.compiler.disable, (enter, leave)) if splits_graph else (enter, leave)
     with (

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo  # The public one would import the compiler now.
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -142,7 +143,7 @@ class Lazy(Tensor):
                     torch.utils.swap_tensors(self, plain)
 
     # The compiler takes a subclass without these two for an object that is no tensor, and would
-    # answer `torch.is_tensor` with False. With them, it leaves code that uses the logits uncompiled.
+    # answer `torch.is_tensor` with False. With them, it leaves the code that uses it uncompiled.
     def __tensor_flatten__(self, *_: object) -> NoReturn:
         raise torch._dynamo.exc.Unsupported(
             "The logits of LazyLogits cannot be compiled. Leave out fullgraph=True, or LazyLogits."
@@ -151,7 +152,7 @@ class Lazy(Tensor):
     __tensor_unflatten__ = __tensor_flatten__
 
     @classmethod
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __torch_function__(
         cls,
         function: Callable[..., Any],
@@ -175,8 +176,8 @@ class Lazy(Tensor):
             return function(*args, **kwargs)
 
     @classmethod
-    @torch._disable_dynamo
-    def __torch_dispatch__(
+    @_disable_dynamo
+    def __torch_dispatch__(  # type: ignore[override]
         cls,
         operator: Any,
         types: object,
@@ -263,7 +264,7 @@ class _Head(torch.autograd.Function):
         gradient = gradient.reshape(len(hidden), -1)
         weights.count(len(hidden) * (for_hidden + for_weight))
         # For a second derivative, the gradient must depend on the weight itself.
-        weight = weights.weight.to(weights.dtype) if torch.is_grad_enabled() else weights.values()
+        weight = weights.weight.to(weights.dtype) if torch.is_grad_enabled() else weights.as_saved()
         return (
             None,
             gradient @ weight if for_hidden else None,
@@ -285,7 +286,7 @@ def lazy_product(hidden: Tensor, weights: Weights) -> Tensor:
 
 def can_defer() -> bool:
     """Not where torch records operations, nor under `checkpoint`, whose repeat must be the same."""
-    if torch.jit.is_tracing() or torch.is_inference_mode_enabled():
+    if torch.jit.is_tracing() or torch.is_inference_mode_enabled():  # type: ignore[attr-defined,no-untyped-call]
         return False
     if torch._C._are_functorch_transforms_active():
         return False

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,23 +49,34 @@ class Weights:
         self.has_graph = True
         self.bias_values = None if bias is None else bias.detach().to(dtype, copy=True)
         self._identity = _identity(weight, bias, dtype)
-        self._values = weight.detach().to(dtype)
-        self._is_copy, self._is_released = weight.dtype != dtype, False
-        self._edits, self._sample = count_edits(self._values), _sample(self._values).clone()
+        self._live = weight.detach()
+        self._edits = count_edits(weight)
+        self._sample: Tensor | None = _sample(self._live).clone()
+        self._copy = None if weight.dtype == dtype else self._live.to(dtype)
 
     def values(self) -> Tensor:
-        """The weight, without a graph."""
-        if self._is_released:
-            return self.weight.detach().to(self.dtype)
-        is_edited = count_edits(self._values) != self._edits
-        # torch does not count a write through `.data`. A look at the values would wait on a GPU.
-        if is_edited or (self._sample.is_cpu and not _same(self._sample, _sample(self._values))):
+        """The weight as it was at the call, without a graph."""
+        if self._copy is not None:
+            return self._copy
+        if self.has_changed():
             raise UsageError(
                 "The weight of the output head was changed in place between its call and the "
                 "backward pass, so LazyLogits cannot compute that call's logits any more. Change "
                 "it before the call or after the backward pass, or leave LazyLogits out."
             )
-        return self._values
+        return self._live.to(self.dtype)
+
+    def as_saved(self) -> Tensor:
+        """What autograd would have saved for the backward pass: the weight itself, or its cast."""
+        return self._live if self._live.dtype == self.dtype else self.values()
+
+    def has_changed(self) -> bool:
+        """torch does not count a write through `.data`, so on the CPU some rows are compared."""
+        if self._sample is None:  # Released: as in torch, a kept graph sees the weight as it is.
+            return False
+        if count_edits(self._live) != self._edits:
+            return True
+        return self._live.is_cpu and not _same(self._sample, _sample(self._live))
 
     def protect(self) -> None:
         """The weight may change from now on, so copy it if any logits may still need it."""
@@ -73,33 +85,30 @@ class Weights:
             self.copy()
 
     def copy(self) -> None:
-        if not self._is_copy:
-            self._values, self._is_copy = self.values().clone(), True
-            self._edits = count_edits(self._values)
+        if self._copy is None:
+            self._copy = self.values().clone()
 
     def release(self) -> None:
         """No lazy logits are left. A graph that the caller keeps must not hold on to the copy."""
-        self._values = self._sample = self._values.new_empty(0)
-        self._is_released = True
+        self._copy = self._sample = None
 
     def serves(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, trust: bool) -> bool:
         """Whether a further call may share these weights.
 
         Args:
-            trust: Whether an unchanged count of edits is proof of unchanged values.
+            trust: Whether `has_changed` is proof enough. If not, only the CPU can tell at once.
         """
         if _identity(weight, bias, dtype) != self._identity:
             return False
-        if trust and self.has_graph:
-            return True
-        if not (weight.is_cpu and self._is_copy):
+        if (
+            bias is not None
+            and bias.is_cpu
+            and not _same(bias.detach().to(dtype), self.bias_values)
+        ):
             return False
-        pairs = [(weight, self._values), (bias, self.bias_values)]
-        return all(
-            torch.equal(now.detach().to(dtype), then)
-            for now, then in pairs
-            if now is not None and then is not None
-        )
+        if trust and self.has_graph:
+            return not self.has_changed()
+        return weight.is_cpu and self._copy is not None and self._copy.equal(self._live.to(dtype))
 
     def count(self, rows: int) -> None:
         """Note one product of so many rows with the weight."""
@@ -112,8 +121,8 @@ def _identity(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> list[o
 
 
 def _sample(weight: Tensor) -> Tensor:
-    return weight[:: max(len(weight) // _SAMPLED_ROWS, 1)]
+    return weight[:: max(len(weight) // _SAMPLED_ROWS, 1)].flatten()
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
+def _same(first: Tensor, second: Any) -> bool:
     return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

@@ -76,6 +76,16 @@ class Tempered(Words):
         return super().forward(ids) / self.temperature
 
 
+class Noisy(Words):
+    """Its head has other weights during the forward pass than during the backward pass."""
+
+    def forward(self, ids):
+        self.head.weight.data.mul_(2)
+        logits = super().forward(ids)
+        self.head.weight.data.div_(2)
+        return logits
+
+
 def changed(change):
     def make():
         model = Words()
@@ -98,6 +108,7 @@ def four_bits(model):
 SAVES_WORK = {
     "F.linear": lambda: Functional(F.linear),
     "matmul": lambda: Functional(lambda hidden, weight: hidden @ weight.T),
+    "tied to a slice": lambda: Functional(lambda hidden, weight: F.linear(hidden, weight[:])),
     "frozen": changed(lambda m: m.head.requires_grad_(False)),
     "only the head": changed(lambda m: m.requires_grad_(False).head.requires_grad_()),
     "hook": changed(lambda m: m.head.register_forward_hook(lambda _, __, out: out * 2)),
@@ -108,6 +119,7 @@ SAVES_WORK = {
 OTHERS = {
     "adapter": changed(lambda m: setattr(m, "head", Adapted())),
     "learned temperature": Tempered,
+    "changed for the call": Noisy,
     "detached tie": lambda: Functional(lambda hidden, weight: hidden @ weight.T.detach()),
     "backward hook": changed(
         lambda m: m.head.register_full_backward_pre_hook(lambda _, g: (g[0].clamp(min=0),))
@@ -148,7 +160,8 @@ def test_a_kept_loss_holds_neither_a_copy_of_the_weight_nor_the_hidden_states():
     def count_large_tensors():
         gc.collect()
         tensors = [value for value in gc.get_objects() if type(value) is torch.Tensor]
-        return sum(tensor.shape in [(WORDS, WIDTH), (ROWS * LENGTH, WIDTH)] for tensor in tensors)
+        shapes = (WORDS, WIDTH), (ROWS * LENGTH, WIDTH)
+        return len({tensor.data_ptr() for tensor in tensors if tensor.shape in shapes})
 
     def own_forward(model, batch):
         losses.append(token_loss(model(batch[0]), batch[1]))
@@ -229,6 +242,17 @@ def test_logits_that_are_read_just_after_the_update():
         return found
 
     torch.testing.assert_close(read(lazy()), read())
+
+
+def test_a_weight_that_is_put_back_after_the_loss():
+    def own_forward(model, batch):
+        model.head.weight.data.mul_(2)
+        loss = token_loss(model(batch[0]), batch[1])
+        model.head.weight.data.div_(2)
+        return loss
+
+    model = train(Words(), make_text(), lazy(), forward=own_forward).model
+    assert_close_weights(model, by_hand(Words(), make_text(), own_forward))
 
 
 def test_a_forward_that_swaps_the_weights_for_one_call():
@@ -376,6 +400,15 @@ def test_a_reference_model_is_lazy_too():
         model = train(Words(), make_text(), lazy(), forward=own_forward).model
     assert_close_weights(model, by_hand(Words(), make_text(), own_forward))
     assert most.rows <= WIDTH
+
+
+def test_a_failed_run_computes_no_logits():
+    def loss(logits, labels):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        train(Words(), make_text(), plugin := lazy(), loss=loss)
+    assert plugin.work.plain and not plugin.work.done
 
 
 def test_an_error_in_the_head_leaves_no_mode_behind():

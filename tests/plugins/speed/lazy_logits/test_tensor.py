@@ -19,7 +19,7 @@ from plugins.speed.lazy_logits.parts import (
 )
 from torch.utils.checkpoint import checkpoint
 
-from hookfit import UsageError
+from hookfit import Output, UsageError
 from hookfit_speed.lazy_logits import LazyHeads, join_lazily
 
 PER_CLASS = torch.linspace(0.5, 2, WORDS, dtype=torch.float64)
@@ -271,10 +271,13 @@ def test_the_heads_input_may_change_afterwards():
 
 
 @pytest.mark.parametrize("through_data", [False, True])
-def test_a_weight_that_changes_before_its_backward_pass_is_an_error(through_data):
-    model = Words()
-    with LazyHeads(model, min_size=0).lazy():
-        logits = model(make_text()[0][0])
+def test_a_weight_that_first_changes_in_a_later_pass_is_an_error(through_data):
+    model, (ids, labels) = Words(), make_text()[0]
+    heads = LazyHeads(model, min_size=0)
+    with heads.lazy():
+        heads.finish(Output(token_loss(model(ids), labels)), "train")
+    with heads.lazy():
+        logits = model(ids)
     (model.head.weight.data if through_data else model.head.weight.detach()).mul_(2)
     with pytest.raises(UsageError, match="changed in place"):
         logits.sum()
