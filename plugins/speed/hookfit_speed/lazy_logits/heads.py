@@ -16,7 +16,7 @@ from hookfit_speed.lazy_logits.products import Products, watching
 from hookfit_speed.lazy_logits.tensor import Lazy, call_behind, can_defer, lazy_product
 from hookfit_speed.lazy_logits.weights import Weights, Work
 
-MIN_SIZE, CHUNK_ROWS = 2**18, 512
+MIN_SIZE, CHUNK_ROWS = 2**18, 256
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
