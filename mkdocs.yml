@@ -34,6 +34,7 @@ nav:
       - Go faster:
           - Autotune: autotune.md
           - Speed plugins: speed.md
+          - Lazy logits: lazy-logits.md
           - Devices: devices.md
           - Several processes: distributed.md
       - Extend:

@@ -67,6 +67,13 @@ def count_right(
             f"a target of shape {tuple(labels)}. The target needs one dimension fewer; if two "
             "fit, name it with Output(class_dim=) or functools.partial(accuracy, class_dim=)."
         )
+    if type(prediction) is not Tensor and prediction.is_cpu:
+        # Such logits may not be computed yet, and then only the rows that are asked for will be.
+        counted = target != ignored
+        if counted.any():
+            return _tally(
+                prediction.movedim(fitting[0], -1)[counted].argmax(-1), target[counted], ignored
+            )
     return _tally(prediction.argmax(fitting[0]), target, ignored)
 
 

@@ -80,7 +80,7 @@ class Metrics:
     def reset(self, world: World, device: torch.device) -> None:
         classifying = [of_set for of_set in self.of_sets.values() if _classifies(of_set, all)]
         others = [of_set for of_set in self.of_sets.values() if not _classifies(of_set, all)]
-        self._classes_first = any(_classifies(of_set, any) for of_set in self.of_sets.values())
+        self._others_classify = any(_classifies(of_set, any) for of_set in others)
         self._classifying = Pool(classifying, world, device)
         self._others = Pool(others, world, device)
         self._unambiguous = Unambiguous() if classifying else None
@@ -93,12 +93,13 @@ class Metrics:
         self._check_comparable(output)
         prediction, target = _without_graph(output.prediction), output.target
         # torchmetrics' classification metrics expect (N, C, ...). Its Perplexity does not.
-        if output.class_dim == -1 and prediction.ndim > 2 and self._classes_first:
-            prediction = prediction.movedim(-1, 1)
+        classes_first = prediction
+        if output.class_dim == -1 and getattr(prediction, "ndim", 0) > 2:
+            classes_first = prediction.movedim(-1, 1)
         if self._unambiguous:
-            for pair in self._unambiguous.add(prediction, target):
+            for pair in self._unambiguous.add(classes_first, target):
                 self._classifying.update(*pair)
-        self._others.update(prediction, target)
+        self._others.update(classes_first if self._others_classify else prediction, target)
 
     def compute(self, world: World) -> dict[str, object]:
         if self._unambiguous:

@@ -284,3 +284,18 @@ def test_an_optimizer_that_moves_the_weights_through_data_gets_new_gradients():
     Sharpness(twin.parameters(), lr=0.1).step(lambda: gradients(twin))
     fit(model, [(X, Y)], optimizer=Sharpness(model.parameters(), lr=0.1))
     assert_same_weights(model, twin)
+
+
+def test_perplexity_beside_a_classification_metric():
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    def forward(model, batch):
+        scores = model(batch[0])
+        return Output(scores.mean(), scores, batch[1], class_dim=-1)
+
+    model, data = make_model(), [(X.view(8, 5, 6), Y.view(8, 5))]
+    given = {"ppl": torchmetrics.text.Perplexity()}
+    given["acc"] = torchmetrics.Accuracy("multiclass", num_classes=3)
+    found = evaluate(model, data, forward=forward, metrics=given)
+    assert found["ppl"] == pytest.approx(F.cross_entropy(model(X), Y).exp().item())
+    assert found["acc"] == pytest.approx((model(X).argmax(1) == Y).float().mean().item())

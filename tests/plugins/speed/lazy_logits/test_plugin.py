@@ -156,6 +156,12 @@ def test_accuracy_takes_no_further_product(plugins):
     assert plugin.work.done == plugin.work.plain
 
 
+def test_accuracy_asks_only_for_scored_rows():
+    plugin, data = lazy(), make_text()
+    train(Words(), data, plugin, metrics={"acc": accuracy})
+    assert plugin.work.done == 3 * count_scored(data) * PRODUCT
+
+
 def test_a_kept_loss_holds_neither_a_copy_of_the_weight_nor_the_hidden_states():
     def count_large_tensors():
         gc.collect()
