@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from hookfit.api.options import read_options
 from hookfit.api.session import check_model, open_session
-from hookfit.conventions.batching import Batcher
+from hookfit.conventions.batching import Batcher, CollateFunction
 from hookfit.conventions.objective import Objective
+from hookfit.conventions.other_trainers import refuse_ignored_step
+from hookfit.conventions.places import resolve_run_dir
 from hookfit.conventions.predictions import concatenate
 from hookfit.conventions.scoring import Scorer
 from hookfit.data.iterables import iterate, length
@@ -19,12 +21,15 @@ from hookfit.engine.run import link_of
 from hookfit.engine.validation import infer, score, transform_sets, without_training
 from hookfit.tensors.rng import Generators
 from hookfit.tensors.trees import map_tensors
+from hookfit.values.errors import UsageError
+from hookfit.values.record import Record
 from hookfit.values.types import (
     Data,
     DeviceLike,
     ForwardFunction,
     LossFunction,
     MetricsLike,
+    PathLike,
     Plugins,
     Tree,
     WeightFunction,
@@ -43,11 +48,14 @@ def evaluate(
     plugins: Plugins = (),
     device: DeviceLike | None = None,
     progress: bool = True,
+    collate_fn: CollateFunction | None = None,
+    run_dir: PathLike | None = None,
 ) -> dict[str, Any]:
     """Score a model as validation does. The arguments are those of `fit`, and `data` is like `val`.
 
     Each value is a float, except that a metric's matrix or curve comes back whole.
     The model's modes are left as they were. So are the random generators, by `no-trace`.
+    With `run_dir` and the plugin "run-info", the scores are also added to the run in that folder.
 
     Example:
         evaluate(model, test_loader, metrics={"acc": accuracy})  # {"loss": 0.08, "acc": 0.98}
@@ -60,8 +68,10 @@ def evaluate(
         "metrics": metrics,
     }
     given |= {"batch_size": batch_size, "plugins": plugins, "device": device, "progress": progress}
-    options = read_options(given, "evaluate")
-    batcher = Batcher(options["batch_size"], model.parameters())
+    options = read_options(given | {"collate_fn": collate_fn, "run_dir": run_dir}, "evaluate")
+    if loss is None and forward is None:
+        refuse_ignored_step(model, is_training=False)
+    batcher = Batcher(options["batch_size"], model.parameters(), collate_fn)
     sets = batcher.named_sets(data, "data")
     batcher.check_used()
     objective = Objective(model, loss, forward, weight)
@@ -73,9 +83,17 @@ def evaluate(
         scores.update(score(session, state, sets, "data"))
 
     with open_session(model, objective, scorer, options, "val", settings) as (session, state):
+        if run_dir is not None:
+            if "on_scores" not in session.dispatch.implemented:
+                raise UsageError(
+                    "run_dir= would be ignored: no plugin stores the scores of evaluate(). "
+                    "Add 'run-info', from hookfit-runs, to plugins=."
+                )
+            state = session.life.advance(state, run_dir=resolve_run_dir(run_dir, state.world))
         sets = transform_sets(session, state, sets)
         in_eval_mode = partial(without_training, session, state, score_sets)
         session.dispatch.around("run_pause", state, in_eval_mode)
+        session.call.on_scores(state, Record(scores))
     end(link_of(state), None)
     return scores
 
@@ -90,6 +108,7 @@ def predict(
     device: DeviceLike | None = None,
     progress: bool = True,
     pad_value: float = -100,
+    collate_fn: CollateFunction | None = None,
 ) -> Tree:
     """The model's predictions for all of `data`, concatenated, on the CPU.
 
@@ -103,8 +122,9 @@ def predict(
     """
     check_model(model)
     given: dict[str, object] = {"forward": forward, "batch_size": batch_size, "plugins": plugins}
-    options = read_options(given | {"device": device, "progress": progress}, "predict")
-    batcher = Batcher(options["batch_size"], model.parameters())
+    given |= {"device": device, "progress": progress, "collate_fn": collate_fn}
+    options = read_options(given, "predict")
+    batcher = Batcher(options["batch_size"], model.parameters(), collate_fn)
     loader = batcher.batches(data, "data")
     batcher.check_used()
     objective = Objective(model, None, forward, None, predicting=True)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar, cast, get_args
 
+from hookfit.conventions.batching import CollateFunction
+from hookfit.conventions.other_trainers import advice_for_argument
 from hookfit.values.arguments import check_flag, check_number, check_state_methods
 from hookfit.values.errors import UsageError, did_you_mean
 from hookfit.values.restore import Restore
@@ -108,6 +110,8 @@ class Options(TypedDict, total=False):
         PredictFunction | None, Option(partial(_function, "(model, batch)"), needs_val=True)
     ]
     config: Annotated[object, Option()]
+    collate_fn: Annotated[CollateFunction | None, Option(partial(_function, "(samples)"))]
+    val_first: Annotated[bool, Option(check_flag, default=False, needs_val=True)]
 
 
 _TYPES = {name: get_args(row)[0] for name, row in Options.__annotations__.items()}
@@ -119,9 +123,7 @@ _TABLE: dict[str, Option] = {
 def read_options(given: Mapping[str, object], caller: str) -> Options:
     """Every option, checked or at its default. An unknown one is a TypeError, as in any call."""
     for name in given.keys() - _TABLE.keys():
-        advice = did_you_mean(name, _TABLE)
-        if name in ("lr", "learning_rate", "weight_decay"):
-            advice = " Set it in the optimizer, and pass that as optimizer=."
+        advice = advice_for_argument(name) or did_you_mean(name, _TABLE)
         raise TypeError(f"{caller}() got an unexpected keyword argument {name!r}.{advice}")
     options = {}
     for name, option in _TABLE.items():
@@ -133,6 +135,11 @@ def read_options(given: Mapping[str, object], caller: str) -> Options:
         raise UsageError(
             "loss= would be ignored, because forward= computes the loss. "
             "Call the loss inside forward, and leave loss= out."
+        )
+    if options["collate_fn"] is not None and options["batch_size"] is None:
+        raise UsageError(
+            "collate_fn= would be ignored without batch_size=. Pass both with a dataset or a list "
+            "of samples, or give collate_fn to your own DataLoader."
         )
     return cast(Options, options)
 

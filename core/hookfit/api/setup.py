@@ -1,6 +1,7 @@
 """Building a training run from the arguments: the work of `init`."""
 
 import numbers
+import sys
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import partial
@@ -14,6 +15,7 @@ from hookfit.api.session import check_model, open_session
 from hookfit.conventions import optimizers as optim
 from hookfit.conventions.batching import Batcher
 from hookfit.conventions.objective import Objective
+from hookfit.conventions.other_trainers import is_lightning_module, refuse_ignored_step
 from hookfit.conventions.scoring import Scorer
 from hookfit.data.cursor import Cursor
 from hookfit.data.feed import Feed
@@ -44,7 +46,9 @@ def set_up(model: nn.Module, data: Data | None, options: Options) -> State:
             f"model, a {type(model).__name__}, has no parameters to train. Assign its layers as "
             "attributes, and keep lists of them in nn.ModuleList."
         )
-    batcher = Batcher(options["batch_size"], original_parameters)
+    if options["loss"] is None and options["forward"] is None:
+        refuse_ignored_step(model, is_training=True)
+    batcher = Batcher(options["batch_size"], original_parameters, options["collate_fn"])
     batches, val = _read_data(batcher, data, options)
     objective = Objective(model, options["loss"], options["forward"], options["weight"])
     scorer = Scorer(objective, options["metrics"], options["val_metrics"], options["val_predict"])
@@ -177,6 +181,11 @@ def _make_optimizers(
     modules = [state.model, *state.modules.values()]
     if given is None:
         optim.check_default_suffices(modules, objective.named_modules)
+        if is_lightning_module(state.model):
+            note = (
+                "Training with Adam(lr=1e-3), not configure_optimizers. Pass optimizer= for that."
+            )
+            state.print(note, file=sys.stderr)
     optimizers = optim.build_optimizers(given, state.model)
     optim.check_optimizers(optimizers, modules, objective.modules, original_parameters)
     state.add_cleanup(optim.add_plugin_parameters(optimizers, state.modules))

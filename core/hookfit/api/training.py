@@ -35,7 +35,8 @@ def fit(model: M, data: Data, **options: "Unpack[Options]") -> State[M]:
         model: The module to train.
         data: A DataLoader or any re-iterable of batches, with or without a length. With
             `batch_size`: a Dataset, or a tuple of tensors or arrays, which may be nested as in
-            `((x1, x2), y)`. These are shuffled for training only. A list always holds batches.
+            `((x1, x2), y)`. These are shuffled for training only. A list holds batches, unless
+            you pass `collate_fn`.
             An IterableDataset yields samples if you pass `batch_size`, and batches if you do not.
             NumPy arrays of float64 take the model's dtype, and those of int32 become int64.
         loss: `loss(prediction, target)`. The default is cross-entropy, which takes class indices
@@ -83,6 +84,10 @@ def fit(model: M, data: Data, **options: "Unpack[Options]") -> State[M]:
             `val_metrics` is then a mean over samples.
         config: Your own settings, as a mapping, a dataclass, or an argparse or OmegaConf object.
             They become `state.config` and part of `describe(state)`, and change no training.
+        collate_fn: `collate_fn(samples)` makes each batch, as in a DataLoader. It goes with
+            `batch_size`, and applies to `val` too. A list is then taken to hold samples.
+        val_first: Also validate before the first step. Monitors pass over that `val` record, so
+            it changes no training and is never the best. A resumed run does not repeat it.
 
     Example:
         state = fit(model, loader, val=val_loader, epochs=10, metrics={"acc": accuracy})

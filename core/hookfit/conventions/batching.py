@@ -1,7 +1,7 @@
 """Turning the `data` and `val` arguments into re-iterables of batches."""
 
 import numbers
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, cast
 
 import torch
@@ -18,7 +18,9 @@ from torch.utils.data import (
 from hookfit.data.iterables import empty_error, length
 from hookfit.tensors.trees import leaves
 from hookfit.values.errors import UsageError
-from hookfit.values.types import Batches, NamedSets, Tree
+from hookfit.values.types import Batch, Batches, NamedSets, Tree
+
+CollateFunction = Callable[[list[Any]], Batch]
 
 _HOLD_OUT_SEED = 0
 
@@ -28,10 +30,16 @@ class Batcher:
 
     Args:
         parameters: The model's. NumPy arrays of float64 are given their dtype.
+        collate_fn: As for a DataLoader. With one, a list holds samples and not batches.
     """
 
-    def __init__(self, batch_size: int | None, parameters: Iterable[Tensor]) -> None:
-        self.batch_size = batch_size
+    def __init__(
+        self,
+        batch_size: int | None,
+        parameters: Iterable[Tensor],
+        collate_fn: CollateFunction | None = None,
+    ) -> None:
+        self.batch_size, self._collate_fn = batch_size, collate_fn
         self.held_out: tuple[int, ...] | None = None  # The indices that `hold_out` chose.
         self._used = False
         floats = (p.dtype for p in parameters if p.is_floating_point())
@@ -42,14 +50,17 @@ class Batcher:
         if dataset is None and shuffle and self.batch_size is not None and isinstance(data, list):
             raise UsageError(
                 f"batch_size={self.batch_size} would be ignored: a list is taken to hold batches. "
-                "If it holds samples, wrap it in a DataLoader. Otherwise leave batch_size out."
+                "If it holds samples, pass collate_fn= or wrap it in a DataLoader. Otherwise leave "
+                "batch_size out."
             )
         if dataset is not None:
             self._used = True
             if length(dataset) == 0:
                 raise empty_error(name)
             shuffle = shuffle and not isinstance(dataset, IterableDataset)
-            return DataLoader(dataset, self.batch_size, shuffle=shuffle)
+            return DataLoader(
+                dataset, self.batch_size, shuffle=shuffle, collate_fn=self._collate_fn
+            )
         if isinstance(data, (str, bytes, Mapping)) or not isinstance(data, Iterable):
             raise UsageError(
                 f"{name}= is a {type(data).__name__}. Pass a DataLoader or another iterable of "
@@ -94,6 +105,8 @@ class Batcher:
 
     def _dataset(self, data: Any, name: str) -> Dataset[Tree] | None:
         """`data` as a dataset of samples, or None if it holds batches."""
+        if self._collate_fn is not None and isinstance(data, list):
+            return cast(Dataset[Tree], data)
         sized = self.batch_size is not None
         columns = (data,) if _is_array(data) else data
         if sized and _is_nested(columns, may_be_batches=name != "data"):

@@ -32,7 +32,7 @@ def length(data: Any) -> int | None:
     """
     try:
         return len(data)
-    except (TypeError, NotImplementedError):
+    except Exception:  # A plain loop never asks. Some loaders know it only once they have started.
         return None
 
 
@@ -74,8 +74,15 @@ def _parts_of(data: object, attributes: tuple[str, ...]) -> list[object]:
     if is_a(datasets := own.get("datasets"), (list, tuple)):
         parts += datasets
     if hasattr(kind, "__getattr__") or any(hasattr(found, "__get__") for found in of_class):
-        parts += filter(_is_data, own.values())  # What it hands out is kept under another name.
+        for value in own.values():  # What it hands out is kept under another name.
+            parts += [value] if _is_data(value) else _loaders_in(value)
     return parts
+
+
+def _loaders_in(value: Any) -> list[object]:
+    """The items of a list, tuple or dict of loaders. One of samples is not read past its first."""
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    return list(items) if is_a(next(iter(items), None), DataLoader) else []
 
 
 def _is_data(value: object) -> bool:

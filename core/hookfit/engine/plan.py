@@ -19,6 +19,7 @@ class Plan:
     accumulate: int
     val_every_steps: int | None
     val_every_epochs: int
+    val_first: bool
     log_every_steps: int | None
     check_finite: bool | Literal["gradients"]
     restore: Restore
