@@ -6,6 +6,18 @@ from hookfit_recipes.ema import EMA
 from hookfit_recipes.freeze import Freeze
 from hookfit_recipes.mixup import Mixup
 from hookfit_recipes.rollback import Rollback, RollbackError
+from hookfit_recipes.several_loaders import Cycled, Sampled
 from hookfit_recipes.time_limit import TimeLimit
 
-__all__ = ["EMA", "Clip", "EarlyStop", "Freeze", "Mixup", "Rollback", "RollbackError", "TimeLimit"]
+__all__ = [
+    "EMA",
+    "Clip",
+    "Cycled",
+    "EarlyStop",
+    "Freeze",
+    "Mixup",
+    "Rollback",
+    "RollbackError",
+    "Sampled",
+    "TimeLimit",
+]
