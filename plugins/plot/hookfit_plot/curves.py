@@ -58,7 +58,7 @@ class Curves:
             monitor = Monitor(min(losses, key=lambda key: key != "val/loss"))
         found = None
         for step, value in self.history.get(monitor.key, ()):
-            if monitor.improves(value, found and found[2]):
+            if step and monitor.improves(value, found and found[2]):  # No monitor counts step 0.
                 found = monitor.key, step, value
         return found
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from hookfit_runs import evaluations
 from hookfit_runs.reading import Run, column_of
 from hookfit_runs.run_file import SETTINGS, identity
 from hookfit_runs.scores import COUNTERS
@@ -41,6 +42,8 @@ def _follows_its_owner(name: str, runs: Sequence[Run]) -> bool:
     part, *path = name.split(".")
     if part == "versions":
         return len({identity(run.settings[name]) for run in runs if name in run.settings}) == 1
+    if part == "arguments":  # An earlier release lacks the option, and no run uses it.
+        return not any(run.settings.get(name) for run in runs)
     if part not in ("plugins", "optimizers") or len(path) < 2:
         return False
     owner = f"plugins.{path[0]}" if part == "plugins" else f"optimizers.{path[0]}.class"
@@ -52,13 +55,14 @@ def _follows_its_owner(name: str, runs: Sequence[Run]) -> bool:
 
 
 def score_keys(runs: Sequence[Run], watched: Collection[str]) -> list[str]:
-    """The record keys to show: watched ones, those of validation, and the training loss."""
+    """The keys to show: watched ones, validation and test scores, and the training loss."""
     keys = dict.fromkeys(key for run in runs for key in run.scores.last)
     split = "val/" if any(key.startswith("val/") for key in keys) else "train/"
 
     def is_score(key: str) -> bool:
         is_added_by_user = "/" not in key and key not in _NOT_SCORES
-        return key in watched or key.startswith(split) or key == "train/loss" or is_added_by_user
+        is_of_split = key.startswith((split, evaluations.PREFIX))
+        return key in watched or is_of_split or key == "train/loss" or is_added_by_user
 
     return sorted(
         filter(is_score, keys), key=lambda key: (key not in watched, not key.startswith(split))

@@ -9,7 +9,7 @@ from typing import Any
 
 from hookfit import UsageError
 from hookfit.toolkit import printable
-from hookfit_runs import columns, table
+from hookfit_runs import columns, means, table
 from hookfit_runs.names import resolve
 from hookfit_runs.reading import Run, choose_modes, find_runs
 from hookfit_runs.run_file import identity
@@ -25,6 +25,8 @@ def list_runs(arguments: list[str]) -> None:
     add("--sort", metavar="KEY", help="a column to sort by: best first, or else lowest first")
     add("--reverse", action="store_true", help="reverse the order")
     add("--keys", metavar="KEY", nargs="+", help="the columns to show, or patterns like 'config.*'")
+    text = "join the runs that differ only in this setting, such as seed; may be repeated"
+    add("--mean-over", metavar="KEY", action="append", help=text)
     add("--csv", action="store_true", help="print CSV, with all digits")
     given = parser.parse_args(arguments)
 
@@ -32,16 +34,21 @@ def list_runs(arguments: list[str]) -> None:
     _report_problems(runs)
     told = _told_modes(given)
     modes = choose_modes(runs, told)
-    rows = [{"run": run.name, **run.values(modes)} for run in runs]
+    if given.mean_over:
+        runs = means.completed(runs, _note)
+        differing = means.settings_to_group_by(runs, given.mean_over)
+        rows, leading = means.mean_rows(runs, differing, modes, _note), ["runs", *differing]
+    else:
+        rows = [{"run": run.name, **run.values(modes)} for run in runs]
+        leading = ["status", *columns.differing_settings(runs), "epoch", "step"]
     settings = set(columns.setting_names(runs))
     known = list(dict.fromkeys(["run", "status", *(name for row in rows for name in row)]))
     scores = columns.score_keys(runs, {*told, *(key for run in runs for key in run.modes)})
     if given.keys:
         shown = [name for each in given.keys for name in _matching(each, known, modes)]
     else:
-        shown = ["status", *columns.differing_settings(runs), "epoch", "step"]
         present = set(known)
-        shown = [name for name in shown + columns.score_columns(scores, modes) if name in present]
+        shown = [name for name in leading + columns.score_columns(scores, modes) if name in present]
 
     if given.sort:
         # `--sort lr` means the config.lr in the table, not the last learning rate in the records.
@@ -55,6 +62,8 @@ def list_runs(arguments: list[str]) -> None:
 
     shown = list(dict.fromkeys(["run", *shown]))
     if given.csv:
+        paired = (column for name in shown for column in (name, f"std/{name}"))
+        shown = [name for name in dict.fromkeys(paired) if name in known or name in shown]
         table.print_csv([shown, *([row.get(name) for name in shown] for row in rows)])
     else:
         cells = [_cells(name, rows, name in settings) for name in shown]
@@ -145,7 +154,11 @@ def _cells(name: str, rows: Sequence[Mapping[str, Any]], is_setting: bool) -> li
         return [each[:10] if isinstance(each, str) else table.ABSENT for each in values]
     if is_setting:
         return [table.setting_text(name, each) for each in values]
-    return [table.score_text(each) for each in values]
+    spreads = [row.get(f"std/{name}") for row in rows]
+    return [
+        table.score_text(value) + ("" if spread is None else f" +- {table.score_text(spread, 2)}")
+        for value, spread in zip(values, spreads, strict=True)
+    ]
 
 
 def _distinct_cells(name: str, rows: Sequence[Mapping[str, Any]], is_setting: bool) -> list[str]:

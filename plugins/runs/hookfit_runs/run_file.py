@@ -27,6 +27,7 @@ SETTINGS = (
     "hardware",
 )
 _NOT_FINITE = "not_finite"
+VALUE = (float, str, bool, None, {_NOT_FINITE: ("nan", "inf", "-inf")})  # The shape of a score.
 _EXTREMES = {str: {"value": float, "step": int}}
 _FIELDS = {
     "run_id": str,
@@ -37,7 +38,7 @@ _FIELDS = {
     "hardware": dict,
     "starts": [{"time": str, "resumed": (bool, None)}],
     "modes": {str: ("min", "max")},
-    "last": {str: (float, str, bool, None, {_NOT_FINITE: ("nan", "inf", "-inf")})},
+    "last": {str: VALUE},
     "min": _EXTREMES,
     "max": _EXTREMES,
 }
@@ -65,8 +66,12 @@ def identity(value: object) -> object:
 
 
 def write(path: Path, info: Info) -> None:
-    last = {key: _as_json(value) for key, value in info["last"].items()}
-    text = json.dumps({**info, "last": last}, indent=2, ensure_ascii=False, allow_nan=False)
+    last = {key: as_json(value) for key, value in info["last"].items()}
+    write_json(path, {**info, "last": last})
+
+
+def write_json(path: Path, content: Info) -> None:
+    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
     with replace_file(path) as temporary:
         # A file name that is not valid Unicode becomes an escape, which JSON allows.
         temporary.write_bytes(f"{text}\n".encode(errors="backslashreplace"))
@@ -93,14 +98,14 @@ def read(path: Path) -> Info:
     check_json(info, _FIELDS, damaged)
     if not info["starts"]:
         raise damaged("its 'starts' is empty")
-    return info | {"last": {key: _from_json(value) for key, value in info["last"].items()}}
+    return info | {"last": {key: from_json(value) for key, value in info["last"].items()}}
 
 
-def _as_json(value: object) -> object:
+def as_json(value: object) -> object:
     """JSON has no NaN or infinity. As text they would look like a record's own text."""
     is_finite = not isinstance(value, float) or math.isfinite(value)
     return value if is_finite else {_NOT_FINITE: str(value)}
 
 
-def _from_json(value: Any) -> object:
+def from_json(value: Any) -> object:
     return float(value[_NOT_FINITE]) if isinstance(value, dict) else value
