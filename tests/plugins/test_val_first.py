@@ -125,6 +125,6 @@ def test_each_logger_has_it_once_after_a_resume(capsys):
         ("5", True),
         ("10", True),
     ]
-    points = EventAccumulator("run/tensorboard").Reload().Scalars("val/loss")
-    assert [point.step for point in points] == [0, 5, 10]
+    points = EventAccumulator("run/tensorboard").Reload().Scalars("epoch/val/loss")
+    assert [point.step for point in points] == [0, 1, 2]
     assert capsys.readouterr().out.count(f"{state.history[0]['val/loss']:.4f}") == 1  # The table.

@@ -61,6 +61,11 @@ class Batcher:
             return DataLoader(
                 dataset, self.batch_size, shuffle=shuffle, collate_fn=self._collate_fn
             )
+        if shuffle and _holds_loaders(data):
+            raise UsageError(
+                f"{name}= holds several loaders. Make one of them, with Cycled(loaders) or "
+                "Sampled(loaders) from hookfit-recipes."
+            )
         if isinstance(data, (str, bytes, Mapping)) or not isinstance(data, Iterable):
             raise UsageError(
                 f"{name}= is a {type(data).__name__}. Pass a DataLoader or another iterable of "
@@ -158,6 +163,11 @@ class Batcher:
         # Layers do not take NumPy's default float64, and losses do not take int32 labels.
         wanted = {torch.float64: self._dtype, torch.int32: torch.int64}
         return tensor.to(wanted.get(tensor.dtype, tensor.dtype))
+
+
+def _holds_loaders(data: object) -> bool:
+    items = data.values() if isinstance(data, Mapping) else data if type(data) is list else ()
+    return isinstance(next(iter(items), None), DataLoader)
 
 
 def _is_array(value: object) -> bool:

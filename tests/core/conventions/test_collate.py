@@ -49,6 +49,12 @@ def test_it_is_refused_where_it_would_be_ignored(options):
         fit(bag(), DataLoader(SEQUENCES, 4), collate_fn=collate, **options)
 
 
+@pytest.mark.parametrize("several", [lambda x: {"a": x, "b": x}, lambda x: [x, x]])
+def test_several_training_loaders_are_answered_with_the_classes_that_join_them(several):
+    with pytest.raises(UsageError, match="Cycled"):
+        fit(bag(), several(DataLoader(SEQUENCES)))
+
+
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
