@@ -37,6 +37,9 @@ def start(run: Run, state: State, saved: Snapshot | None) -> State:
     may_have_schedule = run.dispatch.count("on_step_end", "on_epoch_start", "on_epoch_end") > 0
     if not reason and not may_have_schedule:
         _refuse_rate_left_at_zero(state.optimizers)
+    if run.plan.val_first and not (state.step or state.history):
+        with run.life.working():
+            state = validate(run, state, "val", {})
     return run.life.advance(state, stop_reason=reason)
 
 

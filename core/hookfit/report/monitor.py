@@ -52,6 +52,7 @@ class Monitor:
         """The value in a `val` or `epoch` record, once for each step. Otherwise None.
 
         Call it from `on_record`. A key that no record has had is an error that lists the others.
+        The record of `val_first` gives None, so that asking for it changes nothing in the run.
         """
         return self._read(state, record, state.history[:-1])
 
@@ -87,7 +88,9 @@ class Monitor:
     def _read(
         self, state: State, record: Mapping[str, Tree], earlier: Sequence[Record]
     ) -> float | None:
-        if record["kind"] == "step" or (record["kind"] == "val" and self._is_of_training()):
+        if record["kind"] == "step" or record["step"] == 0:
+            return None
+        if record["kind"] == "val" and self._is_of_training():
             return None
         if record.get(self.key) is None:
             validated = any(key.startswith("val/") for key in record)

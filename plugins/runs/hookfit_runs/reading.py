@@ -12,14 +12,19 @@ from typing import Any
 
 from hookfit import Monitor, UsageError
 from hookfit.toolkit import find_folders, is_claimed, read_records
-from hookfit_runs import run_file
+from hookfit_runs import evaluations, run_file
 from hookfit_runs.later_log import read_later_log
 from hookfit_runs.names import resolve
 from hookfit_runs.scores import Scores, agreed_modes, default_mode
 
 # The second has the rows that were made while another program held the first open.
 _LOGS = ("metrics.csv", "metrics.pending.csv")
-_OTHER_OUTPUT = ("checkpoints/step-*", "best.safetensors", "tensorboard/events.out.*")
+_OTHER_OUTPUT = (
+    "checkpoints/step-*",
+    "best.safetensors",
+    "tensorboard/events.out.*",
+    evaluations.PATTERN,
+)
 _SILENT_AFTER_S = 600
 
 
@@ -41,6 +46,12 @@ class Run:
     scores: Scores = field(default_factory=Scores)
     modes: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+
+    def place(self) -> tuple[str | None, int | None]:
+        """Which run this is, and its latest step. Without an id, its clock tells it from others."""
+        elapsed_s = self.scores.last.get("elapsed_s")
+        clock = f"{elapsed_s:.6g}" if isinstance(elapsed_s, (int, float)) else None
+        return self.facts.get("run_id", clock), self.scores.last.get("step")
 
     def values(self, modes: Mapping[str, str]) -> dict[str, Any]:
         """Everything by its column's name. `modes` has the keys to give a best value for."""
@@ -75,7 +86,7 @@ def find_runs(paths: Sequence[Path]) -> list[Run]:
         for each in found:
             name = each if len(paths) > 1 or each == path else each.relative_to(path)
             if (key := os.path.abspath(each)) not in runs:
-                runs[key] = _read_run(name.as_posix(), each)
+                runs[key] = read_run(name.as_posix(), each)
     if not runs:
         raise UsageError(
             f"There is no run in {', '.join(map(str, paths))}. A run's folder has a run.json or a "
@@ -91,7 +102,7 @@ def _is_run(folder: Path, names: list[str]) -> bool:
     )
 
 
-def _read_run(name: str, path: Path) -> Run:
+def read_run(name: str, path: Path) -> Run:
     """Read a folder, or one file such as a `run.1.json` that was set aside."""
     is_folder = path.is_dir()
     run = Run(name, path if is_folder else path.parent)
@@ -107,6 +118,10 @@ def _read_run(name: str, path: Path) -> Run:
         except UsageError as problem:
             run.problems.append(str(problem))
             run.facts["status"] = "unreadable"
+    if is_folder:
+        scores, problems = evaluations.read(path, *run.place())
+        run.scores.last |= scores
+        run.problems += problems
     return run
 
 

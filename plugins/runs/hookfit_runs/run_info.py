@@ -27,7 +27,8 @@ from hookfit.toolkit import (
     records_arguments,
     unused_name,
 )
-from hookfit_runs import run_file
+from hookfit_runs import evaluations, run_file
+from hookfit_runs.reading import read_run
 from hookfit_runs.run_file import Info
 from hookfit_runs.scores import Scores, agreed_modes
 from hookfit_runs.surroundings import describe_surroundings
@@ -41,7 +42,8 @@ _LONGEST_REASON = 2000
 class RunInfo:
     """Write what a run is, how it scores and how it ends to `run_dir/run.json`.
 
-    `hookfit runs`, `hookfit diff` and `load_runs` read the file.
+    `hookfit runs`, `hookfit diff` and `load_runs` read the file. In `evaluate(..., run_dir=)`,
+    the plugin adds the scores to the run in that folder.
 
     Args:
         monitor: A record key such as "val/acc", whose best value the readers should show. A loss
@@ -132,6 +134,16 @@ class RunInfo:
         self._info["status"], self._info["reason"] = _ending(state, error)
         self._has_warned = False  # There is no later try, so a failure here is news.
         self._update(state)
+
+    @hookimpl
+    def on_scores(self, state: State, scores: Record) -> None:
+        if state.arguments["run_dir"] is None or state.world.rank != 0:
+            return
+        try:
+            evaluations.write(state.run_dir, *read_run("", state.run_dir).place(), scores)
+        except OSError as error:  # The caller still gets the scores.
+            message = f"RunInfo could not add the scores to {state.run_dir}: {error.strerror}."
+            warnings.warn(message, HookfitWarning, stacklevel=1)
 
     def _take_over_file(self, state: State) -> Info | None:
         """What the file says, if it is this run's. Any other file is set aside."""

@@ -32,7 +32,7 @@ class Scores:
         for record in records:
             values = {k: v for k, v in record.items() if v is not None and k != "kind"}
             self.last |= values
-            if record["kind"] == "step":
+            if record["kind"] == "step" or record["step"] == 0:  # As for a `Monitor`.
                 continue
             for key, value in values.items():
                 if key in COUNTERS or type(value) not in (int, float) or not math.isfinite(value):

@@ -203,7 +203,7 @@ class TensorBoard:
         self._seen_keys |= dict.fromkeys(numbers)
         wanted = [key for key in numbers if self._wants(key)]
         axes = {"step": wanted}
-        if record["kind"] == "epoch":
+        if record["kind"] == "epoch" or record["step"] == 0:  # `val_first` begins those curves.
             # An epoch's validation also goes under step/, or that curve would lack these points.
             by_step = state.settings["val_every_steps"] or state.settings["steps"]
             axes = {"epoch": wanted, "step": [k for k in wanted if by_step and k[:4] == "val/"]}

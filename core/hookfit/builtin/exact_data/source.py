@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from hookfit import Batch
 from hookfit.builtin.exact_data.saved import States
 from hookfit.builtin.exact_data.torch_loader import can_steer_persistent_workers
-from hookfit.toolkit import data_parts, has_state
+from hookfit.toolkit import data_parts, has_state, is_a
 
 _LARGEST_STATE = 2**22  # In bytes. A larger one would slow training and saving down.
 
@@ -47,9 +47,9 @@ class Source:
         self.with_workers = [x for x in used if isinstance(x, DataLoader) and x.num_workers]
         self.persistent = [loader for loader in self.with_workers if loader.persistent_workers]
 
-        self.between_passes: Any = next(filter(has_state, (data, given)), None)
-        self.within_pass: Any = inner if has_state(inner) else None
-        if torchdata := [candidate for candidate in loaders if has_state(candidate)]:
+        self.between_passes: Any = next(filter(_gives_state, (data, given)), None)
+        self.within_pass: Any = inner if _gives_state(inner) else None
+        if torchdata := [candidate for candidate in loaders if _gives_state(candidate)]:
             # A StatefulDataLoader draws random numbers when it loads a state, so ask its dataset.
             loader = cast(DataLoader[Batch], torchdata[0])
             self.between_passes = loader.dataset if has_state(loader.dataset) else None
@@ -91,6 +91,17 @@ def _unwrapped(data: Any) -> _Unwrapped:
         wrappers.append(data)
         data, stride = found[0], stride * found[1]
     return _Unwrapped(data, stride, wrappers)
+
+
+def _gives_state(data: Any) -> bool:
+    """A wrapper, such as Accelerate's, may have `state_dict` though the loader in it has none."""
+    if not has_state(data) or is_a(data, DataLoader):  # Asking torchdata's would start a pass.
+        return has_state(data)
+    try:
+        data.state_dict()
+    except (AttributeError, NotImplementedError):
+        return False
+    return True
 
 
 def _can_be_steered(loader: DataLoader[Batch]) -> bool:
