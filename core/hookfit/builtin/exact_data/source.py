@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from copy import deepcopy
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -51,7 +51,7 @@ class Source:
         self.within_pass: Any = inner if _gives_state(inner) else None
         if torchdata := [candidate for candidate in loaders if _gives_state(candidate)]:
             # A StatefulDataLoader draws random numbers when it loads a state, so ask its dataset.
-            loader = cast(DataLoader[Batch], torchdata[0])
+            loader = torchdata[0]
             self.between_passes = loader.dataset if has_state(loader.dataset) else None
             # On a stream without state, torchdata skips ahead and then counts those batches twice.
             if self.between_passes is None and _is_stream(loader):
