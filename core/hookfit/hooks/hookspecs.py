@@ -233,3 +233,11 @@ def on_fit_end(state: State, error: BaseException | None) -> None:
 
     It comes only if every plugin's `on_fit_setup` completed. Undo a setup with `state.add_cleanup`.
     """
+
+
+@engine_hook()
+def on_scores(state: State, scores: Record) -> None:
+    """`evaluate` is about to return these scores. `fit` never calls this hook.
+
+    `state.run_dir` is the folder to store them in, unless `state.arguments["run_dir"]` is None.
+    """

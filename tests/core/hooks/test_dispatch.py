@@ -72,7 +72,7 @@ def test_inference_fires_no_setup_record_or_save_hook(function):
     function(make_model(), make_batches(4), plugins=tracers(log), progress=False)
     work = "<run_validation transform_batch <run_forward run_forward> on_batch_end run_validation>"
     if function is evaluate:
-        work = f"<run_pause {work} run_pause>"
+        work = f"<run_pause {work} run_pause> on_scores"
     assert log == f"get_world transform_model transform_data {work}".split()
 
 

@@ -101,6 +101,7 @@ def test_hooks_come_in_the_order_of_a_real_run(capsys):
     for hook in ("get_stop_reason", "on_save_point"):
         order.remove(hook)
         order.insert(-1, hook)
+    order.append("on_scores")  # Only evaluate calls it.
     assert re.findall(r"^\w+", printed, re.MULTILINE) == order
 
 

@@ -107,13 +107,16 @@ class NoTrace:
                 return (yield)
         finally:
             trained.end_pause()
+            if not state.step:  # This was `val_first`. The hooks have yet to start the epoch.
+                self._trained = None
 
     # Innermost, so that it keeps the buffers as other wrappers set them, such as averaged ones.
     @hookimpl(wrapper=True, trylast=True)
     def run_validation(self, state: State) -> Wrapper:
         if not state.optimizers:
             return (yield)
-        with self._start(state).kept_from_validation() as put_back, self._after_batches as stack:
+        kept = self._start(state).kept_from_validation(before_training=not state.step)
+        with kept as put_back, self._after_batches as stack:
             stack.callback(put_back)
             stack.enter_context(self._data_kept(self._program.modules))
             return (yield)
@@ -200,7 +203,10 @@ class NoTrace:
             drawn = self._generators.drawn_since(self._states_after_pause)
             self._ways.update((name, "drawn") for name in drawn)
         named = self._generators.named
-        kept = {name: named[name] for name in named if (name, "drawn") in self._ways}
+        # Before the first step, it is not known which of them training draws from.
+        kept = {
+            name: named[name] for name in named if not state.step or (name, "drawn") in self._ways
+        }
         was_paused, self._is_paused = self._is_paused, True
         try:
             with Generators(kept, devices=state.devices).kept():

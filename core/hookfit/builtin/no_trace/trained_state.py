@@ -98,11 +98,14 @@ class TrainedState:
             self._journal.renew(changes, copies=False)
 
     @contextmanager
-    def kept_from_validation(self) -> Iterator[Callable[[], None]]:
+    def kept_from_validation(self, before_training: bool) -> Iterator[Callable[[], None]]:
         """Undo what validation's batches do to buffers. Call the given function after the last.
 
         Buffers that only validation writes to, such as a count of hits, keep their values until the
         context ends, so that record hooks can read them. Other values do until `end_pause`.
+
+        Args:
+            before_training: Then any value may be one that training changes, so all are put back.
         """
         self._training_pauses(copies=True, thorough=True)
         left = [path for path, is_count in self._left_by_validation.items() if is_count]
@@ -116,7 +119,8 @@ class TrainedState:
 
         def end_batches() -> None:
             changes = self._journal.changes()
-            self._undo(self._sort(self._without_logs(changes), after_record), "Validation")
+            at_once = self._sort(self._without_logs(changes), after_record, before_training)
+            self._undo(at_once, "Validation")
             self._journal.renew(changes, copies=False)
             self._set_by_hooks.clear()
 
@@ -137,7 +141,9 @@ class TrainedState:
             self._undo([c for c in changes if c.path not in self._set_by_hooks], "Validation")
             self._journal.renew([*since, *self._journal.changes()], copies=False)
 
-    def _sort(self, changes: list[Change], after_record: list[Change]) -> list[Change]:
+    def _sort(
+        self, changes: list[Change], after_record: list[Change], before_training: bool
+    ) -> list[Change]:
         """The changes of validation to undo at once. Others are undone later, or stay."""
         if not changes:  # Then no bytecode need be read.
             return []
@@ -164,7 +170,7 @@ class TrainedState:
                     after_record.append(change)
                 elif change.how == "assigned" and is_output(change.key) and not has_table:
                     continue  # Training sets it anew before it looks at it.
-                elif has_table or change.path in self._trained:
+                elif has_table or before_training or change.path in self._trained:
                     self._after_pause.append(change)
                 else:
                     self._left_by_validation[change.path] = _is_count(change)
