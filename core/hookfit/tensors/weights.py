@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from hookfit.tensors.four_bit import scale_keys, set_scales
 from hookfit.tensors.modes import switched_to_train, train_mode
 from hookfit.tensors.trees import leaves
 from hookfit.values.errors import ResumeError
 from hookfit.values.types import StateDict, Tree
 
 _COMPILED = "_orig_mod"  # The attribute under which torch.compile keeps the original module.
+_ADVICE = "Build the model as it was when they were saved."
 _SHOWN = 4
 _SAMPLED = 16
 
@@ -41,35 +43,69 @@ def set_weights(model: nn.Module, weights: Mapping[str, Tree]) -> None:
         set_weights(state.model, best)
     """
     with train_mode(model):
+        if problems := [f"{name!r} {why}" for name, why in misfits(model, weights).items()]:
+            more = f"; and {len(problems) - _SHOWN} more" if len(problems) > _SHOWN else ""
+            raise ResumeError(
+                f"The weights do not fit this {type(model).__name__}: "
+                f"{'; '.join(problems[:_SHOWN])}{more}. {_ADVICE}"
+            )
         _load(model, weights)
 
 
-def _load(model: nn.Module, weights: Mapping[str, Tree]) -> None:
-    live = model.state_dict()
+def misfits(model: nn.Module, weights: Mapping[str, Tree]) -> dict[str, str]:
+    """The names for which `set_weights` would refuse these weights, each with the reason.
+
+    Example:
+        misfits(model, saved)  # {"head.bias": "has shape (10,), but (2,) in the model"}
+    """
+    live = model.state_dict(keep_vars=True)
     names = _plain_names(model, live)
-    resizable = _resizable_buffers(model)
-    problems = [f"{name!r} is not in the model" for name in weights if name not in names]
+    # The scales of a 4-bit weight include a text, whose length varies.
+    scales = scale_keys(live)
+    of_any_shape = _resizable_buffers(model).union(*scales.values())
+    found = {name: "is not in the model" for name in weights if name not in names}
     for name, key in names.items():
         if is_lazy(live[key]):
             continue
         if name not in weights:
-            problems.append(f"{name!r} is missing")
+            found[name] = "is missing"
         elif isinstance(live[key], Tensor) and not name.endswith("_extra_state"):
             saved, wanted = tuple(weights[name].shape), tuple(live[key].shape)
-            if saved != wanted and key not in resizable:
-                problems.append(f"{name!r} has shape {saved}, but {wanted} in the model")
-    if problems:
-        more = f"; and {len(problems) - _SHOWN} more" if len(problems) > _SHOWN else ""
-        raise ResumeError(
-            f"The weights do not fit this {type(model).__name__}: "
-            f"{'; '.join(problems[:_SHOWN])}{more}. Build the model as it was when they were saved."
-        )
+            if saved != wanted and key not in of_any_shape:
+                found[name] = f"has shape {saved}, but {wanted} in the model"
+    by_key = {key: name for name, key in names.items()}
+    for weight, keys in scales.items():
+        together = [by_key[key] for key in (weight, *keys)]
+        if not found.keys().isdisjoint(together):
+            found |= {name: "is quantized in another way" for name in together if name not in found}
+    return found
+
+
+def _load(model: nn.Module, weights: Mapping[str, Tree]) -> None:
+    own, loaded = model.state_dict(keep_vars=True), model.state_dict()
+    names = _plain_names(model, loaded)
     for name, value in weights.items():
-        live[names[name]] = sharded_like(live[names[name]], value)
+        loaded[names[name]] = sharded_like(loaded[names[name]], value)
+    scales = {
+        weight: {key: loaded.pop(key) for key in keys} for weight, keys in scale_keys(own).items()
+    }
     try:
-        model.load_state_dict(live)
+        model.load_state_dict(loaded)
     except RuntimeError as error:
-        raise ResumeError(f"{error}\nBuild the model as it was when they were saved.") from error
+        raise ResumeError(f"{error}\n{_ADVICE}") from error
+    for weight, values in scales.items():
+        set_scales(own[weight], values)
+
+
+def live_tensors(model: nn.Module) -> StateDict:
+    """The model's own parameters and buffers themselves, by the names that `get_weights` gives.
+
+    Example:
+        frozen = [name for name, each in live_tensors(model).items() if not each.requires_grad]
+    """
+    live = model.state_dict(keep_vars=True)
+    names = _plain_names(model, live)
+    return {name: live[key] for name, key in names.items() if not is_lazy(live[key])}
 
 
 def plain_name(name: str) -> str:

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 
 from hookfit import Data, Feed, State, hookimpl
+from hookfit.builtin.no_trace.four_bit import prevent_repacking
 from hookfit.builtin.no_trace.shared_data import data_kept
 from hookfit.builtin.no_trace.train_mode import TrainMode
 from hookfit.builtin.no_trace.trained_state import TrainedState
@@ -44,6 +45,7 @@ class NoTrace:
     @hookimpl(trylast=True)
     def transform_model(self, state: State, model: nn.Module) -> None:
         self._transformed = model
+        prevent_repacking(state)
         state.add_cleanup(vars(self).clear)  # The last State must not keep the data alive.
 
     @hookimpl(tryfirst=True, specname="transform_data")
