@@ -1,6 +1,6 @@
 """The moving averages of a model's tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from hookfit_recipes.buffers import (
     may_be_running_statistic,
 )
 from hookfit_recipes.live import LiveTensors, Place, overwrite
+from hookfit_recipes.patterns import matches
 
 
 @dataclass(eq=False)
@@ -25,20 +26,28 @@ class Average:
         copied: Whether the tensor cannot be averaged, so that `value` is its latest value.
         observed: For a buffer that may or may not be a running statistic, its value after each
             step so far. None once that is decided.
+        frozen: Whether it is a parameter that has never trained. That is its own average, so
+            `value` shares its memory, and is neither updated nor saved.
     """
 
     value: Tensor
     copied: bool = False
     observed: list[Tensor] | None = None
+    frozen: bool = False
 
     def fits(self, live: Tensor) -> bool:
         return self.value.shape == live.shape and self.value.device == live.device
 
 
 class Averages:
-    """The averages by name. They follow a model that gains, loses or renames tensors."""
+    """The averages by name. They follow a model that gains, loses or renames tensors.
 
-    def __init__(self) -> None:
+    Args:
+        only: Patterns for the names to average, or None for all.
+    """
+
+    def __init__(self, only: Sequence[str] | None) -> None:
+        self._only = only
         self._by_name: dict[str, Average] = {}
         self.detach()
 
@@ -47,12 +56,16 @@ class Averages:
         self._live: LiveTensors | None = None
         self._by_place: dict[Place, Average] = {}
         self._undecided: list[tuple[Place, Average]] = []
+        self._frozen: list[Place] = []
         self._has_all = False
         self._kinds: list[object] = []  # Of the model's tensors, as of the last `follow`.
         # Most tensors can go straight into one joint update. The others are looked at in each step.
         self._joint_places: list[Place] = []
         self._joint_averages: list[Tensor] = []
         self._separate: list[tuple[Place, Average]] = []
+
+    def covers(self, name: str) -> bool:
+        return self._only is None or matches(self._only, name)
 
     def follow(self, model: nn.Module, *, start_new: bool = False) -> None:
         """Pair the averages with the model's tensors as they are now.
@@ -71,11 +84,14 @@ class Averages:
         else:
             self._live.refresh()
             known = self._by_place
-        places = self._live.places
+        covered = {place for name, place in self._live.places.items() if self.covers(name)}
+        places = {name: place for name, place in self._live.places.items() if place in covered}
         self._by_place = {}
         for place in dict.fromkeys(places.values()):
             live, average = place.read(), known.get(place)
-            if average is None or average.value.shape != live.shape:
+            if average is not None and average.frozen:
+                self._by_place[place] = Average(live.detach(), frozen=True)
+            elif average is None or average.value.shape != live.shape:
                 if start_new:
                     self._by_place[place] = _start(place)
             elif attached and average.fits(live):
@@ -94,14 +110,28 @@ class Averages:
         return [(each.shape, each.dtype, each.device) for each in map(Place.read, self._by_place)]
 
     def _plan_updates(self) -> None:
-        self._joint_places, self._joint_averages, self._separate = [], [], []
+        self._joint_places, self._joint_averages, self._separate, self._frozen = [], [], [], []
         for place, average in self._by_place.items():
             live = place.read()
-            if average.copied or live.dtype != average.value.dtype or is_sharded(live):
+            if average.frozen:
+                self._frozen.append(place)
+            elif average.copied or live.dtype != average.value.dtype or is_sharded(live):
                 self._separate.append((place, average))
             else:
                 self._joint_places.append(place)
                 self._joint_averages.append(average.value)
+
+    @property
+    def has_frozen(self) -> bool:
+        return bool(self._frozen)
+
+    def start_thawed(self) -> None:
+        """Give a parameter that now trains an average of its own, from its present value."""
+        if thawed := [place for place in self._frozen if _trains(place)]:
+            for place in thawed:
+                average = self._by_place[place]
+                average.value, average.frozen = _copy_of(place.read()), False
+            self._plan_updates()
 
     def observe(self) -> None:
         """Decide about new buffers, by what this step's forward passes did to them."""
@@ -125,6 +155,7 @@ class Averages:
             self._update(model, decay)
 
     def _update(self, model: nn.Module, decay: float) -> None:
+        self.start_thawed()
         averages, values = list(self._joint_averages), list(map(Place.read, self._joint_places))
         for place, average in self._separate:
             target, value = local(average.value), local(place.read())
@@ -157,12 +188,15 @@ class Averages:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
+        """The averages of all but the frozen parameters."""
         self._catch_up()
-        return {name: average.value for name, average in self._by_name.items()}
+        return {name: each.value for name, each in self._by_name.items() if not each.frozen}
 
     def gathered(self) -> dict[str, Tensor]:
-        """`tensors`, with sharded ones gathered on the CPU."""
-        tensors = self.tensors
+        """The averages and the frozen parameters, with sharded ones gathered on the CPU."""
+        if self._live is not None:
+            self.follow(self._live.model)  # A frozen parameter may have been given new memory.
+        tensors = {name: each.value for name, each in self._by_name.items()}
         wholes = {each: whole(each) for each in dict.fromkeys(tensors.values())}
         return {name: wholes[each] for name, each in tensors.items()}
 
@@ -176,6 +210,7 @@ class Averages:
         return {
             "averages": tensors,
             "copied": [name for name, each in named if each.copied],
+            "frozen": [name for name, each in named if each.frozen],
             "observed": {name: each.observed for name, each in named if each.observed is not None},
         }
 
@@ -185,7 +220,9 @@ class Averages:
         if observed is None:  # Saved before buffers were observed, so observe them from here on.
             places = LiveTensors(model).places.items() if model is not None else ()
             observed = {name: [] for name, place in places if _must_be_observed(place)}
-        self._by_name = {}
+        # `follow` gives the frozen ones their values. Up to 0.2.0, they were averaged too.
+        frozen = saved.get("frozen", ()) if model is not None else ()
+        self._by_name = {name: Average(torch.empty(0), frozen=True) for name in frozen}
         for name, value in saved["averages"].items():
             copied = name in saved["copied"]
             self._by_name[name] = Average(value, copied, None if copied else observed.get(name))
@@ -203,6 +240,12 @@ def _must_be_observed(place: Place) -> bool:
     return not is_declared_running_statistic(place.owner, place.attribute)
 
 
+def _trains(place: Place) -> bool:
+    """A buffer may change in any step. A GAN may freeze a part again after its backward pass."""
+    live = place.read()
+    return isinstance(place.owner, nn.Module) or live.requires_grad or live.grad is not None
+
+
 def _copy_of(live: Tensor) -> Tensor:
     dtype = torch.promote_types(live.dtype, torch.float32) if _can_interpolate(live) else live.dtype
     return live.detach().to(dtype, copy=True)
@@ -210,6 +253,8 @@ def _copy_of(live: Tensor) -> Tensor:
 
 def _start(place: Place) -> Average:
     live = place.read()
+    if not _trains(place):
+        return Average(live.detach(), frozen=True)
     if not _can_interpolate(live):
         return Average(_copy_of(live), copied=True)
     return Average(_copy_of(live), observed=[] if _must_be_observed(place) else None)

@@ -1,14 +1,12 @@
 """Freezing part of a model, for the whole run or until a given epoch."""
 
-import difflib
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
-from itertools import accumulate
 
 from torch import Tensor, nn
 
 from hookfit import State, UsageError, hookimpl
-from hookfit.toolkit import check_number, plain_name
+from hookfit.toolkit import check_number
+from hookfit_recipes.patterns import check_all_match, check_patterns, matches
 
 
 class Freeze:
@@ -29,12 +27,7 @@ class Freeze:
     stateless = True
 
     def __init__(self, patterns: str | Sequence[str], thaw_epoch: int | None = None) -> None:
-        listed = list(patterns) if isinstance(patterns, (list, tuple)) else [patterns]
-        if not listed or not all(isinstance(each, str) for each in listed):
-            raise UsageError(
-                f"Freeze got a {type(patterns).__name__} that holds no names. Pass a name such as "
-                "'encoder', a pattern such as 'layers.*.bias', or a list of them."
-            )
+        self.patterns = check_patterns(patterns, "Freeze")
         if isinstance(thaw_epoch, str):
             raise UsageError(
                 f"Freeze has thaw_epoch={thaw_epoch!r}. Pass the first epoch to train in, from 1. "
@@ -42,7 +35,6 @@ class Freeze:
             )
         if thaw_epoch is not None:
             check_number("thaw_epoch", thaw_epoch, whole=True, at_least=1, owner="Freeze")
-        self.patterns = [str(each) for each in listed]
         self.thaw_epoch = thaw_epoch
         self._parameters: set[Tensor] = set()
         self._norms: set[nn.Module] = set()
@@ -100,34 +92,14 @@ class Freeze:
 
 def _match(patterns: Sequence[str], model: nn.Module) -> tuple[set[Tensor], set[nn.Module]]:
     """The matching parameters, and the normalization layers whose parameters all match."""
-    names: set[str] = set()
-    used: set[str] = set()
-
-    def matches(name: str) -> bool:
-        paths = _with_parents(name) | _with_parents(plain_name(name))
-        found = {each for each in patterns if any(fnmatchcase(path, each) for path in paths)}
-        names.update(paths)
-        used.update(found)
-        return bool(found)
-
-    named = model.named_parameters(remove_duplicate=False)
-    parameters: set[Tensor] = {each for name, each in named if matches(name)}
-    norms = {
-        module
-        for path, module in model.named_modules(remove_duplicate=False)
-        if getattr(module, "track_running_stats", False)
-        and (own <= parameters if (own := set(module.parameters())) else matches(path))
-    }
-    if unused := [each for each in patterns if each not in used]:
-        close = difflib.get_close_matches(unused[0], sorted(names), 1)
-        advice = f" Did you mean {close[0]!r}?" if close else ""
-        raise UsageError(
-            f"Freeze({unused[0]!r}) matches no parameter.{advice} Names are those of "
-            f"model.named_parameters(), such as {next(model.named_parameters())[0]!r}."
-        )
+    named = dict(model.named_parameters(remove_duplicate=False))
+    parameters: set[Tensor] = {each for name, each in named.items() if matches(patterns, name)}
+    names, norms = list(named), set()
+    for path, module in model.named_modules(remove_duplicate=False):
+        if getattr(module, "track_running_stats", False):
+            names.append(path)
+            own = set(module.parameters())
+            if own <= parameters if own else matches(patterns, path):
+                norms.add(module)
+    check_all_match(patterns, names, model, "Freeze({!r})")
     return parameters, norms
-
-
-def _with_parents(name: str) -> set[str]:
-    """For "a.b.c", the names "a", "a.b" and "a.b.c"."""
-    return set(accumulate(filter(None, name.split(".")), "{}.{}".format))
