@@ -17,6 +17,7 @@ nav:
           - Learning-rate schedules: schedulers.md
           - Early stopping, clipping and more: recipes.md
           - Distillation: distillation.md
+          - Transformers and PEFT: transformers.md
       - Save and resume:
           - Checkpoints: checkpoints.md
           - Resuming: resuming.md

@@ -36,6 +36,15 @@ def teacher():
     return nn.Sequential(nn.Linear(6, 12), nn.Dropout(0.5), nn.Tanh(), nn.Linear(12, 3))
 
 
+class Savable(nn.Sequential):
+    def save_pretrained(self, folder):
+        torch.save(self.state_dict(), folder / "weights.pt")
+
+
+def savable():
+    return Savable(*teacher())
+
+
 # Options are chosen so that each plugin acts within three short epochs.
 CASES = [
     case("amp"),
@@ -77,6 +86,7 @@ CASES = [
     case("recompute", observer=True, blocks="*"),
     case("rollback", observer=True, every_steps=2),
     case("run-info", observer=True),
+    case("save-pretrained", observer=True, problem={"model": savable()}),
     case("schedule", factory=torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.5),
     case("table", observer=True),
     case("tensorboard", observer=True),
