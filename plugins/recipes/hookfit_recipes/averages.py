@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from hookfit.toolkit import is_sharded, local, train_mode, whole
 from hookfit_recipes.buffers import (
@@ -121,16 +122,19 @@ class Averages:
                 self._joint_places.append(place)
                 self._joint_averages.append(average.value)
 
-    @property
-    def has_frozen(self) -> bool:
-        return bool(self._frozen)
-
-    def start_thawed(self) -> None:
+    def start_thawed(self, optimizers: Sequence[Optimizer]) -> None:
         """Give a parameter that now trains an average of its own, from its present value."""
-        if thawed := [place for place in self._frozen if _trains(place)]:
-            for place in thawed:
-                average = self._by_place[place]
-                average.value, average.frozen = _copy_of(place.read()), False
+        # A GAN's step may end with a part frozen again. Its optimizer's state then shows it.
+        thawed = [
+            place
+            for place in self._frozen
+            if _trains(place) or any(place.owner in optimizer.state for optimizer in optimizers)
+        ]
+        if thawed and self._live is not None:
+            with train_mode(self._live.model):
+                for place in thawed:
+                    average = self._by_place[place]
+                    average.value, average.frozen = _copy_of(place.read()), False
             self._plan_updates()
 
     def observe(self) -> None:
@@ -155,7 +159,6 @@ class Averages:
             self._update(model, decay)
 
     def _update(self, model: nn.Module, decay: float) -> None:
-        self.start_thawed()
         averages, values = list(self._joint_averages), list(map(Place.read, self._joint_places))
         for place, average in self._separate:
             target, value = local(average.value), local(place.read())
@@ -241,7 +244,7 @@ def _must_be_observed(place: Place) -> bool:
 
 
 def _trains(place: Place) -> bool:
-    """A buffer may change in any step. A GAN may freeze a part again after its backward pass."""
+    """A buffer counts, since it may change in any step."""
     live = place.read()
     return isinstance(place.owner, nn.Module) or live.requires_grad or live.grad is not None
 

@@ -118,11 +118,10 @@ class EMA:
         if self._is_default:
             self.warmup = True  # An earlier run may have resumed one without it.
 
-    # Before the update, so that a thawed parameter's average starts from its frozen value.
-    @hookimpl
-    def on_batch_end(self, state: State) -> None:
-        if state.training:
-            self._averages.start_thawed()
+    # Last, so that what other hooks thaw for this epoch starts its average from its frozen value.
+    @hookimpl(trylast=True)
+    def on_epoch_start(self, state: State) -> None:
+        self._averages.start_thawed(state.optimizers)
 
     # First, so that what other hooks do to a buffer is not taken for the forward pass's work.
     @hookimpl(specname="on_step_end", tryfirst=True)
@@ -138,8 +137,7 @@ class EMA:
             decay = min(self.decay, (1 + done) / (10 + done)) if self.warmup else self.decay
             self._averages.update(state.model, decay)
             self._updates += 1
-            if not self._averages.has_frozen:
-                state.hooks.retire(self, "on_batch_end")
+        self._averages.start_thawed(state.optimizers)
 
     # Outermost, so that other wrappers of validation see the averages too.
     @hookimpl(wrapper=True, tryfirst=True)

@@ -7,7 +7,7 @@ import torch
 
 from hookfit import UsageError, hookimpl, snapshot
 from hookfit_recipes import EMA, Freeze
-from reference import StopAt, assert_same_weights, make_model, timeless
+from reference import StopAt, adam, assert_same_weights, make_model, timeless
 
 from .test_ema import Trajectory, assert_equal, score, train
 from .test_modes import adapted
@@ -95,4 +95,19 @@ def test_a_thawed_parameter_is_averaged_as_if_it_always_had_been(step):
     model = make_model(3, norm=True)
     resumed = train(ema := EMA(0.5), Freeze("0", thaw_epoch=2), model=model, resume=saved)
     assert timeless(resumed.history) == timeless(unbroken.history)
+    assert_equal(ema.weights, expected.weights)
+
+
+def test_a_part_that_is_frozen_again_before_each_step_ends_is_averaged():
+    @hookimpl
+    def transform_batch(state):
+        state.model.requires_grad_(state.training)
+
+    @hookimpl(wrapper=True)
+    def run_optimizer(state):
+        yield
+        state.model.requires_grad_(False).zero_grad()
+
+    train(ema := EMA(0.5), transform_batch, run_optimizer, optimizer=adam)
+    train(expected := EMA(0.5), optimizer=adam)
     assert_equal(ema.weights, expected.weights)
