@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from hookfit import ResumeError, State, UsageError, get_weights, set_weights
-from hookfit.toolkit import is_sharded, sample_weights, whole
+from hookfit.toolkit import is_sharded, live_tensors, sample_weights, whole
 from hookfit_checkpoint.ranks import run_and_share
 
 PREFIX = "hookfit/"
@@ -129,12 +129,6 @@ def _label(prefix: str) -> str:
 
 def _under(prefix: str, weights: Mapping[str, Any]) -> dict[str, Any]:
     return {k.removeprefix(prefix): value for k, value in weights.items() if k.startswith(prefix)}
-
-
-def live_tensors(model: nn.Module) -> dict[str, Any]:
-    """The model's own parameters and buffers, by the names that `get_weights` gives."""
-    live = [each for each in model.state_dict(keep_vars=True).values() if not is_lazy(each)]
-    return dict(zip(get_weights(model, gather=False), live, strict=True))
 
 
 def _own_weights(module: nn.Module, model: nn.Module) -> dict[str, Any]:

@@ -28,6 +28,10 @@ _TREE = "tree"
 _USE_TORCH = "Load it with model.load_state_dict(torch.load(path, weights_only=True))."
 # By a file's first bytes: what it is, and what to do with it.
 _OTHER_FORMATS = {
+    rb"PK\x03\x04.*/data\.pkl.*(\0state_dict|pytorch-lightning_version)": (
+        "a checkpoint from torch.save, as Lightning writes. Load it with model.load_state_dict("
+        "torch.load(path, weights_only=True)['state_dict']), where model is the LightningModule."
+    ),
     rb"PK\x03\x04.*/data\.pkl|PK\x03\x04.*/data/": f"a file from torch.save. {_USE_TORCH}",
     rb"\x80[\x02-\x05]": f"a pickle, such as an old torch.save wrote. {_USE_TORCH}",
     rb"PK\x03\x04": "a zip archive. Unpack it, or load it with the library that wrote it.",

@@ -8,15 +8,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from torch.nn.parameter import is_lazy
+
 from hookfit import HookfitWarning, Monitor, Record, State, UsageError, hookimpl
 from hookfit.toolkit import (
     check_flag,
     check_listed_once,
     check_number,
     is_sharded,
+    misfits,
     records_arguments,
 )
-from hookfit_checkpoint import beside_model, lock, origin, store
+from hookfit_checkpoint import beside_model, loading, lock, origin, store
 from hookfit_checkpoint.keeping import KEEP, KEEP_BEST, Keeping
 from hookfit_checkpoint.ranks import run_and_share, run_everywhere
 from hookfit_checkpoint.saver import Saver
@@ -190,6 +193,8 @@ class Checkpoint:
             state.print(f"Resumed at {self._origin}.", file=sys.stderr)
         if self.trainable_only:
             self._saver.frozen = Frozen(state.model, gather=not self.sharded)
+        elif not state.resumed:
+            _suggest_trainable_only(state)
         resumed_last = self._origin is not None and self.resume == "last"
         self._saver.begin(state, self._origin, resumed_last)
         self._say_what_is_kept(state)
@@ -272,6 +277,19 @@ class Checkpoint:
         else:
             self._signals.raise_worker_error()
 
+    # Last, so that the best weights replace any that another plugin gives.
+    @hookimpl(optionalhook=True, trylast=True)
+    def get_final_weights(self, state: State) -> dict[str, Any] | None:
+        if self.monitor is None or self.best is None:
+            return None
+        weights = loading.of_model(loading.read(state.model, self.best))
+        if found := misfits(state.model, weights):
+            name, why = next(iter(found.items()))
+            message = f"{self.best} is not used, as the model has changed since: {name!r} {why}."
+            warnings.warn(message, HookfitWarning, stacklevel=1)
+            return None
+        return weights
+
     def _save_after_error(self, state: State) -> None:
         if not self._can_save or self._signals.interrupted_twice:
             return
@@ -296,6 +314,18 @@ class Checkpoint:
                 HookfitWarning,
                 stacklevel=1,
             )
+
+
+def _suggest_trainable_only(state: State) -> None:
+    parameters = [each for each in state.model.parameters() if not is_lazy(each)]
+    total = sum(each.numel() for each in parameters)
+    frozen = sum(each.numel() for each in parameters if not each.requires_grad)
+    if 2 * frozen > total:
+        _say(
+            state,
+            f"{100 * frozen // total}% of the model's parameters are frozen, and each checkpoint "
+            "holds them again. Checkpoint(trainable_only=True) leaves them out.",
+        )
 
 
 def _suggest_sharding(state: State) -> None:

@@ -1,109 +1,22 @@
-"""Loading weights, and finding those that are frozen or not finite."""
+"""Finding the weights that are frozen or not finite."""
 
-import os
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hookfit import ResumeError, ResumeWarning, UsageError, get_weights, set_weights
-from hookfit.toolkit import is_sharded, local, plain_name, whole
-from hookfit_checkpoint import best, folders, indexed, manifest
-from hookfit_checkpoint.beside_model import PREFIX, Targets, live_tensors
-from hookfit_checkpoint.contents import read_weights
-from hookfit_checkpoint.manifest import MODEL, NAME
-from hookfit_checkpoint.resharding import Layout
-from hookfit_checkpoint.tensorfile import identity, is_storable, tensor_checksum
+from hookfit import ResumeError, ResumeWarning, get_weights
+from hookfit.toolkit import live_tensors, local, plain_name, whole
+from hookfit_checkpoint.tensorfile import is_storable, tensor_checksum
 
 _SAMPLED = 4096
 
 
-def load_weights(
-    model: nn.Module,
-    path: str | os.PathLike[str],
-    *,
-    loss: object = None,
-    forward: object = None,
-    modules: Mapping[str, nn.Module] | None = None,
-    parameters: Sequence[Tensor] = (),
-) -> Path:
-    """Copy saved weights into `model`, which may be compiled, wrapped or sharded.
-
-    Args:
-        model: Changed in place, and only if every name and shape fits.
-        path: A safetensors file; a checkpoint, sharded or not; a run folder, for its best weights
-            if it has them and else its last; or a folder from Hugging Face's `save_pretrained`.
-        loss, forward: The modules that `fit` was given, to be filled from the best weights too.
-        modules: Likewise, plugins' modules by their names in `state.modules`.
-        parameters: Likewise, all trained parameters that no module holds, in the optimizers' order.
-
-    Returns:
-        The file that was read. For weights in several files, their manifest or index.
-
-    Example:
-        load_weights(model, "runs/first")
-    """
-    if not isinstance(model, nn.Module) or not isinstance(path, (str, os.PathLike)):
-        raise UsageError(
-            f"load_weights() got a {type(model).__name__} and a {type(path).__name__}. Pass a "
-            "model and a path. Checkpoint.best is None until a monitor= has had a value."
-        )
-    targets = Targets(model, loss, forward, modules or {}, parameters)
-    file = _find(Path(path).expanduser())
-    frozen: dict[str, int] = {}
-    if file.name.endswith(indexed.SUFFIX):
-        weights = indexed.read(file)
-    elif file.name == NAME:
-        weights, frozen = read_weights(file.parent, Layout(model).read)
-    else:
-        best.verify(file)
-        weights, frozen = read_weights(file)
-    targets.check(weights, file)
-    of_model = {name: value for name, value in weights.items() if not name.startswith(PREFIX)}
-    set_weights(model, _with_ties(model, with_frozen(model, of_model, frozen, file)))
-    targets.fill(weights)
-    return file
-
-
-def _find(path: Path) -> Path:
-    if _is_way_to_weights(path.name) and (path.parent / NAME).exists():
-        path = path.parent
-    for file in map(best.newest, (path, path / best.BEST)):
-        if file.is_file():
-            return file
-    if not folders.is_checkpoint(path):
-        if (path / MODEL).is_file():
-            return path / MODEL
-        if index := indexed.find(path):
-            return index
-    checkpoints = folders.inside(path)
-    folder, found = folders.first_undamaged(
-        checkpoints, lambda each: manifest.verify(each, (MODEL,))
-    )
-    return folder / (NAME if found["processes"] else MODEL)
-
-
-def _is_way_to_weights(name: str) -> bool:
-    """Whether a checkpoint's file of this name stands for all of the checkpoint's weights."""
-    return manifest.is_own_file(name) and not name.startswith("state")
-
-
-def _with_ties(model: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
-    """Add the missing names of tied tensors: other programs store only one name for each."""
-    keys = {
-        name: id(each) if is_sharded(each) else identity(each)
-        for name, each in live_tensors(model).items()
-        if is_storable(local(each))
-    }
-    given = {key: weights[name] for name, key in keys.items() if name in weights}
-    return {name: given[key] for name, key in keys.items() if key in given} | weights
-
-
 def _warn(message: str) -> None:
-    warnings.warn(message, ResumeWarning, stacklevel=4)
+    warnings.warn(message, ResumeWarning, stacklevel=5)
 
 
 def with_frozen(
@@ -140,11 +53,17 @@ class Frozen:
 
     def __init__(self, model: nn.Module, gather: bool) -> None:
         weights = get_weights(model, gather=gather)
-        self._parameters = {
+        frozen = {
             name: each
             for name, each in live_tensors(model).items()
-            if isinstance(each, nn.Parameter) and is_storable(local(weights[name]))
-            if not each.requires_grad
+            if isinstance(each, nn.Parameter) and not each.requires_grad
+        }
+        # What is stored under a parameter's name belongs to it, as a 4-bit "weight.absmax" does.
+        self._parameters = {
+            name: frozen[owner]
+            for name, value in weights.items()
+            if (owner := name if name in frozen else name.rpartition(".")[0]) in frozen
+            if is_storable(local(value))
         }
         self._checksums = {name: _checksum(weights[name]) for name in self._parameters}
         self._samples = {name: _sample(weights[name]) for name in self._parameters}

@@ -178,6 +178,10 @@ class EarlyStop:
         state.add_cleanup(lambda: _restore(model, weights))
         state.add_cleanup(lambda: beside_model.restore(kept))
 
+    @hookimpl(optionalhook=True)
+    def get_final_weights(self, state: State) -> dict[str, Any] | None:
+        return None if self._model_change(state.model) else self._best_weights
+
     def _model_change(self, model: nn.Module) -> str | None:
         """Why the best weights no longer fit a model that was pruned or has grown, or None."""
         if (best := self._best_weights) is None:
