@@ -17,7 +17,16 @@ from hookfit.tensors.memory import is_out_of_memory
 from hookfit.tensors.modes import train_mode
 from hookfit.tensors.rng import Generators
 from hookfit.tensors.trees import leaves, map_children
-from hookfit.tensors.weights import is_sharded, local, plain_name, sample_weights, uncompiled, whole
+from hookfit.tensors.weights import (
+    is_sharded,
+    live_tensors,
+    local,
+    misfits,
+    plain_name,
+    sample_weights,
+    uncompiled,
+    whole,
+)
 from hookfit.toolkit.advice import advisory
 from hookfit.toolkit.built_with import plugin_arguments, records_arguments
 from hookfit.toolkit.command import run_command
@@ -93,8 +102,10 @@ __all__ = [
     "kept_iterator",
     "leaves",
     "length",
+    "live_tensors",
     "local",
     "map_children",
+    "misfits",
     "plain_name",
     "plugin_arguments",
     "printable",
