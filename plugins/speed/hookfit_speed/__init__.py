@@ -11,6 +11,7 @@ from hookfit_speed.prefetch import Prefetch
 from hookfit_speed.process_settings import KeepMemory, MatmulPrecision, Threads
 from hookfit_speed.profile import Profile
 from hookfit_speed.recompute import Recompute
+from hookfit_speed.trim_padding import TrimPadding
 
 __all__ = [
     "AMP",
@@ -26,4 +27,5 @@ __all__ = [
     "Profile",
     "Recompute",
     "Threads",
+    "TrimPadding",
 ]

@@ -1,5 +1,6 @@
 """Taking a range of samples out of a batch."""
 
+import copy
 import math
 import numbers
 from collections.abc import Mapping
@@ -8,11 +9,12 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hookfit import Batch, UsageError
 from hookfit.toolkit import map_children
 
-_SHARED = (type(None), numbers.Number, str, bytes, Enum, torch.dtype, torch.device)
+PLAIN_VALUES = (type(None), numbers.Number, str, bytes, Enum, torch.dtype, torch.device)
 
 
 class Cutter:
@@ -31,7 +33,7 @@ class Cutter:
 
     def _cut(self, value: Any, path: str, samples: int, part: slice) -> Any:
         shape = getattr(value, "shape", None)
-        if isinstance(value, _SHARED) or shape == ():
+        if isinstance(value, PLAIN_VALUES) or shape == ():
             return value
         if shape is not None:
             if shape[0] != samples:
@@ -44,7 +46,8 @@ class Cutter:
             return self._cut_children(value, path, samples, part)
         is_nested = path != "batch"
         if path not in self._by_sample and not all(
-            isinstance(each, _SHARED) or (is_nested and isinstance(each, Mapping)) for each in value
+            isinstance(each, PLAIN_VALUES) or (is_nested and isinstance(each, Mapping))
+            for each in value
         ):
             try:
                 return self._cut_children(value, path, samples, part)
@@ -77,3 +80,11 @@ def even_parts(samples: int, size: int) -> list[slice]:
     number = math.ceil(samples / size)
     lengths = [samples // number + (index < samples % number) for index in range(number)]
     return [slice(*ends) for ends in pairwise([0, *accumulate(lengths)])]
+
+
+def copied(value: Any, device: str | None = None) -> Any:
+    """A batch that the model may write to. `deepcopy` would copy all that a slice was cut from."""
+    if isinstance(value, Tensor):
+        return value.detach().to(device=device, copy=True).requires_grad_(value.requires_grad)
+    changed = map_children(value, lambda child: copied(child, device))
+    return copy.deepcopy(value) if changed is value else changed

@@ -3,7 +3,7 @@
 Each piece is run again in the backward pass, so only one piece's activations exist at a time.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,6 +15,8 @@ from hookfit import UsageError
 from hookfit.toolkit import Journal, Trial, checked_indices, leaves, map_children
 from hookfit_speed.checkpointed import CheckpointedForward
 from hookfit_speed.cutting import even_parts
+from hookfit_speed.joining import CannotJoin, join_outputs, tensors_in
+from hookfit_speed.stand_ins import probing, standing_in
 
 
 class InsideCuts:
@@ -37,15 +39,13 @@ class InsideCuts:
 
     @contextmanager
     def cutting(self, size: int) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            for name, module in self._model.named_modules():
-                # Code may call a submodule, or a method of the model that does.
-                if type(module).forward is not nn.Module.forward:
-                    stack.callback(_put_back, module, vars(module).get("forward"))
-                    vars(module)["forward"] = partial(
-                        self._call, name, module, module.forward, size
-                    )
+        # Code may call a submodule, or a method of the model that does.
+        calls = {
+            module: partial(self._call, name, module, size)
+            for name, module in self._model.named_modules()
+            if type(module).forward is not nn.Module.forward
+        }
+        with torch.compiler.set_stance("force_eager"), standing_in(calls):
             yield
 
     def _call_whole(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -75,8 +75,8 @@ class InsideCuts:
         self,
         name: str,
         module: nn.Module,
-        forward: Callable[..., Any],
         size: int,
+        forward: Callable[..., Any],
         /,
         *args: Any,
         **kwargs: Any,
@@ -86,7 +86,7 @@ class InsideCuts:
             return forward(*args, **kwargs)
         if module not in self._can_be_cut:
             self._can_be_cut[module] = self._keeps_rows_apart(module, forward, (args, kwargs), rows)
-            return self._call(name, module, forward, size, *args, **kwargs)
+            return self._call(name, module, size, forward, *args, **kwargs)
         on_piece = CheckpointedForward(name, module, self._device)
         on_piece.__wrapped__ = partial(self._call_as_now(module), forward)
         parts, outputs = even_parts(rows, size), []
@@ -102,16 +102,17 @@ class InsideCuts:
         outputs = []
         with Trial(module, device=self._device, copy_weights=False) as trial, torch.no_grad():
             trial.enter_context(checked_indices(self._device))
+            trial.enter_context(probing())
             trial.eval(module)
             try:
                 for part in (slice(1), slice(1, 2), slice(2)):
                     args, kwargs = given = _rows_of(arguments, rows, part, torch.clone)
-                    journal = Journal({"module": module, "given": _tensors(given)})
+                    journal = Journal({"module": module, "given": tensors_in(given)})
                     outputs.append(self._call_whole(forward, *args, **kwargs))
                     # Of a tensor that it keeps, only the last piece's would be left.
-                    if any(_tensors(change.new) for change in journal.changes()):
+                    if any(tensors_in(change.new) for change in journal.changes()):
                         return False
-                apart, together = _tensors(_joined(outputs[:2], [1, 1])), _tensors(outputs[2])
+                apart, together = tensors_in(_joined(outputs[:2], [1, 1])), tensors_in(outputs[2])
             except torch.OutOfMemoryError:
                 raise
             except Exception:
@@ -126,13 +127,6 @@ class InsideCuts:
         return rows if is_related else 0
 
 
-def _put_back(module: nn.Module, own_forward: object) -> None:
-    if own_forward is None:
-        vars(module).pop("forward", None)  # A failed try has been undone by now.
-    else:
-        vars(module)["forward"] = own_forward
-
-
 def _may_be_cut(module: nn.Module) -> bool:
     """Not if it reads dimension 0 as time or takes statistics over it, nor under `torch.func`."""
     is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training
@@ -140,15 +134,6 @@ def _may_be_cut(module: nn.Module) -> bool:
         return False
     kinds = [isinstance(weight, nn.Parameter) for weight in module.parameters()]
     return all(kinds) and not torch._C._are_functorch_transforms_active()
-
-
-def _is_cache(value: object) -> bool:
-    """Transformers' models return their keys and values by default, and no loss reads those."""
-    return hasattr(type(value), "get_seq_length")
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _is_close(first: Tensor, second: Tensor) -> bool:
@@ -169,32 +154,15 @@ def _rows_of(
 
 
 def _joined(outputs: list[Any], lengths: list[int]) -> Any:
-    first = outputs[0]
-    if isinstance(first, Tensor):
-        has_rows = [output.shape[:1] for output in outputs] == [(n,) for n in lengths]
-        if not has_rows or len({output.shape[1:] for output in outputs}) > 1:
-            raise _cannot_join()
-        return torch.cat(outputs)
-    columns: list[list[Any]] = [[] for _ in outputs]
-    for output, children in zip(outputs, columns, strict=True):
-        map_children(output, partial(_collect, children))
-    if _is_cache(first):
-        return None
-    is_container = isinstance(first, (list, tuple, Mapping)) or bool(columns[0])
-    is_shared = is_container or all(output is first for output in outputs)
-    if len(set(map(len, columns))) > 1 or not is_shared:
-        raise _cannot_join()
-    by_place = zip(*columns, strict=True)
-    return map_children(first, lambda _: _joined(list(next(by_place)), lengths))
+    def join_rows(parts: list[Tensor]) -> Tensor:
+        if [part.shape for part in parts] != [(n, *parts[0].shape[1:]) for n in lengths]:
+            raise CannotJoin
+        return torch.cat(parts)
 
-
-def _cannot_join() -> UsageError:
-    return UsageError(
-        "MicroBatch cannot join the model's outputs for the pieces of a batch, because their "
-        "shapes differ beyond dimension 0. Pad them to one shape, or save memory with Recompute."
-    )
-
-
-def _collect(children: list[Any], child: Any) -> Any:
-    children.append(child)
-    return child
+    try:
+        return join_outputs(outputs, join_rows)
+    except CannotJoin:
+        raise UsageError(
+            "MicroBatch cannot join the model's outputs for the pieces of a batch, because their "
+            "shapes differ beyond dimension 0. Pad them to one shape, or save memory with Recompute."
+        ) from None

@@ -1,19 +1,19 @@
 """Running a step on a copy of a batch, outside the engine and unseen by other plugins."""
 
-import copy
 import math
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hookfit import Batch, State, UsageError, to_device
-from hookfit.toolkit import Trial, map_children, without_cudnn
+from hookfit.toolkit import Trial, without_cudnn
 from hookfit_speed.amp import AMP
+from hookfit_speed.cutting import copied
 from hookfit_speed.prefetch import prefetched
 from hookfit_speed.tuning.choice import Choice, Switchboard
 
@@ -124,7 +124,7 @@ class Rehearsal:
             if any(isinstance(module, nn.RNNBase) for module in self._model.modules()):
                 trial.enter_context(without_cudnn())  # It has no backward pass in eval mode.
         drawn = _generator_states(self._state.device)
-        batch, began = _copied(self.batch), self.now()
+        batch, began = copied(self.batch), self.now()
         loss = self._passes(batch, backward=backward)
         seconds = self.now() - began
         is_random = not all(map(torch.equal, drawn, _generator_states(self._state.device)))
@@ -134,7 +134,7 @@ class Rehearsal:
         """A forward pass as validation makes it, in which some layers take other paths."""
         with self._under(choice) as trial, torch.no_grad():
             trial.eval(self._model)
-            self._forward(_copied(self.batch))
+            self._forward(copied(self.batch))
 
     def time(self, choice: Choice, count: int) -> list[Timing]:
         """Make `count` steps. Passes and updates alternate as in the run, since caches matter."""
@@ -161,8 +161,8 @@ class Rehearsal:
     def _batches(self, count: int) -> Iterable[Batch]:
         device = self._state.device
         if device.type == "cpu":
-            return (_copied(self.batch) for _ in range(count))
-        batches = [_copied(self.batch, "cpu") for _ in range(count + 1)]
+            return (copied(self.batch) for _ in range(count))
+        batches = [copied(self.batch, "cpu") for _ in range(count + 1)]
         return prefetched(batches, device) if "prefetch" in self._board.choice else batches
 
     def _update(self) -> None:
@@ -227,11 +227,3 @@ def _nudge(parameters: list[Tensor], share: float) -> None:
     for parameter in parameters:
         noise = torch.empty(parameter.shape, device="cpu").uniform_(-1, 1, generator=generator)
         parameter.data = parameter.data.clone().mul_(1 + share * noise.to(parameter.device))
-
-
-def _copied(value: Any, device: str | None = None) -> Any:
-    """A batch that the model may write to. `deepcopy` would copy all that a slice was cut from."""
-    if isinstance(value, Tensor):
-        return value.detach().to(device=device, copy=True).requires_grad_(value.requires_grad)
-    changed = map_children(value, lambda child: _copied(child, device))
-    return copy.deepcopy(value) if changed is value else changed

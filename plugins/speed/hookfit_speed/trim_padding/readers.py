@@ -1,0 +1,72 @@
+"""Whether a metric sees the predictions at padded positions, which are not computed."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hookfit import Output, State, accuracy
+from hookfit.toolkit import has_method, leaves
+
+_IGNORED = -100
+
+
+def find_reading_metric(state: State, whole: Output, trimmed: Output) -> str | None:
+    """The name of a metric that may score the two outputs differently."""
+    for name, metric in _metrics_of(state):
+        try:
+            is_safe = _ignores_padding(state, metric, whole, trimmed)
+        except Exception:  # It may need more samples than these.
+            is_safe = False
+        if not is_safe:
+            return name
+    return None
+
+
+def _metrics_of(state: State) -> Iterator[tuple[str, Any]]:
+    given = [state.arguments.get("metrics")]
+    if not state.training and state.arguments.get("val_predict") is None:
+        given.append(state.arguments.get("val_metrics"))
+    while given:
+        metrics = given.pop()
+        for name, metric in metrics.items() if metrics else ():
+            if has_method(metric, "items"):
+                given.append(metric)
+            elif not (state.training and has_method(metric, "update")):
+                yield name, metric
+
+
+def _ignores_padding(state: State, metric: Any, whole: Output, trimmed: Output) -> bool:
+    prediction, target = whole.prediction, whole.target
+    # Scores for each class come last, or as for torch's losses in dimension 1.
+    class_dim = -1 if prediction.shape[:-1] == target.shape else 1
+    is_filled = ~torch.isclose(prediction, trimmed.prediction, rtol=0.05, atol=0.05)
+    if prediction.shape != target.shape:
+        is_filled = is_filled.float().mean(class_dim) > 0.25
+    if metric is accuracy or has_method(metric, "update"):
+        return bool((target[is_filled] == _ignored_by(state, metric)).all())
+    rivals = [trimmed.prediction]
+    if prediction.shape != target.shape:
+        # Noise is as wrong as an untrained model. A count of right answers shows only with these.
+        right = F.one_hot(target.clamp(0).long(), prediction.shape[class_dim]).movedim(
+            -1, class_dim
+        )
+        rivals.append(torch.where(is_filled.unsqueeze(class_dim), 100.0 * right, prediction))
+    expected = _numbers(metric(prediction, target))
+    scores = (_numbers(metric(rival, target)) for rival in rivals)
+    return all(torch.allclose(score, expected, rtol=1e-3, equal_nan=True) for score in scores)
+
+
+def _ignored_by(state: State, metric: Any) -> Any:
+    if metric is not accuracy:
+        return metric.ignore_index
+    if isinstance(state.loss, nn.Module):
+        return getattr(state.loss, "ignore_index", _IGNORED)
+    keywords: Mapping[str, Any] = getattr(state.loss, "keywords", {})
+    return keywords.get("ignore_index", _IGNORED)
+
+
+def _numbers(result: Any) -> Tensor:
+    return torch.cat([torch.as_tensor(leaf).cpu().double().flatten() for leaf in leaves(result)])

@@ -1,0 +1,221 @@
+"""Trimming the batches of a run: what experiments have found, and the watch that it stays true."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hookfit import Batch, State
+from hookfit.toolkit import is_sharded, uncompiled
+from hookfit_speed.joining import CannotJoin
+from hookfit_speed.stand_ins import is_probing, standing_in
+from hookfit_speed.trim_padding.calls import Call, GroupedCall, PaddedSequence, Recipe
+from hookfit_speed.trim_padding.experiment import Finding, examine
+from hookfit_speed.trim_padding.groups import (
+    Group,
+    count_positions,
+    make_groups,
+)
+from hookfit_speed.trim_padding.host_copies import HostCopies
+from hookfit_speed.trim_padding.padding import (
+    Padding,
+    Span,
+    Survey,
+    guides_of,
+    is_table,
+    named_tensors,
+    survey,
+)
+from hookfit_speed.trim_padding.watch import Watch
+
+_GROUPS_ON_AN_ACCELERATOR = 2
+_LEAST_GAIN_OF_A_GROUP = 1 / 32  # Of the batch's positions.
+_READ_LATE = "the loss has begun to read the outputs at padded positions"
+# What a layer raises for a row that is too short, as one with a wide kernel does.
+_SHAPE_ERRORS = (CannotJoin, RuntimeError, ValueError, IndexError, AssertionError)
+
+
+class Trimmer:
+    """Does the work of `TrimPadding`, for it and for `Autotune`.
+
+    Args:
+        only_if_faster: Whether a small model, whose passes cost more than its padding, stays whole.
+
+    Attributes:
+        most_groups: The most groups in a call, or None for the device's default.
+        host_copies: To be told of batches before they move to an accelerator.
+    """
+
+    stateless = True  # Whoever owns it saves its `state_dict`.
+
+    def __init__(self, state: State, most_groups: int | None, *, only_if_faster: bool) -> None:
+        self._model, self._device = uncompiled(state.model), state.device
+        self.most_groups, self._only_if_faster = most_groups, only_if_faster
+        self.host_copies = HostCopies()
+        # By the kind of batch. Those outside training hold for one pass over one set.
+        self._in_training: dict[str, Finding] = {}
+        self._in_this_pass: dict[str, Finding] = {}
+        self._has_stopped = False
+        self._watches: dict[str, Watch] = {}
+        self._stand_ins: dict[str, Callable[..., Any]] = {}  # The compiler wants the same ones.
+        self._recipes: Mapping[str, Recipe] = {}  # For the batch at hand.
+        self._batch_tables: dict[str, Tensor] = {}
+        self._is_inside = False
+        self._reads: list[Tensor] = []  # For each filled output, whether it got a gradient.
+        self._was_read = False
+
+    def prepare(self, state: State, batch: Batch) -> Finding | None:
+        """Make an experiment if this kind of batch needs one, and return what it has found."""
+        if not state.training and not state.batch_index and not state.piece_index:
+            self._in_this_pass = {}
+        if self._has_stopped:
+            return None
+        findings, (kind, found) = self._findings(state), self._look_at(batch)
+        is_new = found is not None and kind not in findings
+        kinds = state.world.gather(kind if is_new else None)
+        finding = None
+        if found is not None and is_new and len(set(kinds)) == 1:
+            finding = examine(state, batch, found.lengths)
+        if finding is not None:
+            findings[kind] = finding
+        for name in findings[kind].recipes if kind in findings else ():
+            self._watch_of(name)
+        return finding
+
+    def refuse(self, state: State, batch: Batch, cause: str) -> None:
+        """Leave this kind of batch whole, although the experiment has found no fault."""
+        self._findings(state)[self._look_at(batch)[0]] = Finding({}, cause)
+
+    def _findings(self, state: State) -> dict[str, Finding]:
+        return self._in_training if state.training else self._in_this_pass
+
+    def _look_at(self, batch: Batch) -> tuple[str, Survey | None]:
+        """The kind of the batch, and its padding. Other tensors may mean another task and loss."""
+        tensors = dict(named_tensors(batch, "batch"))
+        found = survey({name: self.host_copies.of(t) for name, t in guides_of(tensors).items()})
+        return f"{found and found.sides}: {', '.join(tensors)}", found
+
+    def _watch_of(self, name: str) -> Watch:
+        if name not in self._watches:
+            self._watches[name] = Watch(self._model.get_submodule(name))
+        return self._watches[name]
+
+    def take(self, state: State, batch: Batch) -> None:
+        """Have `trimming` serve this batch."""
+        findings = {} if self._has_stopped else self._findings(state)
+        finding = findings.get(self._look_at(batch)[0]) if findings else None
+        self._recipes = finding.recipes if finding else {}
+        tensors = named_tensors(batch, "batch") if self._recipes else ()
+        self._batch_tables = {name: tensor for name, tensor in tensors if is_table(tensor)}
+
+    @contextmanager
+    def trimming(self) -> Iterator[None]:
+        """For the forward pass, and for the backward pass, which may repeat a part of it."""
+        for name in self._recipes.keys() - self._stand_ins.keys():
+            call = torch.compiler.disable(partial(self._call, name))
+            self._stand_ins[name] = call
+        with standing_in({self._watch_of(n).module: self._stand_ins[n] for n in self._recipes}):
+            yield
+
+    def _call(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        recipe, watch, call = self._recipes.get(name), self._watches[name], Call(args, kwargs)
+        is_as_tried = recipe and list(call.tensors) == recipe.arguments and call.is_plain()
+        if not (recipe and is_as_tried) or self._is_inside or is_probing() or watch.forbids():
+            return forward(*args, **kwargs)
+        sequences = call.sequences(recipe.padding, self._batch_tables, self.host_copies.of)
+        groups = self._groups(watch, sequences) if sequences else None
+        if not groups:
+            return forward(*args, **kwargs)
+        grouped, undo_new_buffers = GroupedCall(call, sequences, groups), watch.note_buffers()
+        self._is_inside = True
+        try:
+            list(grouped.run(forward, recipe.numbers_positions))
+            if not undo_new_buffers():
+                return grouped.join(recipe.follows, self._watched)
+        except torch.OutOfMemoryError:
+            raise
+        except _SHAPE_ERRORS:
+            undo_new_buffers()  # If the whole call fails too, its error is the one to show.
+        finally:
+            self._is_inside = False
+        del grouped
+        return forward(*args, **kwargs)
+
+    def _groups(self, watch: Watch, sequences: list[PaddedSequence]) -> list[Group] | None:
+        """None if the call is best made as it is."""
+        by_row = list(zip(*(sequence.spans for sequence in sequences), strict=True))
+        whole = [Span(0, sequence.width) for sequence in sequences]
+        cost = _LEAST_GAIN_OF_A_GROUP * count_positions(len(by_row), whole)
+        most = self.most_groups
+        if self._device.type != "cpu":
+            most = most or _GROUPS_ON_AN_ACCELERATOR
+        elif self._only_if_faster or watch.pass_cost < cost:
+            cost = watch.pass_cost
+        groups = make_groups(by_row, cost, most)
+        return None if groups[0].spans == whole and len(groups) == 1 else groups
+
+    def _watched(self, real: Tensor) -> Tensor:
+        """A gradient for the padded positions shows that the loss has read them."""
+        filler = real.clone()
+        if filler.requires_grad:  # NaN comes of an overflow, and is not counted.
+            filler.register_hook(lambda gradient: self._reads.append((gradient.abs() > 0).any()))  # type: ignore[no-untyped-call]
+        return filler
+
+    def forget_reads(self) -> None:
+        self._reads, self._was_read = [], False
+
+    def note_reads(self, state: State) -> None:
+        """Call this from `on_gradients`, where reading shares the step's wait for the device."""
+        reads, self._reads = self._reads, []
+        self._recipes, self._batch_tables = {}, {}
+        if reads:
+            any_read = torch.stack([read.to(self._device) for read in reads]).any()
+            self._was_read |= bool(state.read_scalars(any_read.float())[0])
+
+    def mend_step(self, state: State, closure: Callable[[], Tensor]) -> str | None:
+        """If the step's loss has read padding, stop, compute the step again and return the cause."""
+        if not self._in_training or self._has_stopped:
+            return None
+        self._has_stopped = any(state.world.gather(self._was_read))
+        if not self._has_stopped:
+            return None
+        closure()
+        return _READ_LATE
+
+    def state_dict(self) -> dict[str, Any]:
+        findings = {kind: _as_dict(finding) for kind, finding in self._in_training.items()}
+        return {"findings": findings, "has_stopped": self._has_stopped}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._in_training = {kind: _finding_of(plain) for kind, plain in saved["findings"].items()}
+        self._has_stopped = saved["has_stopped"]
+
+
+def find_obstacle(state: State) -> str | None:
+    """A model whose own passes talk to other processes would need as many groups in each."""
+    if any(map(is_sharded, state.model.parameters())):
+        return "the model is sharded, and each process would gather it once for each of its groups"
+    if any(isinstance(m, nn.parallel.DistributedDataParallel) for m in state.model.modules()):
+        return "the model is inside torch's DistributedDataParallel"
+    return None
+
+
+def _as_dict(finding: Finding) -> dict[str, Any]:
+    recipes = {
+        name: recipe._asdict() | {"padding": {k: list(v) for k, v in recipe.padding.items()}}
+        for name, recipe in finding.recipes.items()
+    }
+    return finding._asdict() | {"recipes": recipes}
+
+
+def _finding_of(plain: Mapping[str, Any]) -> Finding:
+    recipes = {
+        name: Recipe(**recipe)._replace(
+            padding={key: Padding(*values) for key, values in recipe["padding"].items()}
+        )
+        for name, recipe in plain["recipes"].items()
+    }
+    return Finding(**plain)._replace(recipes=recipes)
