@@ -6,6 +6,7 @@ from hookfit_speed.channels_last import ChannelsLast
 from hookfit_speed.compile import Compile
 from hookfit_speed.fast_batches import FastBatches
 from hookfit_speed.fused import FusedOptimizer
+from hookfit_speed.lazy_logits import LazyLogits
 from hookfit_speed.micro_batch import MicroBatch
 from hookfit_speed.prefetch import Prefetch
 from hookfit_speed.process_settings import KeepMemory, MatmulPrecision, Threads
@@ -21,6 +22,7 @@ __all__ = [
     "FastBatches",
     "FusedOptimizer",
     "KeepMemory",
+    "LazyLogits",
     "MatmulPrecision",
     "MicroBatch",
     "Prefetch",

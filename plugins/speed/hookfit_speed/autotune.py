@@ -1,6 +1,6 @@
 """Choosing the speed plugins by timing them on the run's own model and batch."""
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -35,9 +35,11 @@ from hookfit_speed.tuning.loading import batching_seconds, prefetched_once_chose
 from hookfit_speed.tuning.page_faults import FaultWatch
 from hookfit_speed.tuning.precision_watch import PrecisionWatch, Progress
 from hookfit_speed.tuning.search import Search
+from hookfit_speed.tuning.skipping import NAMES as SKIPPING
+from hookfit_speed.tuning.skipping import Skipping
 from hookfit_speed.wrapper import DataWrapper, change_wrapped_data
 
-_VERSION = 2  # Version 1 has no "precision_watch".
+_VERSION = 3  # Version 2 has no "skipping", and version 1 no "precision_watch" either.
 
 
 class Autotune:
@@ -87,6 +89,8 @@ class Autotune:
         self.choice: Choice | None = None
         self._device = ""  # The type of the device that the choice was made for.
         self._progress = Progress()
+        self._skippings: dict[Hooks, Skipping] = {}  # By run: a hook may call `evaluate`.
+        self._skipped: dict[str, Any] = {}  # The state of the latest run's, once that has ended.
         self._release()
 
     def _release(self) -> None:
@@ -116,10 +120,14 @@ class Autotune:
     @hookimpl(trylast=True)
     def transform_model(self, state: State, model: nn.Module) -> None:
         check_listed_once(state, Autotune, "Keep one.")
+        self._skippings[state.hooks] = Skipping(state, self._ruled_out(state))
+        state.add_cleanup(lambda: self._skippings.pop(state.hooks))
         if state.training:
             self._release()
             self._run, self._model, self.choice = state.hooks, uncompiled(model), None
             state.add_cleanup(self._release)
+            skipping = self._skippings[state.hooks]
+            state.add_cleanup(lambda: setattr(self, "_skipped", skipping.state_dict()))
 
     # Last, so that plugins that divide or rebuild the loader get a plain DataLoader.
     @hookimpl(trylast=True)
@@ -134,9 +142,11 @@ class Autotune:
             inner = inner.dataset
         if isinstance(inner, FastLoader):
             self._fast_loaders[state.split] = inner
-        if "prefetch" in ruled_out or not can_pin(state.device):
+        device, host_copies = state.device, self._skippings[state.hooks].trimmer.host_copies
+        if "trim-padding" not in ruled_out:
+            data = host_copies.moving(data, device, lambda: "trim-padding" in (self.choice or ()))
+        if "prefetch" in ruled_out or not can_pin(device):
             return data
-        device = state.device
         return change_wrapped_data(
             data, lambda each: prefetched_once_chosen(each, device, self._prefetches)
         )
@@ -163,14 +173,29 @@ class Autotune:
     # Last, so that it sees the batch as the model will.
     @hookimpl(trylast=True)
     def transform_batch(self, state: State, batch: Batch) -> None:
-        if state.hooks is not self._run or not state.training:
-            return
-        if self.choice is None:
-            return self._choose(state, batch)
+        skipping = self._skippings[state.hooks]
+        if state.hooks is not self._run and skipping.choice is None:
+            if not skipping.choose(state, batch):
+                state.hooks.retire(self, "transform_batch", "run_forward")
+        elif state.training and self.choice is None:
+            self._choose(state, batch)
+        else:
+            skipping.prepare(state, batch)
+            if state.training:
+                self._watch(state, batch)
+        if state.training:
+            skipping.start_batch(state)
+
+    def _watch(self, state: State, batch: Batch) -> None:
         if self._faults is not None:
             self._watch_faults(state, self._faults)
         if self._precision is not None:
             self._watch_precision(state, batch, self._precision)
+
+    def _drop_what_is_not_skipped(self, state: State) -> None:
+        assert self.choice is not None
+        dropped = set(SKIPPING) - set(self._skippings[state.hooks].choice or ())
+        self.choice = {name: self.choice[name] for name in self.choice if name not in dropped}
 
     def _watch_faults(self, state: State, watch: FaultWatch) -> None:
         assert self.choice is not None
@@ -210,12 +235,17 @@ class Autotune:
         if self._lazy_at is not None:
             ruled_out.add("channels-last")  # ChannelsLast itself refuses lazy convolutions.
         loader = self._fast_loaders.get("train")
-        search = Search(state, self._model, batch, self.seconds)
+        skipping = self._skippings[state.hooks]
+        counted = skipping.choose(state, batch)
+        if skipping.to_time:  # Batches of tokens are small, and their lengths are needed here.
+            ruled_out.add("prefetch")
+        search = Search(state, self._model, batch, skipping, self.seconds)
         if search.budget.is_tight and self._may_keep_memory(state):
             # Page faults would take much of each trial, and of each step of a model this large.
             search.keep_untimed(Candidate("keep-memory"))
             self._switch(state, search.choice)
-        obstacle = search.run(find_candidates(state, ruled_out, one_shape=loader is not None))
+        one_shape = loader is not None and not (skipping.to_time or "trim-padding" in counted)
+        obstacle = search.run(find_candidates(state, ruled_out, one_shape, skipping.to_time))
         if obstacle:
             headline = f"nothing was timed: {obstacle}."
         else:
@@ -224,8 +254,9 @@ class Autotune:
             plain_s = search.plain_s + batches * (fast if "fast-batches" in ruled_out else slow)
             tuned_s = search.tuned_s + batches * fast
             headline = report.gain(plain_s, tuned_s, search.spent_s, search.budget.updates)
-        self._adopt(state, search.choice, headline, search.verdicts)
-        if state.resumed and state.step > 1 and search.choice.keys() - EXACT:
+        choice = counted | search.choice
+        self._adopt(state, choice, headline, skipping.verdicts | search.verdicts)
+        if state.resumed and state.step > 1 and choice.keys() - EXACT:
             warn_inexact("the saved run had no choice of Autotune for this device.")
 
     def _may_keep_memory(self, state: State) -> bool:
@@ -245,13 +276,15 @@ class Autotune:
             verdicts = {as_code("fast-batches", {}): "kept: needs no timing"} | verdicts
         self._switch(state, choice)
         self.choice, self._device = choice, state.device.type
+        skipping = self._skippings[state.hooks]
+        skipping.adopt(state, choice)
         if choice.keys() & {"amp", "channels-last"}:
             self._plain_predictions = _reads_predictions(state)
         if "keep-memory" not in choice and self._may_keep_memory(state):
             self._faults = FaultWatch(state)
         if lower_precision(choice):
             assert self._model is not None
-            self._precision = PrecisionWatch(self._model, choice, self._progress)
+            self._precision = PrecisionWatch(self._model, choice, skipping, self._progress)
         self._retire_idle_hooks(state)
         state.print(report.report(headline, verdicts, choice))
 
@@ -260,22 +293,28 @@ class Autotune:
         assert self.choice is not None
         wraps_forward = bool(self.choice.keys() & {"amp", "channels-last", "compile"})
         is_fused, watches_precision = "fused-optimizer" in self.choice, self._precision is not None
+        skips, trims = bool(self.choice.keys() & SKIPPING), "trim-padding" in self.choice
         has_work = {
-            "transform_batch": self._faults is not None or watches_precision,
-            "run_forward": wraps_forward or watches_precision,
-            "on_gradients": is_fused,
-            "on_step_end": is_fused or watches_precision,
+            "transform_batch": self._faults is not None or watches_precision or skips,
+            "run_forward": wraps_forward or watches_precision or skips,
+            "run_backward": trims,
+            "on_gradients": is_fused or trims,
+            "run_optimizer": trims,
+            "on_step_end": is_fused or watches_precision or skips,
         }
         state.hooks.retire(self, *(hook for hook in has_work if not has_work[hook]))
 
     # Outermost, as in AMP, so that other plugins' wrappers run under autocast too.
     @hookimpl(wrapper=True, tryfirst=True)
-    def run_forward(self, state: State) -> Generator[None, Output, Output]:
-        board = self._board
+    def run_forward(self, state: State, batch: Batch) -> Generator[None, Output, Output]:
+        board, skipping = self._board, self._skippings[state.hooks]
         if board is None or state.hooks is not self._run:
-            return (yield)
-        with board.autocast(), board.compiled():
+            with skipping.forward(state, batch, {}):
+                output = yield
+            return skipping.finish(state, output)
+        with board.autocast(), board.compiled(), skipping.forward(state, batch, {}):
             output = yield
+        output = skipping.finish(state, output)
         if self._precision is not None and state.training and isinstance(output, Output):
             self._precision.note_loss(state, output.loss)
         is_unusual = "amp" in board.choice or "channels-last" in board.choice
@@ -285,8 +324,21 @@ class Autotune:
         # Metrics were written for float32 and the usual layout: they may call numpy() or view().
         return output.replace(prediction=tree_map_only(Tensor, _as_usual, output.prediction))
 
+    @hookimpl(wrapper=True)
+    def run_backward(self, state: State) -> Generator[None, None, None]:
+        with self._skippings[state.hooks].backward():
+            return (yield)
+
+    @hookimpl(wrapper=True, tryfirst=True)
+    def run_optimizer(
+        self, state: State, closure: Callable[[], Tensor]
+    ) -> Generator[None, None, None]:
+        self._skippings[state.hooks].mend_step(state, closure)
+        return (yield)
+
     @hookimpl(trylast=True)
-    def on_gradients(self) -> None:
+    def on_gradients(self, state: State) -> None:
+        self._skippings[state.hooks].trimmer.note_reads(state)
         if self._board is not None and self._board.fusion is not None:
             self._board.fusion.start_step()
 
@@ -296,6 +348,9 @@ class Autotune:
             self._board.fusion.end_step()
         if self._precision is not None:
             self._precision.end_step(state)
+        if self.choice and self.choice.keys() & SKIPPING:
+            self._skippings[state.hooks].end_step(state)
+            self._drop_what_is_not_skipped(state)
 
     @hookimpl
     def on_fit_end(self, error: BaseException | None) -> None:
@@ -309,11 +364,13 @@ class Autotune:
     def state_dict(self) -> dict[str, Any]:
         if self.choice is None:
             return {}
+        skipping = self._skippings[self._run].state_dict() if self._run else self._skipped
         return {
             "version": _VERSION,
             "device": self._device,
             "choice": self.choice,
             "precision_watch": asdict(self._progress),
+            "skipping": skipping,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -327,6 +384,9 @@ class Autotune:
         self._device = saved["device"]
         self.choice = {name: dict(arguments) for name, arguments in saved["choice"].items()}
         self._progress = Progress(**saved.get("precision_watch", {}))
+        self._skipped = saved.get("skipping", {})
+        if self._run and self._skipped:
+            self._skippings[self._run].load_state_dict(self._skipped)
 
 
 def _obstacle(state: State) -> str | None:

@@ -164,5 +164,6 @@ def _joined(outputs: list[Any], lengths: list[int]) -> Any:
     except CannotJoin:
         raise UsageError(
             "MicroBatch cannot join the model's outputs for the pieces of a batch, because their "
-            "shapes differ beyond dimension 0. Pad them to one shape, or save memory with Recompute."
+            "shapes differ beyond dimension 0. Pad them to one shape, or save memory with "
+            "Recompute."
         ) from None

@@ -18,7 +18,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def join_outputs(outputs: list[Any], join: Callable[[list[Tensor]], Tensor]) -> Any:
-    """One output of the same types. `join` gets each tensor's parts, in the order of `tensors_in`."""
+    """One output of the same types. `join` gets each tensor's parts, in the order of `leaves`."""
     first = outputs[0]
     if isinstance(first, Tensor):
         return join(outputs)

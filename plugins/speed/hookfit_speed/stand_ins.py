@@ -1,4 +1,4 @@
-"""Standing in for the `forward` of modules for a while. They keep their classes, names and hooks."""
+"""Standing in for the `forward` of modules for a while. They keep their names and hooks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,4 @@
-"""Calling a module once for each group of rows, and joining the outputs to the whole call's shapes."""
+"""Calling a module once for each group of rows, and joining the outputs again."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from hookfit import to_device
 from hookfit.toolkit import leaves, map_children
 from hookfit_speed.cutting import PLAIN_VALUES
 from hookfit_speed.joining import CannotJoin, join_outputs
+from hookfit_speed.lazy_logits import join_lazily
 from hookfit_speed.trim_padding.groups import Group
 from hookfit_speed.trim_padding.padding import Padding, Span, find_spans, is_table, named_tensors
 
@@ -156,7 +157,9 @@ class GroupedCall:
         # Only floats have gradients, by which it shows if their padding is ever read.
         if [part.shape for part in parts] != shapes or not parts[0].is_floating_point():
             raise CannotJoin
-        return _spread(parts, self.sources(which), fill)
+        spread = partial(_spread, sources=self.sources(which), fill=fill)
+        lazy = join_lazily(parts, spread)
+        return spread(parts) if lazy is None else lazy
 
     def place_of(self, name: str) -> int:
         """Which of the sequences this argument belongs to."""

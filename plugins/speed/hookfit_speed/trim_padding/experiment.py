@@ -32,8 +32,6 @@ from hookfit_speed.trim_padding.readers import find_reading_metric
 from hookfit_speed.trim_padding.steady import WithoutDropout
 from hookfit_speed.trim_padding.watch import find_batch_norm
 
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
-
 
 class Finding(NamedTuple):
     """What an experiment has shown.
@@ -126,8 +124,6 @@ class _Experiment:
             for name, module in state.model.named_modules()
             if type(module).forward is not nn.Module.forward and count_weights(module)
         }
-        hooks = [vars(m).get(table) for m in state.model.modules() for table in _HOOK_TABLES]
-        self._hooks = [list(table.values()) for table in hooks if table]
         self._weights = [w for w in state.parameters() if w.requires_grad and state.training]
         self._steady = WithoutDropout()
         self._seen: dict[str, list[_SeenCall | None]] = {}  # Each module's calls, in order.
@@ -247,11 +243,12 @@ class _Experiment:
         grouped = GroupedCall(call, sequences, make_groups(by_row, pass_cost=-1, most=4))
         runs = grouped.run(forward, recipe.numbers_positions)
         next(runs)  # A first call may set things up.
-        journal = Journal({"model": module, "hooks": self._hooks})
+        own_hooks, *inner_hooks = map(_hook_tables, module.modules())  # Its own get whole calls.
+        journal = Journal({"hooks": inner_hooks, "model": module}, skip=own_hooks)
         list(runs)
         for change in journal.changes():
             is_of_module = change.path.startswith("model") and not journal.is_log(change)
-            if tensors_in(change.new) or (is_of_module and "_hooks" not in change.path):
+            if tensors_in(change.new) or is_of_module:
                 raise _Unfit(f"changes {change.key!r} in each call, and would in each group")
         parts = tensors_in(grouped.outputs[-1])
         if len(parts) != len(seen.outputs):
@@ -314,7 +311,7 @@ class _Experiment:
                 result = _Pass(output, self._gradients(output.loss))
         except Exception as error:
             failure = _brief(error)
-        for failure in filter(None, state.world.gather(failure)):
+        if failure := next(filter(None, state.world.gather(failure)), None):
             raise torch.OutOfMemoryError if "OutOfMemory" in failure else _Failed(failure)
         assert result is not None
         return result
@@ -327,7 +324,8 @@ class _Experiment:
     @contextmanager
     def _without_trace(self) -> Iterator[None]:
         state = self._state
-        kept = state.model, *state.modules.values(), state.forward, self._hooks
+        hooks = list(map(_hook_tables, state.model.modules()))
+        kept = state.model, *state.modules.values(), state.forward, hooks
         with (
             warnings.catch_warnings(),
             Trial(*kept, device=state.device, copy_weights=False) as trial,
@@ -339,6 +337,10 @@ class _Experiment:
             warnings.simplefilter("ignore")  # The real pass gives those that apply.
             trial.callback(use_precision("highest"))
             yield
+
+
+def _hook_tables(module: nn.Module) -> list[object]:
+    return [module._forward_pre_hooks, module._forward_hooks]
 
 
 def _followed(

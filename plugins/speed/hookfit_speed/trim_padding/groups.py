@@ -15,7 +15,7 @@ _SHARE_OF_OTHER_SEQUENCES = 0.2
 # What a pass on the CPU costs whatever its size, in the time that a position takes for one weight.
 _PASS_PER_WEIGHT = 12  # Reading the weight from memory.
 _PASS_PER_TRAINED_WEIGHT = 20  # Adding up its gradient.
-_PASS_PER_MODULE = 10**6  # Python's part.
+_PASS_PER_MODULE = 500_000  # Python's part.
 
 
 class Group(NamedTuple):

@@ -34,8 +34,11 @@ class HostCopies:
         if device.type == "cpu":
             return data
 
+        def move(batch: Batch) -> Batch:
+            return self._move(batch, device) if is_needed() else batch
+
         def change(batches: Iterator[Batch]) -> Iterator[Batch]:
-            return map(lambda batch: self._move(batch, device) if is_needed() else batch, batches)
+            return map(move, batches)
 
         return DataWrapper(data, change)
 

@@ -37,10 +37,11 @@ class Span(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """A first look at a batch: its padded sides, and how many real positions each row has."""
+    """A first look at a batch: its padded sides, each sample's real positions, and its width."""
 
     sides: str
     lengths: list[int]
+    width: int
 
 
 def named_tensors(value: Any, path: str) -> Iterator[tuple[str, Tensor]]:
@@ -89,12 +90,12 @@ def survey(guides: Mapping[str, Tensor]) -> Survey | None:
         padded = leading + trailing
         if sides and padded.sum() >= _LEAST_SHARE * rows.numel():
             lengths = (rows.shape[1] - padded).view(len(guide), -1).sum(1)
-            return Survey(" and ".join(sides), lengths.tolist())
+            return Survey(" and ".join(sides), lengths.tolist(), guide[0].numel())
     return None
 
 
 def learn_padding(tables: Mapping[str, Tensor]) -> dict[str, Padding]:
-    """The padding of tensors of one shape. Those that have none, such as positions, are left out."""
+    """The padding of tensors of one shape. Any without, such as positions, are left out."""
     own = {path: _own_value(path, table) for path, table in tables.items()}
     padded = [path for path in guides_of(tables) if own[path] is not None]
     if not padded:

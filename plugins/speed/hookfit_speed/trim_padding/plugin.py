@@ -43,7 +43,7 @@ class TrimPadding:
             raise UsageError(
                 f"TrimPadding cannot serve this run: {obstacle}. Use 'ddp', or drop it."
             )
-        trimmer = self._trimmers[state.hooks] = Trimmer(state, self.groups, only_if_faster=False)
+        trimmer = self._trimmers[state.hooks] = Trimmer(state, self.groups)
         if state.training:
             self._of_training = trimmer
         state.add_cleanup(lambda: self._release(state.hooks))

@@ -16,6 +16,7 @@ from hookfit_speed.trim_padding.calls import Call, GroupedCall, PaddedSequence, 
 from hookfit_speed.trim_padding.experiment import Finding, examine
 from hookfit_speed.trim_padding.groups import (
     Group,
+    cost_of_a_pass,
     count_positions,
     make_groups,
 )
@@ -32,7 +33,8 @@ from hookfit_speed.trim_padding.padding import (
 from hookfit_speed.trim_padding.watch import Watch
 
 _GROUPS_ON_AN_ACCELERATOR = 2
-_LEAST_GAIN_OF_A_GROUP = 1 / 32  # Of the batch's positions.
+# A group that saves this share of the batch's positions is always made, as the caller has asked.
+_HIGHEST_COST_OF_A_PASS = 1 / 16
 _READ_LATE = "the loss has begun to read the outputs at padded positions"
 # What a layer raises for a row that is too short, as one with a wide kernel does.
 _SHAPE_ERRORS = (CannotJoin, RuntimeError, ValueError, IndexError, AssertionError)
@@ -41,9 +43,6 @@ _SHAPE_ERRORS = (CannotJoin, RuntimeError, ValueError, IndexError, AssertionErro
 class Trimmer:
     """Does the work of `TrimPadding`, for it and for `Autotune`.
 
-    Args:
-        only_if_faster: Whether a small model, whose passes cost more than its padding, stays whole.
-
     Attributes:
         most_groups: The most groups in a call, or None for the device's default.
         host_copies: To be told of batches before they move to an accelerator.
@@ -51,9 +50,9 @@ class Trimmer:
 
     stateless = True  # Whoever owns it saves its `state_dict`.
 
-    def __init__(self, state: State, most_groups: int | None, *, only_if_faster: bool) -> None:
+    def __init__(self, state: State, most_groups: int | None) -> None:
         self._model, self._device = uncompiled(state.model), state.device
-        self.most_groups, self._only_if_faster = most_groups, only_if_faster
+        self.most_groups = most_groups
         self.host_copies = HostCopies()
         # By the kind of batch. Those outside training hold for one pass over one set.
         self._in_training: dict[str, Finding] = {}
@@ -84,6 +83,24 @@ class Trimmer:
         for name in findings[kind].recipes if kind in findings else ():
             self._watch_of(name)
         return finding
+
+    def estimate(self, batch: Batch) -> tuple[int, float]:
+        """The best number of groups for a batch on the CPU, and the share of its work they save."""
+        found = self._look_at(batch)[1]
+        if found is None:
+            return 1, 0.0
+        cost = cost_of_a_pass(self._model)
+        groups = make_groups([[Span(0, length)] for length in found.lengths], cost)
+        trimmed = sum(cost + count_positions(len(group.rows), group.spans) for group in groups)
+        return len(groups), 1 - trimmed / (cost + len(found.lengths) * found.width)
+
+    def is_large_for(self, positions: int) -> bool:
+        """Whether every group that it makes of so many positions is worth its pass."""
+        return cost_of_a_pass(self._model) <= _HIGHEST_COST_OF_A_PASS * positions
+
+    @property
+    def trims_in_training(self) -> bool:
+        return any(finding.recipes for finding in self._in_training.values())
 
     def refuse(self, state: State, batch: Batch, cause: str) -> None:
         """Leave this kind of batch whole, although the experiment has found no fault."""
@@ -148,12 +165,12 @@ class Trimmer:
         """None if the call is best made as it is."""
         by_row = list(zip(*(sequence.spans for sequence in sequences), strict=True))
         whole = [Span(0, sequence.width) for sequence in sequences]
-        cost = _LEAST_GAIN_OF_A_GROUP * count_positions(len(by_row), whole)
+        cost = _HIGHEST_COST_OF_A_PASS * count_positions(len(by_row), whole)
         most = self.most_groups
         if self._device.type != "cpu":
             most = most or _GROUPS_ON_AN_ACCELERATOR
-        elif self._only_if_faster or watch.pass_cost < cost:
-            cost = watch.pass_cost
+        else:
+            cost = min(cost, watch.pass_cost)
         groups = make_groups(by_row, cost, most)
         return None if groups[0].spans == whole and len(groups) == 1 else groups
 
@@ -176,7 +193,7 @@ class Trimmer:
             self._was_read |= bool(state.read_scalars(any_read.float())[0])
 
     def mend_step(self, state: State, closure: Callable[[], Tensor]) -> str | None:
-        """If the step's loss has read padding, stop, compute the step again and return the cause."""
+        """If the step's loss has read padding, stop, compute the step again and say why."""
         if not self._in_training or self._has_stopped:
             return None
         self._has_stopped = any(state.world.gather(self._was_read))

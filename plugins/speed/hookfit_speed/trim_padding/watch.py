@@ -14,7 +14,7 @@ class Watch:
         self.module = module
         self.pass_cost = cost_of_a_pass(module)
         self._named = list(module.named_modules())
-        self._packages = {_package_of(type(part)) for _, part in self._named}
+        self._packages = {_package_of(type(part)) for _, part in self._named} | {_package_of(Watch)}
         self._hooks = self._count_hooks()
 
     def forbids(self) -> bool:

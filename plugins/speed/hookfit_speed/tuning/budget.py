@@ -44,7 +44,7 @@ def plan_trials(state: State, steps: int | None, batch: Batch) -> Budget:
     part = max(round(samples * passes / _WANTED_PASSES), _FEWEST_SAMPLES)
     # An accelerator would stand half idle on a part of the batch, and no candidate would gain.
     may_cut = state.device.type == "cpu" and 2 * part <= samples
-    if not (may_cut and all(state.world.gather(_can_be_cut(batch)))):
+    if not (may_cut and all(state.world.gather(can_be_cut(batch)))):
         part = samples
     has_time = passes * samples >= _FEWEST_PASSES * part
     return Budget(samples, part if has_time else 0, updates, is_tight=not updates)
@@ -54,7 +54,7 @@ def first_samples(batch: Batch, count: int) -> Batch:
     return Cutter()(batch, count_samples(batch), slice(count))
 
 
-def _can_be_cut(batch: Batch) -> bool:
+def can_be_cut(batch: Batch) -> bool:
     try:
         first_samples(batch, 1)
     except UsageError:

@@ -1,7 +1,7 @@
 """Which plugins could make this run faster, in the order in which they are tried."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,14 +45,23 @@ class Candidate:
         return others | {self.name: self.arguments}
 
 
-def find_candidates(state: State, ruled_out: Collection[str], one_shape: bool) -> list[Candidate]:
-    """Those that apply in every process. `one_shape` says that only a last batch can differ."""
-    mine = [each for each in _candidates(state, one_shape) if each.name not in ruled_out]
+def find_candidates(
+    state: State, ruled_out: Collection[str], one_shape: bool, trimmings: Sequence[Candidate]
+) -> list[Candidate]:
+    """Those that apply in every process.
+
+    Args:
+        one_shape: Whether only a last batch can differ from the others.
+        trimmings: Those for `TrimPadding`, which are timed once the precision is chosen.
+    """
+    mine = [each for each in _candidates(state, one_shape, trimmings) if each.name not in ruled_out]
     everyones = state.world.gather([(each.name, each.arguments) for each in mine])
     return [each for each in mine if all((each.name, each.arguments) in x for x in everyones)]
 
 
-def _candidates(state: State, one_shape: bool) -> Iterator[Candidate]:
+def _candidates(
+    state: State, one_shape: bool, trimmings: Sequence[Candidate]
+) -> Iterator[Candidate]:
     """The cheap and the promising come first, since the time may not suffice for all."""
     device, parameters = state.device, list(state.model.parameters())
     if Fusion(state.optimizers).has_work():
@@ -72,6 +81,7 @@ def _candidates(state: State, one_shape: bool) -> Iterator[Candidate]:
         if has_float32 and has_default_precision() and (precision := _lower_precision(device)):
             arguments = {"precision": precision}
             yield Candidate("matmul-precision", arguments, instead_of="amp", least_gain=0.03)
+    yield from trimmings
     if device.type == "cpu":
         count = 1 if "OMP_NUM_THREADS" in os.environ else torch.get_num_threads()
         for fewer in sorted({count // 2, count // 4, 1} - {0, count}, reverse=True):

@@ -12,6 +12,7 @@ from hookfit_speed.channels_last import ChannelsLast, lay_out, lay_out_state, pu
 from hookfit_speed.compile import Compile
 from hookfit_speed.fast_batches import FastBatches
 from hookfit_speed.fused import FusedOptimizer, Fusion
+from hookfit_speed.lazy_logits import LazyLogits
 from hookfit_speed.prefetch import Prefetch
 from hookfit_speed.process_settings import (
     KeepMemory,
@@ -22,12 +23,15 @@ from hookfit_speed.process_settings import (
     use_precision,
     use_threads,
 )
+from hookfit_speed.trim_padding import TrimPadding
 
 # The arguments of each chosen plugin, by the name of its entry point.
 Choice = dict[str, dict[str, Any]]
 
 PLUGINS: dict[str, type] = {
     "fast-batches": FastBatches,
+    "trim-padding": TrimPadding,
+    "lazy-logits": LazyLogits,
     "channels-last": ChannelsLast,
     "matmul-precision": MatmulPrecision,
     "amp": AMP,

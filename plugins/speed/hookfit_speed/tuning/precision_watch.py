@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from hookfit import Batch, State
 from hookfit_speed.tuning.choice import Choice, lower_precision
 from hookfit_speed.tuning.rehearsal import Rehearsal, Result, differences
+from hookfit_speed.tuning.skipping import Skipping
 from hookfit_speed.tuning.team import Dropped, Team
 
 _STEPS_BETWEEN_READINGS = 8  # Reading the loss makes the host wait for the device.
@@ -66,8 +67,10 @@ class PrecisionWatch:
         progress: Where the watch has got to. It is changed in place.
     """
 
-    def __init__(self, model: nn.Module, choice: Choice, progress: Progress) -> None:
-        self._model, self._progress = model, progress
+    def __init__(
+        self, model: nn.Module, choice: Choice, skipping: Skipping, progress: Progress
+    ) -> None:
+        self._model, self._skipping, self._progress = model, skipping, progress
         self._lower = lower_precision(choice)
         # Autocast ends with each forward pass, but the precision of products must be overridden.
         self._float32: Choice = {}
@@ -117,7 +120,7 @@ class PrecisionWatch:
 
     def _check(self, state: State, batch: Batch) -> Errors | None:
         """The largest errors in any process, if they are more than is allowed."""
-        rehearsal = Rehearsal(state, self._model, batch, updates=False)
+        rehearsal = Rehearsal(state, self._model, batch, self._skipping, updates=False)
         team = Team(state.world, rehearsal.now)
 
         def compare(*, backward: bool, training: bool = True) -> tuple[Errors, bool]:

@@ -16,6 +16,7 @@ from hookfit_speed.amp import AMP
 from hookfit_speed.cutting import copied
 from hookfit_speed.prefetch import prefetched
 from hookfit_speed.tuning.choice import Choice, Switchboard
+from hookfit_speed.tuning.skipping import Skipping
 
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -49,6 +50,7 @@ class Rehearsal:
 
     Args:
         model: The module that batches go through.
+        skipping: What it has chosen is in effect in every trial.
         updates: Whether a timed step includes the update.
 
     Attributes:
@@ -57,8 +59,10 @@ class Rehearsal:
         given_dtype: That of an `AMP` that the caller has listed.
     """
 
-    def __init__(self, state: State, model: nn.Module, batch: Batch, updates: bool) -> None:
-        self._state, self._model, self.batch = state, model, batch
+    def __init__(
+        self, state: State, model: nn.Module, batch: Batch, skipping: Skipping, updates: bool
+    ) -> None:
+        self._state, self._model, self.batch, self._skipping = state, model, batch, skipping
         self._parameters = [each for each in state.parameters() if each.requires_grad]
         self._board = Switchboard(state)
         self._updates, self.update_count = updates, 0
@@ -182,15 +186,19 @@ class Rehearsal:
         if loss is None:
             raise UsageError("the model gives no loss without the other plugins")
         if backward:
-            loss.backward()
+            with self._skipping.backward():
+                loss.backward()
         return loss.detach()
 
     def _forward(self, batch: Batch) -> Tensor | None:
         given: AbstractContextManager[object] = nullcontext()
         if self.given_dtype is not None:
             given = torch.autocast(self._state.device.type, self.given_dtype)
-        with given, self._board.autocast(), self._board.compiled():
-            return self._state.forward(self._model, batch).loss
+        state, board = self._state, self._board
+        skipping = self._skipping.forward(state, batch, board.choice)
+        with given, board.autocast(), board.compiled(), skipping:
+            output = state.forward(self._model, batch)
+        return self._skipping.finish(state, output).loss
 
 
 def differences(result: Result, reference: Result) -> tuple[float, float]:

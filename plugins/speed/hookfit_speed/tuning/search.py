@@ -13,6 +13,7 @@ from hookfit_speed.tuning.candidates import Candidate
 from hookfit_speed.tuning.checks import Checks
 from hookfit_speed.tuning.choice import Choice, as_code
 from hookfit_speed.tuning.rehearsal import Rehearsal, Timing
+from hookfit_speed.tuning.skipping import Skipping
 from hookfit_speed.tuning.team import Dropped, Team
 from hookfit_speed.tuning.verdict import Pairs, pays, saving
 
@@ -36,11 +37,18 @@ class Search:
         budget: What a trial step consists of.
     """
 
-    def __init__(self, state: State, model: nn.Module, batch: Batch, seconds: float | None) -> None:
+    def __init__(
+        self,
+        state: State,
+        model: nn.Module,
+        batch: Batch,
+        skipping: Skipping,
+        seconds: float | None,
+    ) -> None:
         self._steps = None if state.total_steps is None else state.total_steps - state.step + 1
         self.budget = plan_trials(state, self._steps if seconds is None else None, batch)
         self._seconds = seconds
-        self._rehearsal = Rehearsal(state, model, batch, self.budget.updates)
+        self._rehearsal = Rehearsal(state, model, batch, skipping, self.budget.updates)
         self._team = Team(state.world, self._rehearsal.now)
         self._checks = Checks(state, self._rehearsal, self._team)
         self.choice: Choice = {}
@@ -48,7 +56,7 @@ class Search:
         self._timing = Timing(0.0, 0.0)  # Of a trial under the present choice.
         self._is_warm = True  # False if that timing is of the choice's very first pass.
         self._passes_in_a_step: float = state.settings["accumulate"]
-        self._speed_up = 1.0
+        self._speed_up = skipping.speed_up
         # What the run's first step would have spent, had there been no trial.
         self._warm_up_s = 0.0
         self._loads_kernels = state.device.type != "cpu"
