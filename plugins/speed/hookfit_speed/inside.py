@@ -16,7 +16,7 @@ from hookfit.toolkit import Journal, Trial, checked_indices, leaves, map_childre
 from hookfit_speed.checkpointed import CheckpointedForward
 from hookfit_speed.cutting import even_parts
 from hookfit_speed.joining import CannotJoin, join_outputs, tensors_in
-from hookfit_speed.stand_ins import probing, standing_in
+from hookfit_speed.stand_ins import is_probing, probing, standing_in
 
 
 class InsideCuts:
@@ -81,7 +81,7 @@ class InsideCuts:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        rows = 0 if self._is_inside else self._rows((args, kwargs))
+        rows = 0 if self._is_inside or is_probing() else self._rows((args, kwargs))
         if rows <= size or self._can_be_cut.get(module) is False or not _may_be_cut(module):
             return forward(*args, **kwargs)
         if module not in self._can_be_cut:

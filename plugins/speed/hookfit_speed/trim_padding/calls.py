@@ -14,7 +14,14 @@ from hookfit_speed.cutting import PLAIN_VALUES
 from hookfit_speed.joining import CannotJoin, join_outputs
 from hookfit_speed.lazy_logits import join_lazily
 from hookfit_speed.trim_padding.groups import Group
-from hookfit_speed.trim_padding.padding import Padding, Span, find_spans, is_table, named_tensors
+from hookfit_speed.trim_padding.padding import (
+    Padding,
+    Span,
+    find_spans,
+    is_table,
+    named_tensors,
+    reaching,
+)
 
 # Given the values of one real position, it gives those that stand at every padded one.
 Fill = Callable[[Tensor], Tensor]
@@ -62,6 +69,7 @@ class Call:
         padding: Mapping[str, Padding],
         batch: Mapping[str, Tensor],
         on_host: Callable[[Tensor], Tensor],
+        pointers: Sequence[Tensor] = (),
     ) -> list[PaddedSequence]:
         """Those that are padded. Arguments that happen to be equally wide are cut alike."""
         by_shape: dict[torch.Size, list[str]] = {}
@@ -79,7 +87,11 @@ class Call:
                 for name, table in tables.items()
                 if table.shape == shape
             ]
-            sequences.append(PaddedSequence(names, shape[1], find_spans(padded)))
+            spans = find_spans(padded)
+            for places in pointers:
+                if len(places) == len(spans):
+                    spans = reaching(spans, on_host(places), shape[1])
+            sequences.append(PaddedSequence(names, shape[1], spans))
         return sequences
 
 

@@ -24,13 +24,15 @@ from hookfit.toolkit import Journal, Trial, checked_indices, count_samples, leav
 from hookfit_speed.cutting import Cutter, copied
 from hookfit_speed.joining import CannotJoin, tensors_in
 from hookfit_speed.process_settings import use_precision
-from hookfit_speed.stand_ins import standing_in
+from hookfit_speed.stand_ins import probing, standing_in
 from hookfit_speed.trim_padding.calls import Call, GroupedCall, PaddedSequence, Recipe
 from hookfit_speed.trim_padding.groups import count_weights, make_groups
 from hookfit_speed.trim_padding.padding import Padding, is_table, learn_padding, named_tensors
 from hookfit_speed.trim_padding.readers import find_reading_metric
 from hookfit_speed.trim_padding.steady import WithoutDropout
 from hookfit_speed.trim_padding.watch import find_batch_norm
+
+NO_MEMORY = "there is too little memory to find out whether the padding matters"
 
 
 class Finding(NamedTuple):
@@ -96,7 +98,7 @@ def examine(state: State, batch: Batch, lengths: list[int]) -> Finding | None:
             if experiment.run_whole(must_have_a_slope=experiment is experiments[0]):
                 return experiment.find_modules()
         except torch.OutOfMemoryError:
-            return None
+            return Finding({}, NO_MEMORY)
         except _Failed as failure:
             if experiment is experiments[-1]:  # Two rows may only be too few for this loss.
                 return Finding({}, f"a trial pass fails with {failure}")
@@ -330,6 +332,7 @@ class _Experiment:
             warnings.catch_warnings(),
             Trial(*kept, device=state.device, copy_weights=False) as trial,
             torch.compiler.set_stance("force_eager"),
+            probing(),
             without_cudnn(),
             checked_indices(state.device),
             self._steady,

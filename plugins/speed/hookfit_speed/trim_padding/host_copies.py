@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hookfit import Batch, to_device
-from hookfit_speed.trim_padding.padding import guides_of, is_table, named_tensors
+from hookfit_speed.trim_padding.padding import guides_of, is_index, is_table, named_tensors
 from hookfit_speed.wrapper import DataWrapper
 
 
@@ -49,6 +49,7 @@ class HostCopies:
             return batch
         moved = to_device(batch, device)
         for name, tensor in named_tensors(moved, "batch"):
-            if name in before and before[name].is_cpu and (name in guides or is_table(tensor)):
+            is_read = name in guides or is_table(tensor) or is_index(tensor)
+            if is_read and name in before and before[name].is_cpu:
                 self._copies[tensor] = tensor._version, before[name]
         return moved

@@ -5,7 +5,7 @@ the labels and any weights. So a label that is scored under a zero mask keeps it
 All tensors here are on the host.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -131,6 +131,30 @@ def find_spans(tables: list[tuple[Tensor, Padding]]) -> list[Span]:
         start = max(leading - 1, 0) if may_cut_left else 0
         spans.append(Span(start, width - trailing if may_cut_right else width))
     return spans
+
+
+def find_pointers(batch: Mapping[str, Tensor], padded: Collection[str]) -> list[Tensor]:
+    """The other integers of a batch, which may say where to read, as an answer's place does."""
+    shapes = {batch[name].shape for name in batch.keys() & padded}
+    return [
+        tensor
+        for name, tensor in batch.items()
+        if is_index(tensor) and tensor.shape not in shapes and not name.endswith("labels")
+    ]
+
+
+def is_index(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64) and tensor.ndim in (1, 2)
+
+
+def reaching(spans: list[Span], pointers: Tensor, width: int) -> list[Span]:
+    """The spans, widened to the positions that each row's pointers may mean."""
+    widened = []
+    for span, row in zip(spans, pointers.reshape(len(spans), -1).tolist(), strict=True):
+        places = [place for place in row if 0 <= place < width]
+        stops = [place + 1 for place in places]
+        widened.append(Span(min([span.start, *places]), max([span.stop, *stops])))
+    return widened
 
 
 def _own_value(path: str, table: Tensor) -> float | None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hookfit import Batch, HookfitWarning, Output, State, UsageError, hookimpl
 from hookfit.toolkit import check_listed_once, check_number, records_arguments
+from hookfit_speed.trim_padding.experiment import NO_MEMORY
 from hookfit_speed.trim_padding.trimmer import Trimmer, find_obstacle
 
 
@@ -65,6 +66,8 @@ class TrimPadding:
             return
         if finding.fills_predictions and state.split == "predict":
             trimmer.refuse(state, batch, "predict returns the padded positions too")
+        elif finding.cause == NO_MEMORY:
+            _warn(f"TrimPadding leaves the batches whole, since {finding.cause}.")
         elif finding.cause and state.optimizers and not state.training:
             _warn(f"TrimPadding leaves the validation batches whole, since {finding.cause}.")
         elif finding.cause:

@@ -32,8 +32,9 @@ class WithoutDropout(TorchDispatchMode):
     ) -> object:
         args, kwargs = list(args), dict(kwargs or {})
         name = operator.overloadpacket.__name__.strip("_")
-        if operator is torch.ops.aten.bernoulli_.float and len(args) > 1:
-            return args[0].fill_(args[1])  # Dropout goes on to divide its mask by this chance.
+        if operator is torch.ops.aten.bernoulli_.float:
+            chance = args[1] if len(args) > 1 else 0.5  # torch leaves out a default.
+            return args[0].fill_(chance)  # Dropout goes on to divide its mask by this.
         if name == "native_dropout":
             args[1] = 0.0
         for index, argument in enumerate(operator._schema.arguments):

@@ -25,6 +25,7 @@ from hookfit_speed.trim_padding.padding import (
     Padding,
     Span,
     Survey,
+    find_pointers,
     guides_of,
     is_table,
     named_tensors,
@@ -62,6 +63,7 @@ class Trimmer:
         self._stand_ins: dict[str, Callable[..., Any]] = {}  # The compiler wants the same ones.
         self._recipes: Mapping[str, Recipe] = {}  # For the batch at hand.
         self._batch_tables: dict[str, Tensor] = {}
+        self._pointers: list[Tensor] = []
         self._is_inside = False
         self._reads: list[Tensor] = []  # For each filled output, whether it got a gradient.
         self._was_read = False
@@ -125,8 +127,11 @@ class Trimmer:
         findings = {} if self._has_stopped else self._findings(state)
         finding = findings.get(self._look_at(batch)[0]) if findings else None
         self._recipes = finding.recipes if finding else {}
-        tensors = named_tensors(batch, "batch") if self._recipes else ()
-        self._batch_tables = {name: tensor for name, tensor in tensors if is_table(tensor)}
+        tensors = dict(named_tensors(batch, "batch")) if self._recipes else {}
+        self._batch_tables = {name: tensor for name, tensor in tensors.items() if is_table(tensor)}
+        # Outside training, no gradient would show that the loss has read padding.
+        padded = {name for recipe in self._recipes.values() for name in recipe.padding}
+        self._pointers = [] if state.training else find_pointers(tensors, padded)
 
     @contextmanager
     def trimming(self) -> Iterator[None]:
@@ -142,7 +147,9 @@ class Trimmer:
         is_as_tried = recipe and list(call.tensors) == recipe.arguments and call.is_plain()
         if not (recipe and is_as_tried) or self._is_inside or is_probing() or watch.forbids():
             return forward(*args, **kwargs)
-        sequences = call.sequences(recipe.padding, self._batch_tables, self.host_copies.of)
+        sequences = call.sequences(
+            recipe.padding, self._batch_tables, self.host_copies.of, self._pointers
+        )
         groups = self._groups(watch, sequences) if sequences else None
         if not groups:
             return forward(*args, **kwargs)
