@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 
 import pytest
 import torch
@@ -126,9 +127,49 @@ def test_kinds_of_head(name):
     assert name in OTHERS or plugin.work.done < 0.7 * plugin.work.plain
 
 
+@pytest.mark.parametrize("plugins", [[], [AMP("bf16")]], ids=["float32", "bf16"])
+def test_accuracy_takes_no_further_product(plugins):
+    def own_forward(model, batch):
+        logits = model(batch[0])
+        return Output(token_loss(logits.float(), batch[1]), logits, batch[1], class_dim=-1)
+
+    def run(*plugins):
+        data = [(ids, Words()(ids).argmax(-1).where(ids > 20, 0)) for ids, _ in make_text()]
+        options = {"val": data, "metrics": {"acc": accuracy}, "forward": own_forward}
+        return train(Words(), data, *plugins, **options).history[-1]
+
+    found, expected = run(plugin := lazy(), *plugins), run(*plugins)
+    for key in ("train/acc", "val/acc"):
+        assert 0 < found[key] == pytest.approx(expected[key], abs=0.02 * len(plugins))
+    assert plugin.work.done == plugin.work.plain
+
+
+def test_a_kept_loss_holds_neither_a_copy_of_the_weight_nor_the_hidden_states():
+    def count_large_tensors():
+        gc.collect()
+        tensors = [value for value in gc.get_objects() if type(value) is torch.Tensor]
+        return sum(tensor.shape in [(WORDS, WIDTH), (ROWS * LENGTH, WIDTH)] for tensor in tensors)
+
+    def own_forward(model, batch):
+        losses.append(token_loss(model(batch[0]), batch[1]))
+        return losses[-1]
+
+    losses, model = [], Words()
+    train(model, make_text(), lazy(), forward=own_forward)
+    before = count_large_tensors()
+    train(model, make_text(), lazy(), forward=own_forward)
+    assert count_large_tensors() == before
+
+
+def test_a_head_as_wide_as_a_hidden_layer_is_found():
+    model = nn.Sequential(nn.Linear(8, 32), nn.Linear(32, 8), nn.Linear(8, 32))
+    assert LazyHeads(model).modules == [model[2]]
+
+
 def test_a_classifier_has_no_head_and_small_logits_are_left_alone():
     assert not LazyHeads(make_model())
-    assert LazyHeads(model := Words()).modules == [model.head]
+    model = Words()
+    assert LazyHeads(model).modules == [model.head]
     model = train(model, make_text(), plugin := LazyLogits()).model
     assert_same_weights(model, by_hand(Words(), make_text()))
     assert plugin.work.plain == 0
@@ -148,7 +189,7 @@ class Keeping(Words):
     def forward(self, ids):
         logits = super().forward(ids)
         self.kept.append(logits.detach()[:, 1:])
-        mixed, self.last = logits + 0.1 * self.last.mean((0, 1)), logits.detach()
+        mixed, self.last = logits + 0.1 * self.last.detach().mean((0, 1)), logits
         return mixed
 
 
@@ -224,31 +265,48 @@ def test_accumulation_is_the_joined_step():
 
 
 @pytest.mark.parametrize(
-    "other",
+    ("make", "other", "saves_work"),
     [
-        lambda: MicroBatch(2),
-        lambda: Recompute("head"),
-        lambda: Recompute("body"),
-        lambda: Compile(backend="aot_eager"),
-        lambda: Compile(backend="aot_eager", fullgraph=True),
+        (Words, lambda: MicroBatch(2), True),
+        (Words, lambda: Recompute("body"), True),
+        (Words, lambda: Recompute("head"), False),
+        (Words, lambda: Compile(backend="aot_eager"), True),
+        (Words, lambda: Compile(backend="aot_eager", fullgraph=True), False),
+        (SAVES_WORK["matmul"], lambda: MicroBatch(2), True),
+        (SAVES_WORK["matmul"], lambda: Recompute("body"), True),
+        (SAVES_WORK["matmul"], lambda: Compile(backend="aot_eager", fullgraph=True), False),
     ],
-    ids=["micro-batch", "recompute head", "recompute body", "compile", "compile whole"],
 )
-@pytest.mark.parametrize("make", [Words, SAVES_WORK["matmul"]], ids=["module", "matmul"])
-def test_with_other_plugins(make, other):
-    if make is not Words and getattr(other(), "blocks", None) == ["head"]:
-        return
+def test_with_other_plugins(make, other, saves_work):
     torch.compiler.reset()
-    model = train(make(), make_text(), lazy(), other(), val=make_text(1)).model
+    model = train(make(), make_text(), plugin := lazy(), other(), loss=token_loss).model
     assert_close_weights(model, by_hand(make(), make_text()))
+    assert (plugin.work.done < 0.7 * plugin.work.plain) == saves_work
 
 
-def test_a_compiled_loss():
+def capped_loss(logits, labels):
+    is_tensor = torch.is_tensor(logits) and isinstance(logits, torch.Tensor)
+    return token_loss(logits.tanh() if is_tensor else logits, labels)
+
+
+class OwnLoss(Words):
+    def forward(self, ids, labels):
+        return capped_loss(super().forward(ids), labels)
+
+
+@pytest.mark.parametrize("where", ["loss", "inside the loss", "model"])
+def test_compiled_code_that_reads_the_logits(where):
     torch.compiler.reset()
-    loss = torch.compile(lambda z, y: token_loss(z.tanh(), y), backend="aot_eager")
-    model = train(Words(), make_text(), lazy(), loss=loss).model
-    expected = by_hand(Words(), make_text(), lambda m, b: token_loss(m(b[0]).tanh(), b[1]))
-    assert_close_weights(model, expected)
+    compiled = torch.compile(capped_loss, backend="aot_eager", fullgraph=where == "loss")
+    plugin, data = lazy(), make_text()
+    if where == "model":
+        options = {"forward": lambda model, batch: model(*batch), "val": data}
+        model = train(OwnLoss(), data, plugin, Compile(backend="aot_eager"), **options).model
+    else:
+        loss = compiled if where == "loss" else lambda z, y: compiled(z, y)
+        model = train(Words(), data, plugin, loss=loss).model
+    assert_close_weights(model, by_hand(OwnLoss(), data, lambda model, batch: model(*batch)))
+    assert bool(plugin.work.plain) == (where != "loss")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -294,12 +352,14 @@ def test_predict(read, rows):
 def test_distill_keeps_the_gain(divergence):
     def run(*plugins):
         distill = Distill(Words(seed=1), divergence=divergence)
-        return train(Words(), make_text(), distill, *plugins).model
+        return train(Words(), data, distill, *plugins).model
 
+    data = make_text(scored=0.3)
     with MostRows() as most:
         model = run(plugin := lazy())
     assert_close_weights(model, run())
-    assert most.rows <= WIDTH and plugin.work.done < plugin.work.plain
+    # Three products for each of the two losses, and two for the teacher, which runs `forward`.
+    assert most.rows <= WIDTH and plugin.work.done == 8 * count_scored(data) * PRODUCT
 
 
 def test_a_reference_model_is_lazy_too():
