@@ -48,6 +48,7 @@ class Autotune:
     It prints what it chose, the gain, and the plain plugins that do the same. The search leaves no
     trace, the choice is saved with the run, and everything is put back when the run ends. A lower
     precision is checked again as the run goes, and gives way to float32 once it is not enough.
+    On text, it also leaves out the padding and the logits that cannot change a result.
 
     Args:
         exact: Take only what leaves the weights bit for bit as they are without Autotune.
@@ -120,19 +121,18 @@ class Autotune:
     @hookimpl(trylast=True)
     def transform_model(self, state: State, model: nn.Module) -> None:
         check_listed_once(state, Autotune, "Keep one.")
-        self._skippings[state.hooks] = Skipping(state, self._ruled_out(state))
+        skipping = self._skippings[state.hooks] = Skipping(state, self._ruled_out(state))
         state.add_cleanup(lambda: self._skippings.pop(state.hooks))
         if state.training:
             self._release()
             self._run, self._model, self.choice = state.hooks, uncompiled(model), None
             state.add_cleanup(self._release)
-            skipping = self._skippings[state.hooks]
             state.add_cleanup(lambda: setattr(self, "_skipped", skipping.state_dict()))
 
     # Last, so that plugins that divide or rebuild the loader get a plain DataLoader.
     @hookimpl(trylast=True)
     def transform_data(self, state: State, data: Iterable[Batch]) -> Iterable[Batch]:
-        ruled_out = self._ruled_out(state)
+        ruled_out, skipping = self._ruled_out(state), self._skippings[state.hooks]
         if "fast-batches" not in ruled_out:
             data = FastBatches().transform_data(state, data)
         if state.hooks is not self._run:
@@ -142,7 +142,7 @@ class Autotune:
             inner = inner.dataset
         if isinstance(inner, FastLoader):
             self._fast_loaders[state.split] = inner
-        device, host_copies = state.device, self._skippings[state.hooks].trimmer.host_copies
+        device, host_copies = state.device, skipping.trimmer.host_copies
         if "trim-padding" not in ruled_out:
             data = host_copies.moving(data, device, lambda: "trim-padding" in (self.choice or ()))
         if "prefetch" in ruled_out or not can_pin(device):

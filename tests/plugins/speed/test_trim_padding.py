@@ -90,6 +90,20 @@ def test_a_causal_model_with_pairs_of_tensors_and_no_mask():
     assert train_beside_hand(Recurrent(), data, forward, [TrimPadding()]) < 0.7
 
 
+def test_lengths_that_count_a_last_token_of_the_paddings_value():
+    class ByLengths(Tagger):
+        def forward(self, ids, lengths):
+            mask = torch.arange(ids.shape[1]) < lengths[:, None]
+            return super().forward(ids, mask)[:, 0]
+
+    def forward(model, batch):
+        return F.cross_entropy(model(*batch), batch[1])
+
+    data = [(ids, mask.sum(1)) for ids, mask in batches(padded)]
+    data[2][0][3, 1] = data[2][0][2, 11] = 0
+    assert train_beside_hand(ByLengths(), data, forward, [TrimPadding()]) < 0.8
+
+
 class Convolving(Encoder):
     """With `gate=0`, its outputs do not yet depend on the padding."""
 

@@ -4,8 +4,11 @@ padding.py      finds the padding in a batch and in a module's arguments
 groups.py       divides the rows into groups
 calls.py        calls a module once for each group, and joins the outputs
 experiment.py   finds out which modules can be called that way, with the same results
+steady.py       turns dropout off for that experiment
+closeness.py    compares its passes
 readers.py      finds the metrics that would see what was left out
 watch.py        notices what has changed in a module since
+host_copies.py  keeps the lengths of rows where the host can read them
 trimmer.py      keeps the findings, and checks in each step that the loss has read no padding
 """
 

@@ -17,6 +17,7 @@ from hookfit_speed.trim_padding.groups import Group
 from hookfit_speed.trim_padding.padding import (
     Padding,
     Span,
+    find_pointers,
     find_spans,
     is_table,
     named_tensors,
@@ -78,6 +79,8 @@ class Call:
                 by_shape.setdefault(table.shape, []).append(name)
         if len({rows for rows, _ in by_shape}) != 1:
             return []
+        # Lengths, for one, may count a last token that happens to have the padding's value.
+        pointers = [*pointers, *find_pointers(self.tensors, padding)]
         sequences = []
         for shape, names in by_shape.items():
             tables = {name: self.tables[name] for name in names}

@@ -20,12 +20,18 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import Batch, Output, State, UsageError
-from hookfit.toolkit import Journal, Trial, checked_indices, count_samples, leaves, without_cudnn
+from hookfit.toolkit import Journal, Trial, checked_indices, count_samples, without_cudnn
 from hookfit_speed.cutting import Cutter, copied
 from hookfit_speed.joining import CannotJoin, tensors_in
 from hookfit_speed.process_settings import use_precision
 from hookfit_speed.stand_ins import probing, standing_in
 from hookfit_speed.trim_padding.calls import Call, GroupedCall, PaddedSequence, Recipe
+from hookfit_speed.trim_padding.closeness import (
+    are_close,
+    gradients_are_close,
+    tolerance_of,
+    trees_are_close,
+)
 from hookfit_speed.trim_padding.groups import count_weights, make_groups
 from hookfit_speed.trim_padding.padding import Padding, is_table, learn_padding, named_tensors
 from hookfit_speed.trim_padding.readers import find_reading_metric
@@ -47,19 +53,6 @@ class Finding(NamedTuple):
     recipes: dict[str, Recipe]
     cause: str | None = None
     fills_predictions: bool = False
-
-
-class _Tolerance(NamedTuple):
-    """Relative errors: of a position's values, of a parameter's gradient, and of all gradients."""
-
-    values: float
-    gradient: float
-    all_gradients: float
-
-
-_FLOAT32 = _Tolerance(1e-4, 2e-3, 2e-6)
-_FLOAT32_WITH_KINKS = _Tolerance(1e-4, 0.1, 2e-6)
-_HALF = _Tolerance(0.04, 0.2, 0.01)
 
 
 @dataclass
@@ -264,7 +257,7 @@ class _Experiment:
             if argument is not None:
                 is_real = (grouped.sources(grouped.place_of(argument)) >= 0).to(whole.device)
                 joined, whole = joined[is_real], whole[is_real]
-            if not _are_close(joined, whole, self._tolerance.values):
+            if not are_close(joined, whole, tolerance_of(self._steady).values):
                 raise _Unfit(
                     "gives other values for a row without its padding. It may lack an attention "
                     "mask, pool or convolve over the padding, mix samples, or draw random numbers"
@@ -274,19 +267,19 @@ class _Experiment:
     def _judge(self, recipes: dict[str, Recipe], trimmed: _Pass | str) -> Finding:
         if isinstance(trimmed, str):
             return Finding({}, f"the forward pass fails on the joined outputs, with {trimmed}")
-        whole, tolerance = self._whole, self._tolerance
+        whole, tolerance = self._whole, tolerance_of(self._steady)
         cause, fills = None, False
         scores = [(output.loss, dict(output.logs)) for output in (trimmed.output, whole.output)]
-        if not _trees_are_close(*scores, tolerance=tolerance.values):
+        if not trees_are_close(*scores, tolerance=tolerance.values):
             cause = (
                 "the loss reads the outputs at padded positions. Set the labels there to -100, "
                 "and pool with the attention mask"
             )
-        elif not _gradients_are_close(trimmed.gradients, whole.gradients, tolerance):
+        elif not gradients_are_close(trimmed.gradients, whole.gradients, tolerance):
             cause = "the gradients depend on the padding, although the loss does not yet"
         else:
             predictions = trimmed.output.prediction, whole.output.prediction
-            fills = not _trees_are_close(*predictions, tolerance=tolerance.values)
+            fills = not trees_are_close(*predictions, tolerance=tolerance.values)
         if fills and (metric := self._reading_metric(trimmed.output)) is not None:
             cause = f"the metric {metric!r} may read the predictions at padded positions"
         findings = self._state.world.gather(Finding({} if cause else recipes, cause, fills))
@@ -296,12 +289,6 @@ class _Experiment:
         metrics = [self._state.arguments.get(name) for name in ("metrics", "val_metrics")]
         with Trial(*metrics, device=self._state.device), torch.no_grad():
             return find_reading_metric(self._state, self._whole.output, trimmed)
-
-    @property
-    def _tolerance(self) -> _Tolerance:
-        if self._steady.has_halves:
-            return _HALF
-        return _FLOAT32_WITH_KINKS if self._steady.has_kinks else _FLOAT32
 
     def _pass(self, stand_ins: dict[str, Callable[..., Any]]) -> _Pass:
         """A forward pass, and in training a backward pass. Any process's error is raised in all."""
@@ -326,7 +313,8 @@ class _Experiment:
     @contextmanager
     def _without_trace(self) -> Iterator[None]:
         state = self._state
-        hooks = list(map(_hook_tables, state.model.modules()))
+        hooks = [[*_hook_tables(m), m._backward_hooks] for m in state.model.modules()]
+        hooks += [[weight._backward_hooks] for weight in self._weights]
         kept = state.model, *state.modules.values(), state.forward, hooks
         with (
             warnings.catch_warnings(),
@@ -363,53 +351,6 @@ def _noise(real: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(real.shape, generator=generator, device="cpu").to(real)
     return noise * (1 + 2 * real.detach().abs().max())
-
-
-def _are_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Row by row, so that a change at one position of many still shows."""
-    if found.shape != expected.shape:
-        return False
-    if not expected.is_floating_point() or not expected.numel():
-        return torch.equal(found, expected)
-    rows = len(expected) if expected.ndim else 1
-    found, expected = (t.detach().float().nan_to_num(0, 0, 0) for t in (found, expected))
-    errors, sizes = (t.reshape(rows, -1).norm(dim=1) for t in (found - expected, expected))
-    return bool((errors <= tolerance * (sizes + sizes.median())).all())
-
-
-def _trees_are_close(found: Any, expected: Any, *, tolerance: float) -> bool:
-    def numbers(tree: Any) -> list[Tensor]:
-        numeric = (x for x in leaves(tree) if isinstance(x, (int, float)) or hasattr(x, "dtype"))
-        return [torch.as_tensor(leaf) for leaf in numeric]
-
-    def words(tree: Any) -> list[str]:
-        return [leaf for leaf in leaves(tree) if isinstance(leaf, str)]
-
-    if len(numbers(found)) != len(numbers(expected)) or words(found) != words(expected):
-        return False
-    return all(map(partial(_are_close, tolerance=tolerance), numbers(found), numbers(expected)))
-
-
-def _gradients_are_close(
-    found: tuple[Tensor | None, ...], expected: tuple[Tensor | None, ...], tolerance: _Tolerance
-) -> bool:
-    """Each parameter by itself: a gate that starts at 0 is all that shows what it will let in."""
-    if [gradient is None for gradient in found] != [gradient is None for gradient in expected]:
-        return False
-    pairs = [
-        (a, b) for a, b in zip(found, expected, strict=True) if a is not None and b is not None
-    ]
-    if not pairs:
-        return True
-    errors = torch.tensor([_norm(ours - theirs) for ours, theirs in pairs], device="cpu")
-    sizes = torch.tensor([_norm(theirs) for _, theirs in pairs], device="cpu")
-    allowed = tolerance.gradient * sizes + tolerance.all_gradients * sizes.norm()
-    return bool((errors <= allowed).all())
-
-
-def _norm(tensor: Tensor) -> float:
-    values = tensor.coalesce().values() if tensor.is_sparse else tensor
-    return float(torch.linalg.vector_norm(values))
 
 
 def _called(name: str) -> str:

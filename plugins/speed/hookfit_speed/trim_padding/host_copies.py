@@ -15,13 +15,13 @@ class HostCopies:
     """For tensors on an accelerator, the ones on the host that they were copied from."""
 
     def __init__(self) -> None:
-        self._copies = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._copies = WeakIdKeyDictionary()
 
     def of(self, tensor: Tensor) -> Tensor:
         """The host waits if the tensor was made or changed on the device."""
         if tensor.is_cpu:
             return tensor
-        version, copy = self._copies.get(tensor, (None, None))  # type: ignore[no-untyped-call]
+        version, copy = self._copies.get(tensor, (None, None))
         if version != tensor._version:
             copy = tensor.cpu()
             self._copies[tensor] = tensor._version, copy

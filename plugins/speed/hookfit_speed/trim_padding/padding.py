@@ -102,7 +102,7 @@ def learn_padding(tables: Mapping[str, Tensor]) -> dict[str, Padding]:
         return {}
     # A mask by another name may mean either, so tokens are the better guide.
     guide = min(padded, key=lambda path: _is_binary(tables[path]))
-    place = _most_padded_edge(tables[guide] == own[guide])
+    place = _most_padded_edge(tables[guide].eq(own[guide] or 0))
     if place is None:
         return {}
     values = {}
@@ -133,12 +133,12 @@ def find_spans(tables: list[tuple[Tensor, Padding]]) -> list[Span]:
     return spans
 
 
-def find_pointers(batch: Mapping[str, Tensor], padded: Collection[str]) -> list[Tensor]:
-    """The other integers of a batch, which may say where to read, as an answer's place does."""
-    shapes = {batch[name].shape for name in batch.keys() & padded}
+def find_pointers(tensors: Mapping[str, Tensor], padded: Collection[str]) -> list[Tensor]:
+    """The other integers, which may mean positions, as a length or an answer's place does."""
+    shapes = {tensors[name].shape for name in tensors.keys() & padded}
     return [
         tensor
-        for name, tensor in batch.items()
+        for name, tensor in tensors.items()
         if is_index(tensor) and tensor.shape not in shapes and not name.endswith("labels")
     ]
 

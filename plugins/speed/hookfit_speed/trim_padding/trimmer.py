@@ -185,7 +185,7 @@ class Trimmer:
         """A gradient for the padded positions shows that the loss has read them."""
         filler = real.clone()
         if filler.requires_grad:  # NaN comes of an overflow, and is not counted.
-            filler.register_hook(lambda gradient: self._reads.append((gradient.abs() > 0).any()))  # type: ignore[no-untyped-call]
+            filler.register_hook(lambda gradient: self._reads.append((gradient.abs() > 0).any()))
         return filler
 
     def forget_reads(self) -> None:
