@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,14 @@ _HIGHEST_COST_OF_A_PASS = 1 / 16
 _READ_LATE = "the loss has begun to read the outputs at padded positions"
 # What a layer raises for a row that is too short, as one with a wide kernel does.
 _SHAPE_ERRORS = (CannotJoin, RuntimeError, ValueError, IndexError, AssertionError)
+
+
+class Estimate(NamedTuple):
+    """The best number of groups for a batch, and its work in positions with them and without."""
+
+    groups: int
+    trimmed: float
+    whole: float
 
 
 class Trimmer:
@@ -86,15 +94,15 @@ class Trimmer:
             self._watch_of(name)
         return finding
 
-    def estimate(self, batch: Batch) -> tuple[int, float]:
-        """The best number of groups for a batch on the CPU, and the share of its work they save."""
+    def estimate(self, batch: Batch) -> Estimate | None:
+        """For the CPU, and from the batch alone. None if it has no padding."""
         found = self._look_at(batch)[1]
         if found is None:
-            return 1, 0.0
+            return None
         cost = cost_of_a_pass(self._model)
         groups = make_groups([[Span(0, length)] for length in found.lengths], cost)
         trimmed = sum(cost + count_positions(len(group.rows), group.spans) for group in groups)
-        return len(groups), 1 - trimmed / (cost + len(found.lengths) * found.width)
+        return Estimate(len(groups), trimmed, cost + len(found.lengths) * found.width)
 
     def is_large_for(self, positions: int) -> bool:
         """Whether every group that it makes of so many positions is worth its pass."""

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from torch import nn
 
@@ -56,6 +57,7 @@ class Search:
         self._timing = Timing(0.0, 0.0)  # Of a trial under the present choice.
         self._is_warm = True  # False if that timing is of the choice's very first pass.
         self._passes_in_a_step: float = state.settings["accumulate"]
+        self._times_the_work = partial(skipping.times_the_work, state)
         self._speed_up = skipping.speed_up
         # What the run's first step would have spent, had there been no trial.
         self._warm_up_s = 0.0
@@ -120,7 +122,10 @@ class Search:
         timing = self._sample({}, warm_up=self.budget.updates)
         self._timing = timing._replace(pass_s=min(timing.pass_s, first_s))
         self._warm_up_s += first_s - self._timing.pass_s
-        if part < samples:
+        counted = self._times_the_work(whole, self._rehearsal.batch) if part < samples else None
+        if counted is not None:  # Rows of text differ in length, so a second size would mislead.
+            self._passes_in_a_step *= counted
+        elif part < samples:
             # Some of a pass's time does not grow with the batch. A second size shows how much.
             other = part // 2 if part >= 4 else 2 * part
             self._team.do(lambda: cut(other))

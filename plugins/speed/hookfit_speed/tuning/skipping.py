@@ -81,7 +81,8 @@ class Skipping:
         steps = state.total_steps if state.training else None
         if steps is not None and steps * state.settings["accumulate"] < _FEWEST_BATCHES:
             return
-        groups, saving = state.world.gather(self.trimmer.estimate(batch))[0]
+        estimate = state.world.gather(self.trimmer.estimate(batch))[0]
+        saving = 1 - estimate.trimmed / estimate.whole if estimate else 0.0
         on_cpu = state.device.type == "cpu"
         if saving < _LEAST_SAVING:
             # Later batches may have padding, and a model this large loses nothing by looking.
@@ -95,7 +96,7 @@ class Skipping:
         if cause := self._examine(state, batch):
             self.verdicts["TrimPadding()"] = f"dropped: {cause}"
         elif on_cpu:
-            arguments = {} if self.trimmer.is_large_for(positions) else {"groups": groups}
+            arguments = {} if self.trimmer.is_large_for(positions) else {"groups": estimate.groups}
             self.choice["trim-padding"] = arguments
             self.speed_up = 1 / (1 - saving)
             code = as_code("trim-padding", arguments)
@@ -123,6 +124,16 @@ class Skipping:
         if not heads.modules:  # An embedding may also serve as the head, or may not.
             return all(state.world.gather(_computes_logits(state, batch)))
         return True
+
+    def times_the_work(self, state: State, whole: Batch, part: Batch) -> float | None:
+        """How many times the work of a part a trimmed batch is, if that can be counted."""
+        if self.speed_up == 1:
+            return None
+        first, second = self.trimmer.estimate(whole), self.trimmer.estimate(part)
+        # A part without padding has its share of the untrimmed work.
+        share = count_samples(part) / count_samples(whole)
+        times = first and first.trimmed / (second.trimmed if second else share * first.whole)
+        return state.world.gather(times)[0]  # type: ignore[no-any-return]
 
     def adopt(self, state: State, choice: Choice) -> None:
         """Take the final choice, or that of a resumed run."""
