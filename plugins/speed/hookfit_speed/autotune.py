@@ -300,6 +300,7 @@ class Autotune:
             "run_backward": trims,
             "on_gradients": is_fused or trims,
             "run_optimizer": trims,
+            "run_validation": skips,
             "on_step_end": is_fused or watches_precision or skips,
         }
         state.hooks.retire(self, *(hook for hook in has_work if not has_work[hook]))
@@ -351,6 +352,11 @@ class Autotune:
         if self.choice and self.choice.keys() & SKIPPING:
             self._skippings[state.hooks].end_step(state)
             self._drop_what_is_not_skipped(state)
+
+    @hookimpl(wrapper=True)
+    def run_validation(self, state: State) -> Generator[None, None, None]:
+        yield
+        self._skippings[state.hooks].settle()
 
     @hookimpl
     def on_fit_end(self, error: BaseException | None) -> None:

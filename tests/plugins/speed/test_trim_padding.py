@@ -344,17 +344,20 @@ def test_with_amp(dtype):
 
 
 @pytest.mark.slow
-def test_with_compile():
-    torch.compiler.reset()
-    plugins = [TrimPadding(), Compile(backend="eager")]
-    model, expected = Tagger(), by_hand(Tagger(), batches(), tag)
+def test_compile_runs_the_groups():
     rows = []
-    model.encoder.words.register_forward_hook(
-        torch.compiler.disable(lambda _, args, out: rows.append(len(args[0])))
-    )
-    train(model, batches(), *plugins)
-    assert_close_weights(model, expected)
-    assert max(rows) < 6
+
+    def backend(graph, _):
+        def run(*inputs):
+            rows.extend(len(x) for x in inputs if getattr(x, "dtype", None) == torch.int64)
+            return graph(*inputs)
+
+        return run
+
+    torch.compiler.reset()
+    state = train(Tagger(), batches(), TrimPadding(), Compile(backend=backend))
+    assert_close_weights(state.model, by_hand(Tagger(), batches(), tag))
+    assert 0 < max(rows) < 6
 
 
 def test_a_resume_with_dropout_is_exact():

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hookfit import Batch, State
 from hookfit.toolkit import is_sharded, uncompiled
+from hookfit_speed.compile import Compile
 from hookfit_speed.joining import CannotJoin
 from hookfit_speed.stand_ins import is_probing, standing_in
 from hookfit_speed.trim_padding.calls import Call, GroupedCall, PaddedSequence, Recipe
@@ -63,6 +64,9 @@ class Trimmer:
         self._model, self._device = uncompiled(state.model), state.device
         self.most_groups = most_groups
         self.host_copies = HostCopies()
+        compilers = (p for p in state.hooks.plugins.values() if isinstance(p, Compile))
+        self._backend = next((p.options.get("backend", "inductor") for p in compilers), None)
+        self._compiled: dict[object, Callable[..., Any]] = {}
         # By the kind of batch. Those outside training hold for one pass over one set.
         self._in_training: dict[str, Finding] = {}
         self._in_this_pass: dict[str, Finding] = {}
@@ -164,7 +168,7 @@ class Trimmer:
         grouped, undo_new_buffers = GroupedCall(call, sequences, groups), watch.note_buffers()
         self._is_inside = True
         try:
-            list(grouped.run(forward, recipe.numbers_positions))
+            list(grouped.run(self._for_groups(forward), recipe.numbers_positions))
             if not undo_new_buffers():
                 return grouped.join(recipe.follows, self._watched)
         except torch.OutOfMemoryError:
@@ -175,6 +179,14 @@ class Trimmer:
             self._is_inside = False
         del grouped
         return forward(*args, **kwargs)
+
+    def _for_groups(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """The compiler cannot follow the cut, so `Compile` starts anew inside it, for any shape."""
+        if self._backend in (None, "cudagraphs"):
+            return forward
+        if forward not in self._compiled:
+            self._compiled[forward] = torch.compile(forward, backend=self._backend, dynamic=True)
+        return self._compiled[forward]
 
     def _groups(self, watch: Watch, sequences: list[PaddedSequence]) -> list[Group] | None:
         """None if the call is best made as it is."""

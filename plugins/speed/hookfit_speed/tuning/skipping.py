@@ -84,19 +84,17 @@ class Skipping:
         estimate = state.world.gather(self.trimmer.estimate(batch))[0]
         saving = 1 - estimate.trimmed / estimate.whole if estimate else 0.0
         on_cpu = state.device.type == "cpu"
-        if saving < _LEAST_SAVING:
-            # Later batches may have padding, and a model this large loses nothing by looking.
-            if on_cpu and self.trimmer.is_large_for(positions):
-                self.choice["trim-padding"] = {}
-                self.verdicts["TrimPadding()"] = "kept: for batches that have padding"
-                self.prepare(state, batch)
-            return
-        if not (on_cpu or state.training):
+        # Later batches may have more padding, and a model this large loses nothing by looking.
+        is_large = on_cpu and self.trimmer.is_large_for(positions)
+        if not (is_large or saving >= _LEAST_SAVING) or not (on_cpu or state.training):
             return
         if cause := self._examine(state, batch):
             self.verdicts["TrimPadding()"] = f"dropped: {cause}"
+        elif saving < _LEAST_SAVING:
+            self.choice["trim-padding"] = {}
+            self.verdicts["TrimPadding()"] = "kept: for batches that have padding"
         elif on_cpu:
-            arguments = {} if self.trimmer.is_large_for(positions) else {"groups": estimate.groups}
+            arguments = {} if is_large else {"groups": estimate.groups}
             self.choice["trim-padding"] = arguments
             self.speed_up = 1 / (1 - saving)
             code = as_code("trim-padding", arguments)
@@ -142,7 +140,14 @@ class Skipping:
             self._heads = None
             return
         self._heads = self._heads or LazyHeads.of_run(state)
-        state.add_cleanup(self._heads.settle)
+        self._heads.splits_graph = "compile" in choice
+        # After an error, the traceback holds logits that nobody wants.
+        state.add_cleanup(lambda: state.failed or self.settle())
+
+    def settle(self) -> None:
+        """Compute the lazy logits that anyone has kept, so that they can be saved."""
+        if self._heads is not None:
+            self._heads.settle()
 
     def prepare(self, state: State, batch: Batch) -> None:
         """Before each batch, in any split."""
@@ -193,7 +198,7 @@ class Skipping:
     def end_step(self, state: State) -> None:
         if self._heads is None:
             return
-        self._heads.settle()
+        self.settle()
         if state.step != self._step_to_count:
             return
         work, (plain, done) = self._heads.work, self._work_before
