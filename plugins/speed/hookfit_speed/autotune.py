@@ -261,6 +261,8 @@ class Autotune:
 
     def _may_keep_memory(self, state: State) -> bool:
         is_open = state.device.type == "cpu" and "keep-memory" not in self._ruled_out(state)
+        # Groups have ever new shapes, so the blocks that were kept would pile up unused.
+        is_open &= not self._skippings[state.hooks].trimmer.trims_in_training
         return is_open and all(state.world.gather(can_keep_memory()))
 
     def _switch(self, state: State, choice: Choice) -> None:

@@ -63,6 +63,18 @@ def test_a_short_run_takes_both(capsys):
     assert "of the first batch's work" in capsys.readouterr().out
 
 
+def test_a_model_that_is_called_whole_from_a_forward_without_labels():
+    def forward(model, batch):
+        ids, mask = batch
+        return F.cross_entropy(model(ids, mask)[:, 0], mask.sum(1) % WORDS)
+
+    model, data = Tagger(), [(batch["input_ids"], batch["attention_mask"]) for batch in DATA]
+    expected, tokens = by_hand(model, data, forward), Tokens(model)
+    train(model, data, Autotune(), forward=forward, val=data)
+    assert_close_weights(model, expected)
+    assert int(tokens) < 0.4 * 2 * 6 * 8 * WIDE
+
+
 def test_a_small_head_is_not_made_lazy():
     assert tuned(model=Tagger())[0] == {"trim-padding"}
 

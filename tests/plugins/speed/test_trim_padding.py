@@ -343,6 +343,19 @@ def test_with_amp(dtype):
     assert int(tokens) < 0.7 * 3 * 6 * WIDTH
 
 
+def test_groups_share_the_casts_of_frozen_weights():
+    def forward(model, batch):
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            return tag(model, batch)
+
+    model, saved = Tagger(), []
+    model.encoder.layer.requires_grad_(False)
+    train(model, batches()[:1], TrimPadding(), AMP(), forward=forward)
+    casts = [x.data_ptr() for x in saved if x.shape == (WIDTH, 24)]
+    assert len(casts) > 1 and len(set(casts)) == 1
+
+
 @pytest.mark.slow
 def test_compile_runs_the_groups():
     rows = []

@@ -3,6 +3,7 @@
 padding.py      finds the padding in a batch and in a module's arguments
 groups.py       divides the rows into groups
 calls.py        calls a module once for each group, and joins the outputs
+casts.py        lets the groups share autocast's copies of frozen weights
 experiment.py   finds out which modules can be called that way, with the same results
 steady.py       turns dropout off for that experiment
 closeness.py    compares its passes

@@ -36,7 +36,7 @@ from hookfit_speed.trim_padding.groups import count_weights, make_groups
 from hookfit_speed.trim_padding.padding import Padding, is_table, learn_padding, named_tensors
 from hookfit_speed.trim_padding.readers import find_reading_metric
 from hookfit_speed.trim_padding.steady import WithoutDropout
-from hookfit_speed.trim_padding.watch import find_batch_norm
+from hookfit_speed.trim_padding.watch import find_batch_norm, foreign_hooks
 
 NO_MEMORY = "there is too little memory to find out whether the padding matters"
 
@@ -238,8 +238,9 @@ class _Experiment:
         grouped = GroupedCall(call, sequences, make_groups(by_row, pass_cost=-1, most=4))
         runs = grouped.run(forward, recipe.numbers_positions)
         next(runs)  # A first call may set things up.
-        own_hooks, *inner_hooks = map(_hook_tables, module.modules())  # Its own get whole calls.
-        journal = Journal({"hooks": inner_hooks, "model": module}, skip=own_hooks)
+        _, *inner_hooks = map(foreign_hooks, module.modules())  # Its own get whole calls.
+        tables = [table for part in module.modules() for table in _hook_tables(part)]
+        journal = Journal({"hooks": inner_hooks, "model": module}, skip=tables)
         list(runs)
         for change in journal.changes():
             is_of_module = change.path.startswith("model") and not journal.is_log(change)

@@ -1,7 +1,7 @@
 """Trimming the batches of a run: what experiments have found, and the watch that it stays true."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from hookfit_speed.compile import Compile
 from hookfit_speed.joining import CannotJoin
 from hookfit_speed.stand_ins import is_probing, standing_in
 from hookfit_speed.trim_padding.calls import Call, GroupedCall, PaddedSequence, Recipe
+from hookfit_speed.trim_padding.casts import SharedCasts
 from hookfit_speed.trim_padding.experiment import Finding, examine
 from hookfit_speed.trim_padding.groups import (
     Group,
@@ -127,7 +128,10 @@ class Trimmer:
         """The kind of the batch, and its padding. Other tensors may mean another task and loss."""
         tensors = dict(named_tensors(batch, "batch"))
         found = survey({name: self.host_copies.of(t) for name, t in guides_of(tensors).items()})
-        return f"{found and found.sides}: {', '.join(tensors)}", found
+        if found is None:
+            return "no padding", None
+        rows = "one row" if len(found.lengths) == 1 else "rows"  # One shows no mixing of samples.
+        return f"{rows} padded on the {found.sides}: {', '.join(tensors)}", found
 
     def _watch_of(self, name: str) -> Watch:
         if name not in self._watches:
@@ -168,7 +172,8 @@ class Trimmer:
         grouped, undo_new_buffers = GroupedCall(call, sequences, groups), watch.note_buffers()
         self._is_inside = True
         try:
-            list(grouped.run(self._for_groups(forward), recipe.numbers_positions))
+            with SharedCasts() if self._casts_frozen_weights(watch) else nullcontext():
+                list(grouped.run(self._for_groups(forward), recipe.numbers_positions))
             if not undo_new_buffers():
                 return grouped.join(recipe.follows, self._watched)
         except torch.OutOfMemoryError:
@@ -179,6 +184,10 @@ class Trimmer:
             self._is_inside = False
         del grouped
         return forward(*args, **kwargs)
+
+    def _casts_frozen_weights(self, watch: Watch) -> bool:
+        casts = torch.is_autocast_enabled(self._device.type) and self._backend is None
+        return casts and watch.has_frozen_weights
 
     def _for_groups(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         """The compiler cannot follow the cut, so `Compile` starts anew inside it, for any shape."""

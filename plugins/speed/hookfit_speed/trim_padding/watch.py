@@ -13,8 +13,9 @@ class Watch:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.pass_cost = cost_of_a_pass(module)
+        self.has_frozen_weights = not all(weight.requires_grad for weight in module.parameters())
         self._named = list(module.named_modules())
-        self._packages = {_package_of(type(part)) for _, part in self._named} | {_package_of(Watch)}
+        self._packages = {_package_of(type(part)) for _, part in self._named}
         self._hooks = self._count_hooks()
 
     def forbids(self) -> bool:
@@ -26,7 +27,7 @@ class Watch:
         return sum(
             _package_of(hook) not in self._packages
             for _, part in self._named[1:]
-            for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
+            for hook in foreign_hooks(part)
         )
 
     def note_buffers(self) -> Callable[[], bool]:
@@ -59,6 +60,12 @@ def find_batch_norm(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
         if is_norm and (module.training or module.running_mean is None):
             return name
     return None
+
+
+def foreign_hooks(module: nn.Module) -> list[object]:
+    """Its forward hooks, but for those by which the engine and `LazyLogits` follow a pass."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return [hook for hook in hooks if _package_of(hook) not in ("hookfit", "hookfit_speed")]
 
 
 def _package_of(thing: object) -> str:
