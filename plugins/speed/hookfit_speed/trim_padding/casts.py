@@ -1,4 +1,4 @@
-"""Casting a frozen weight once for all groups. Autocast remembers only the casts of trained ones."""
+"""Casting a frozen weight once for all groups. Autocast remembers only trained weights' casts."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

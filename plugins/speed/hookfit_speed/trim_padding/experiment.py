@@ -36,7 +36,7 @@ from hookfit_speed.trim_padding.groups import count_weights, make_groups
 from hookfit_speed.trim_padding.padding import Padding, is_table, learn_padding, named_tensors
 from hookfit_speed.trim_padding.readers import find_reading_metric
 from hookfit_speed.trim_padding.steady import WithoutDropout
-from hookfit_speed.trim_padding.watch import find_batch_norm, foreign_hooks
+from hookfit_speed.trim_padding.watch import find_batch_norm, foreign_hooks, hooks_of
 
 NO_MEMORY = "there is too little memory to find out whether the padding matters"
 
@@ -238,14 +238,7 @@ class _Experiment:
         grouped = GroupedCall(call, sequences, make_groups(by_row, pass_cost=-1, most=4))
         runs = grouped.run(forward, recipe.numbers_positions)
         next(runs)  # A first call may set things up.
-        _, *inner_hooks = map(foreign_hooks, module.modules())  # Its own get whole calls.
-        tables = [table for part in module.modules() for table in _hook_tables(part)]
-        journal = Journal({"hooks": inner_hooks, "model": module}, skip=tables)
-        list(runs)
-        for change in journal.changes():
-            is_of_module = change.path.startswith("model") and not journal.is_log(change)
-            if tensors_in(change.new) or is_of_module:
-                raise _Unfit(f"changes {change.key!r} in each call, and would in each group")
+        _check_unchanged(module, runs)
         parts = tensors_in(grouped.outputs[-1])
         if len(parts) != len(seen.outputs):
             raise CannotJoin
@@ -314,8 +307,8 @@ class _Experiment:
     @contextmanager
     def _without_trace(self) -> Iterator[None]:
         state = self._state
-        hooks = [[*_hook_tables(m), m._backward_hooks] for m in state.model.modules()]
-        hooks += [[weight._backward_hooks] for weight in self._weights]
+        hooks: list[object] = [module._backward_hooks for module in state.model.modules()]
+        hooks += [weight._backward_hooks for weight in self._weights]
         kept = state.model, *state.modules.values(), state.forward, hooks
         with (
             warnings.catch_warnings(),
@@ -331,8 +324,17 @@ class _Experiment:
             yield
 
 
-def _hook_tables(module: nn.Module) -> list[object]:
-    return [module._forward_pre_hooks, module._forward_hooks]
+def _check_unchanged(module: nn.Module, runs: Iterator[None]) -> None:
+    """Run the other groups. The module may keep a log, and its layers' hooks all but tensors."""
+    _, *layers = module.modules()
+    inner = [hook for layer in layers for hook in foreign_hooks(layer)]
+    others = [hook for part in module.modules() for hook in hooks_of(part) if hook not in inner]
+    journal = Journal({"model": module}, skip=others)
+    list(runs)
+    for change in journal.changes():
+        is_state = ".hook " not in change.path and not journal.is_log(change)
+        if is_state or tensors_in(change.new):
+            raise _Unfit(f"changes {change.key!r} in each call, and would in each group")
 
 
 def _followed(

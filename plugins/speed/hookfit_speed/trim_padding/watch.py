@@ -6,6 +6,8 @@ from torch import nn
 
 from hookfit_speed.trim_padding.groups import cost_of_a_pass
 
+_OURS = ("hookfit", "hookfit_speed")
+
 
 class Watch:
     """A module whose calls are cut."""
@@ -62,10 +64,13 @@ def find_batch_norm(modules: Iterable[tuple[str, nn.Module]]) -> str | None:
     return None
 
 
+def hooks_of(module: nn.Module) -> list[object]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def foreign_hooks(module: nn.Module) -> list[object]:
     """Its forward hooks, but for those by which the engine and `LazyLogits` follow a pass."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return [hook for hook in hooks if _package_of(hook) not in ("hookfit", "hookfit_speed")]
+    return [hook for hook in hooks_of(module) if _package_of(hook) not in _OURS]
 
 
 def _package_of(thing: object) -> str:
