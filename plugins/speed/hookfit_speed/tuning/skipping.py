@@ -142,7 +142,7 @@ class Skipping:
         self._heads = self._heads or LazyHeads.of_run(state)
         self._heads.splits_graph = "compile" in choice
         # After an error, the traceback holds logits that nobody wants.
-        state.add_cleanup(lambda: state.failed or self.settle())
+        state.add_cleanup(lambda: None if state.failed else self.settle())
 
     def settle(self) -> None:
         """Compute the lazy logits that anyone has kept, so that they can be saved."""
