@@ -6,11 +6,13 @@ from hookfit_speed.channels_last import ChannelsLast
 from hookfit_speed.compile import Compile
 from hookfit_speed.fast_batches import FastBatches
 from hookfit_speed.fused import FusedOptimizer
+from hookfit_speed.lazy_logits import LazyLogits
 from hookfit_speed.micro_batch import MicroBatch
 from hookfit_speed.prefetch import Prefetch
 from hookfit_speed.process_settings import KeepMemory, MatmulPrecision, Threads
 from hookfit_speed.profile import Profile
 from hookfit_speed.recompute import Recompute
+from hookfit_speed.trim_padding import TrimPadding
 
 __all__ = [
     "AMP",
@@ -20,10 +22,12 @@ __all__ = [
     "FastBatches",
     "FusedOptimizer",
     "KeepMemory",
+    "LazyLogits",
     "MatmulPrecision",
     "MicroBatch",
     "Prefetch",
     "Profile",
     "Recompute",
     "Threads",
+    "TrimPadding",
 ]

@@ -1,21 +1,22 @@
 """Running a step on a copy of a batch, outside the engine and unseen by other plugins."""
 
-import copy
 import math
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hookfit import Batch, State, UsageError, to_device
-from hookfit.toolkit import Trial, map_children, without_cudnn
+from hookfit.toolkit import Trial, without_cudnn
 from hookfit_speed.amp import AMP
+from hookfit_speed.cutting import copied
 from hookfit_speed.prefetch import prefetched
 from hookfit_speed.tuning.choice import Choice, Switchboard
+from hookfit_speed.tuning.skipping import Skipping
 
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -49,6 +50,7 @@ class Rehearsal:
 
     Args:
         model: The module that batches go through.
+        skipping: What it has chosen is in effect in every trial.
         updates: Whether a timed step includes the update.
 
     Attributes:
@@ -57,8 +59,10 @@ class Rehearsal:
         given_dtype: That of an `AMP` that the caller has listed.
     """
 
-    def __init__(self, state: State, model: nn.Module, batch: Batch, updates: bool) -> None:
-        self._state, self._model, self.batch = state, model, batch
+    def __init__(
+        self, state: State, model: nn.Module, batch: Batch, skipping: Skipping, updates: bool
+    ) -> None:
+        self._state, self._model, self.batch, self._skipping = state, model, batch, skipping
         self._parameters = [each for each in state.parameters() if each.requires_grad]
         self._board = Switchboard(state)
         self._updates, self.update_count = updates, 0
@@ -124,7 +128,7 @@ class Rehearsal:
             if any(isinstance(module, nn.RNNBase) for module in self._model.modules()):
                 trial.enter_context(without_cudnn())  # It has no backward pass in eval mode.
         drawn = _generator_states(self._state.device)
-        batch, began = _copied(self.batch), self.now()
+        batch, began = copied(self.batch), self.now()
         loss = self._passes(batch, backward=backward)
         seconds = self.now() - began
         is_random = not all(map(torch.equal, drawn, _generator_states(self._state.device)))
@@ -134,7 +138,7 @@ class Rehearsal:
         """A forward pass as validation makes it, in which some layers take other paths."""
         with self._under(choice) as trial, torch.no_grad():
             trial.eval(self._model)
-            self._forward(_copied(self.batch))
+            self._forward(copied(self.batch))
 
     def time(self, choice: Choice, count: int) -> list[Timing]:
         """Make `count` steps. Passes and updates alternate as in the run, since caches matter."""
@@ -161,8 +165,8 @@ class Rehearsal:
     def _batches(self, count: int) -> Iterable[Batch]:
         device = self._state.device
         if device.type == "cpu":
-            return (_copied(self.batch) for _ in range(count))
-        batches = [_copied(self.batch, "cpu") for _ in range(count + 1)]
+            return (copied(self.batch) for _ in range(count))
+        batches = [copied(self.batch, "cpu") for _ in range(count + 1)]
         return prefetched(batches, device) if "prefetch" in self._board.choice else batches
 
     def _update(self) -> None:
@@ -182,15 +186,19 @@ class Rehearsal:
         if loss is None:
             raise UsageError("the model gives no loss without the other plugins")
         if backward:
-            loss.backward()
+            with self._skipping.backward():
+                loss.backward()
         return loss.detach()
 
     def _forward(self, batch: Batch) -> Tensor | None:
         given: AbstractContextManager[object] = nullcontext()
         if self.given_dtype is not None:
             given = torch.autocast(self._state.device.type, self.given_dtype)
-        with given, self._board.autocast(), self._board.compiled():
-            return self._state.forward(self._model, batch).loss
+        state, board = self._state, self._board
+        skipping = self._skipping.forward(state, batch, board.choice)
+        with given, board.autocast(), board.compiled(), skipping:
+            output = state.forward(self._model, batch)
+        return self._skipping.finish(state, output).loss
 
 
 def differences(result: Result, reference: Result) -> tuple[float, float]:
@@ -227,11 +235,3 @@ def _nudge(parameters: list[Tensor], share: float) -> None:
     for parameter in parameters:
         noise = torch.empty(parameter.shape, device="cpu").uniform_(-1, 1, generator=generator)
         parameter.data = parameter.data.clone().mul_(1 + share * noise.to(parameter.device))
-
-
-def _copied(value: Any, device: str | None = None) -> Any:
-    """A batch that the model may write to. `deepcopy` would copy all that a slice was cut from."""
-    if isinstance(value, Tensor):
-        return value.detach().to(device=device, copy=True).requires_grad_(value.requires_grad)
-    changed = map_children(value, lambda child: _copied(child, device))
-    return copy.deepcopy(value) if changed is value else changed

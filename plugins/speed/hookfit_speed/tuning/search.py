@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from torch import nn
 
@@ -13,6 +14,7 @@ from hookfit_speed.tuning.candidates import Candidate
 from hookfit_speed.tuning.checks import Checks
 from hookfit_speed.tuning.choice import Choice, as_code
 from hookfit_speed.tuning.rehearsal import Rehearsal, Timing
+from hookfit_speed.tuning.skipping import Skipping
 from hookfit_speed.tuning.team import Dropped, Team
 from hookfit_speed.tuning.verdict import Pairs, pays, saving
 
@@ -36,11 +38,18 @@ class Search:
         budget: What a trial step consists of.
     """
 
-    def __init__(self, state: State, model: nn.Module, batch: Batch, seconds: float | None) -> None:
+    def __init__(
+        self,
+        state: State,
+        model: nn.Module,
+        batch: Batch,
+        skipping: Skipping,
+        seconds: float | None,
+    ) -> None:
         self._steps = None if state.total_steps is None else state.total_steps - state.step + 1
         self.budget = plan_trials(state, self._steps if seconds is None else None, batch)
         self._seconds = seconds
-        self._rehearsal = Rehearsal(state, model, batch, self.budget.updates)
+        self._rehearsal = Rehearsal(state, model, batch, skipping, self.budget.updates)
         self._team = Team(state.world, self._rehearsal.now)
         self._checks = Checks(state, self._rehearsal, self._team)
         self.choice: Choice = {}
@@ -48,7 +57,8 @@ class Search:
         self._timing = Timing(0.0, 0.0)  # Of a trial under the present choice.
         self._is_warm = True  # False if that timing is of the choice's very first pass.
         self._passes_in_a_step: float = state.settings["accumulate"]
-        self._speed_up = 1.0
+        self._times_the_work = partial(skipping.times_the_work, state)
+        self._speed_up = skipping.speed_up
         # What the run's first step would have spent, had there been no trial.
         self._warm_up_s = 0.0
         self._loads_kernels = state.device.type != "cpu"
@@ -112,7 +122,10 @@ class Search:
         timing = self._sample({}, warm_up=self.budget.updates)
         self._timing = timing._replace(pass_s=min(timing.pass_s, first_s))
         self._warm_up_s += first_s - self._timing.pass_s
-        if part < samples:
+        counted = self._times_the_work(whole, self._rehearsal.batch) if part < samples else None
+        if counted is not None:  # Rows of text differ in length, so a second size would mislead.
+            self._passes_in_a_step *= counted
+        elif part < samples:
             # Some of a pass's time does not grow with the batch. A second size shows how much.
             other = part // 2 if part >= 4 else 2 * part
             self._team.do(lambda: cut(other))
