@@ -35,6 +35,7 @@ nav:
       - Go faster:
           - Autotune: autotune.md
           - Speed plugins: speed.md
+          - Trimming padding: trim-padding.md
           - Lazy logits: lazy-logits.md
           - Devices: devices.md
           - Several processes: distributed.md

@@ -20,7 +20,14 @@ import torch
 from torch import Tensor, nn
 
 from hookfit import Batch, Output, State, UsageError
-from hookfit.toolkit import Journal, Trial, checked_indices, count_samples, is_out_of_memory, without_cudnn
+from hookfit.toolkit import (
+    Journal,
+    Trial,
+    checked_indices,
+    count_samples,
+    is_out_of_memory,
+    without_cudnn,
+)
 from hookfit_speed.cutting import Cutter, copied
 from hookfit_speed.joining import CannotJoin, tensors_in
 from hookfit_speed.process_settings import use_precision
