@@ -21,6 +21,7 @@ _trackers = tempfile.TemporaryDirectory(prefix="hookfit-trackers-", ignore_clean
 _NOBODY = "http://127.0.0.1:9"
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
+    "HF_HUB_OFFLINE": "1",  # Importing bitsandbytes may look for kernels there.
     "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
