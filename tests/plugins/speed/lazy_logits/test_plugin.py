@@ -39,7 +39,7 @@ def count_scored(data):
     return sum(int((labels != -100).sum()) for _, labels in data)
 
 
-@pytest.mark.parametrize("options", [{"forward": forward}, {"loss": token_loss}], ids=str)
+@pytest.mark.parametrize("options", [{"forward": forward}, {"loss": token_loss}])
 def test_only_scored_rows_are_computed_and_only_once(options):
     plugin, data = lazy(), make_text()
     model = train(Words(tied=True), data, plugin, **options).model
@@ -216,7 +216,7 @@ def fused_sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, fused=True)  # It counts no edits.
 
 
-@pytest.mark.parametrize("options", [{"forward": forward}, {"loss": token_loss}], ids=str)
+@pytest.mark.parametrize("options", [{"forward": forward}, {"loss": token_loss}])
 def test_kept_logits_are_those_of_their_own_step(options):
     model = train(Keeping(), make_text(), lazy(), optimizer=fused_sgd, **options).model
     expected = by_hand(Keeping(), make_text(), optimizer=fused_sgd)
