@@ -79,6 +79,7 @@ ROWS = [
     row("fused-optimizer"),
     row("keep-memory", same_weights=True),
     row("layer-stats", same_weights=True),
+    row("lazy-logits", same_weights=True),
     row("log", same_weights=True),
     row("log-rates", same_weights=True),
     row("loss-summary", same_weights=True),
@@ -101,6 +102,7 @@ ROWS = [
     row("tensorboard", same_weights=True),
     row("threads", same_weights=True, count=1),
     row("time-limit", same_weights=True, hours=1),
+    row("trim-padding", same_weights=True),
     row("wandb", same_weights=True),
     row("warmup-cosine", warmup=0.3),
     row("warmup-stable-decay", warmup=0.3, decay=0.4),
@@ -108,7 +110,8 @@ ROWS = [
 
 
 def test_no_plugin_is_left_out():
-    assert {each.id for each in ROWS} == first_party()
+    # SavePretrained needs a Transformers model, and does nothing until the run has ended.
+    assert {each.id for each in ROWS} == first_party() - {"save-pretrained"}
 
 
 class StopAndSave(StopAt):

@@ -15,10 +15,10 @@ from hookfit.toolkit import check_number, count_samples, records_arguments
 from hookfit_speed.cutting import Cutter, even_parts
 from hookfit_speed.inside import InsideCuts
 from hookfit_speed.separable import (
-    MOST_SAMPLES,
     is_known_to_separate,
     pieces_stand_alone,
     separates,
+    trial_rows,
 )
 from hookfit_speed.whole_samples import warn_of_batch_norm, watching_for_time_first
 
@@ -152,6 +152,12 @@ class MicroBatch:
             largest = min(largest, size)
         largest = max(state.world.gather(largest))
         where = f"Step {state.step}" if state.training else f"A {state.split} batch"
+        if largest <= 1 and cuts_inside:
+            raise torch.OutOfMemoryError(
+                f"{where} does not fit into memory even with one sample at a time in the model. "
+                "The loss may mix samples, so it gets the outputs for the whole batch. Use smaller "
+                f"batches with accumulate=, or Recompute, AMP or FSDP. The error was: {error}"
+            )
         if largest <= 1:
             raise torch.OutOfMemoryError(
                 f"{where} does not fit into memory even one sample at a time, so MicroBatch cannot "
@@ -199,14 +205,16 @@ class MicroBatch:
             if max(counts) <= size or min(counts) < 2:
                 return is_known
             if is_known:
-                own = pieces_stand_alone(state, self._split(batch, size))
+                trials = [partial(pieces_stand_alone, state, self._split(batch, size))]
             else:
-                samples = min(*counts, max(2, size), MOST_SAMPLES) // 2 * 2  # Whole pairs.
                 self._take(batch, slice(1))  # A batch that cannot be cut is an error.
-                own = separates(state, partial(self._take, batch), samples)
-            found = state.world.gather(own)
-            if False in found or True in found:
-                known[key] = False not in found
+                take, places = partial(self._take, batch), trial_rows(min(counts), size)
+                trials = [partial(separates, state, take, rows) for rows in places]
+            for trial in trials:
+                found = state.world.gather(trial())
+                if False in found or True in found:
+                    known[key] = False not in found
+                    break
         return known.get(key, is_known)
 
     def state_dict(self) -> dict[str, Any]:

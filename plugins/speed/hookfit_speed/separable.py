@@ -11,7 +11,7 @@ import torch
 from hookfit import Batch, State, to_device
 from hookfit.toolkit import Trial, checked_indices, is_out_of_memory
 
-MOST_SAMPLES = 32
+_MOST_SAMPLES, _MOST_TRIALS = 32, 4
 
 
 def is_known_to_separate(state: State, batch: Batch) -> bool:
@@ -28,7 +28,14 @@ def is_known_to_separate(state: State, batch: Batch) -> bool:
     )
 
 
-def separates(state: State, take: Callable[[slice], Batch], samples: int) -> bool | None:
+def trial_rows(total: int, size: int) -> list[slice]:
+    """Where in a batch to try the loss. The first rows show nothing if none is labelled."""
+    samples = min(total, max(2, size), _MOST_SAMPLES) // 2 * 2  # Whole pairs.
+    starts = range(0, total - samples + 1, samples)[:_MOST_TRIALS]
+    return [slice(start, start + samples) for start in starts]
+
+
+def separates(state: State, take: Callable[[slice], Batch], rows: slice) -> bool | None:
     """Whether the loss of some samples is what the losses of the first and of the rest add up to.
 
     It is None if those two are alike and so show nothing, as in DPO's first step. A loss that
@@ -37,7 +44,8 @@ def separates(state: State, take: Callable[[slice], Batch], samples: int) -> boo
     Args:
         take: Gives a batch of these samples.
     """
-    parts = [slice(samples), slice(1), slice(1, samples)]
+    samples, second = rows.stop - rows.start, rows.start + 1
+    parts = [rows, slice(rows.start, second), slice(second, rows.stop)]
     given, outputs = state.arguments["weight"], []
     with _trial(state):
         try:
@@ -51,6 +59,8 @@ def separates(state: State, take: Callable[[slice], Batch], samples: int) -> boo
     if (loss := outputs[0].loss) is None:  # A plugin brings the loss, and answers for its pieces.
         return True
     whole, first, rest = (float(output.loss or 0) for output in outputs)
+    if math.isnan(whole + first + rest):  # A part has no item that counts.
+        return None
     tolerance = max(1e-5, 2 * torch.finfo(loss.dtype).eps)
     if outputs[0].reduction == "sum":
         joined, rest = first + rest, rest / (samples - 1)
@@ -63,7 +73,8 @@ def separates(state: State, take: Callable[[slice], Batch], samples: int) -> boo
     least_gap = 10 * tolerance
     if outputs[0].weight is None and outputs[0].reduction == "mean":
         # It was not seen to end in a mean. A root would show only by the square of the gap.
-        least_gap = math.sqrt(4 * tolerance * samples)
+        error = max(abs(whole - joined) / (abs(whole) or 1), 2 * torch.finfo(loss.dtype).eps)
+        least_gap = max(least_gap, math.sqrt(8 * samples * error))
     return None if math.isclose(first, rest, rel_tol=least_gap) else True
 
 

@@ -97,11 +97,10 @@ def test_lora_example(script, tmp_path):
 
     def losses(*options):
         out = script("docs/examples/lora.py", "--model", "base", "--data", "pairs", *options)
-        before, after = re.search(r"answers: ([\d.]+) -> ([\d.]+)", out).groups()
-        assert f"Loaded from runs/lora: {after}" in out
+        before, after = re.findall(r"held-out loss of ([\d.]+)", out)
         return float(before), float(after), out
 
     before, after, out = losses("--lr", 0.01)
     assert after < before / 10
-    assert "After: one two three" in out
-    assert 2 * after < losses("--lr", 0.01, "--keep", 0.8)[1] < before
+    assert out.count("says: one two three") == 1
+    assert 2 * after < losses("--lr", 0.01, "--keep", 0.8, "--out", "close")[1] < before
