@@ -61,7 +61,7 @@ def test_compare_on_an_accelerator(device, monkeypatch, capsys):
 
 
 def test_overheads():
-    assert run("overheads.py").count("same weights") == 9
+    assert run("overheads.py").count("same weights") == 13
 
 
 def test_resume_time():

@@ -52,6 +52,7 @@ class Reductions(TorchFunctionMode):
         self._pauses: list[bool] = []  # For each open pause, whether it turned this off.
         self._totals: list[object] = []  # The sums that have been read as numbers.
         self._selected: set[int] = set()  # How many items each mask has chosen.
+        self._has_taken_rows = False  # As a loop over the samples does.
         self.is_weighted = False  # Whether the items may have been given weights.
 
     def of(self, value: object) -> Reduction | None:
@@ -78,6 +79,7 @@ class Reductions(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return result
         name = getattr(function, "__name__", "").strip("_")
+        self._has_taken_rows |= name == "unbind" or (name == "getitem" and type(args[1]) is int)
         if type(result) is not Tensor:
             if name in ("item", "float", "int") and (self.of(args[0]) or _OTHER).kind in _SUMS:
                 self._totals.append(result)
@@ -158,7 +160,8 @@ class Reductions(TorchFunctionMode):
         if name in _ADDS and first.items and second.items and second.kind == "mean":
             items = partial(_if_equal, first.items, second.items)
             return Reduction("mean", items, first.terms + second.terms)
-        if name in _DIVIDES and is_number and other == first.terms == self._samples:
+        may_be_of_samples = self._has_taken_rows or first.terms == self._samples
+        if name in _DIVIDES and is_number and other == first.terms and may_be_of_samples:
             return _OTHER  # It may be the average of each sample's own mean.
         return first if is_number and name in _ADDS | _MULTIPLIES | _DIVIDES else _OTHER
 

@@ -202,6 +202,14 @@ def test_a_cross_entropy_is_counted_whatever_the_batchs_first_tensor_is(layout):
     assert gap < 1e-12 and not messages
 
 
+@pytest.mark.parametrize("sizes", [[1, 1], [5, 5]])
+@pytest.mark.parametrize("name", ["python loop", "stacked"])
+def test_an_average_of_each_samples_mean_is_not_weighed_by_tokens(name, sizes):
+    gap, messages = gap_and_warnings(BY_SAMPLE[name], "pair", sizes, seed=1)
+    assert gap < 1e-12 and not messages
+    assert gap_and_warnings(BY_SAMPLE[name], "time-major", sizes, seed=1)[0] < 1e-12
+
+
 def views(scores):
     return torch.cat([scores[:, 0], scores[:, 1]])
 

@@ -109,7 +109,8 @@ def _problem_with_means(readings: list[Reading], must_be_readable: bool) -> str 
     is_counted = all(reading.is_counted for reading in readings)
     found: set[str] = set()
     for term in _terms(readings):
-        if not (is_counted and all(part.kind == "mean" for part in term)):
+        is_mean = all(part.kind == "mean" for part in term)
+        if not (is_counted and is_mean and follow_weights([part.items for part in term])):
             term = _recognise_means(term, readings)
         kinds = {part.kind for part in term}
         counts, factors = [part.items for part in term], [part.factor for part in term]
