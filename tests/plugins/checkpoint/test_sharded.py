@@ -73,6 +73,7 @@ def assert_equal(found, wanted):
 
 def tensors_of(state):
     saved = snapshot(state)
+    saved["plugins"].pop("builtin:exact-data", None)  # Only a single process notes a batch there.
     saved["plugins"] = {name: held for name, held in saved["plugins"].items() if held}
     return {key: saved[key] for key in TENSORS}
 

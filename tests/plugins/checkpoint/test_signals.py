@@ -72,7 +72,8 @@ def test_a_signal_to_the_group_saves_and_then_ends_the_process(train, saved_step
     unbroken = hand_loop(make_model(dropout=0.3), make_loader(40, shuffle=True), epochs=2)
     for name, case in cases.items():
         assert saved_steps(name) == [case[3]] and (tmp_path / f"{name}.cleaned").exists()
-        resumed = train(seed=1, data=make_loader(40, shuffle=True), epochs=2, run_dir=name)
+        data, val = (make_loader(40, shuffle=True) for _ in range(2))
+        resumed = train(seed=1, data=data, val=val, epochs=2, run_dir=name)
         assert_same_weights(resumed.model, unbroken)
 
 
