@@ -51,7 +51,10 @@ class LossWatch:
         if not count or output.reduction == "sum":
             return output
         if found is None:  # The model has computed it.
-            return output.replace(weight=self._count_labels(batch))
+            labels = self._count_labels(batch)
+            if isinstance(labels, Tensor) and output.loss is not None:
+                labels = labels.to(output.loss.device)  # The model may span several devices.
+            return output.replace(weight=labels)
         return output.replace(
             weight=found.items() if found.kind == "mean" and found.items else None
         )

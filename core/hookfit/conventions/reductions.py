@@ -190,6 +190,11 @@ def _guard_against_zero(summed: Tensor, count: Number) -> None:
     """A mean over nothing sends NaN back. On a device the engine cannot tell, so stop it here."""
     if summed.requires_grad and isinstance(count, Tensor) and not count.is_cpu:
         summed.register_hook(lambda gradient: gradient.where(count != 0, 0))
+        node = summed.grad_fn
+        if node and not summed.ndim:  # After `/=`, this is the division's own node.
+            node.register_hook(
+                lambda sent, _: tuple(g if g is None else g.where(count != 0, 0) for g in sent)
+            )
 
 
 @cache

@@ -43,6 +43,7 @@ class WholeSet:
         self._names, self._means = list(functions), Means()
         self._kept: list[Scored] = []
         self._bytes, self._is_large = 0, False
+        self._device: torch.device | None = None  # Where the functions expect their tensors.
 
     @torch.no_grad()
     def add(self, batch: Scored) -> None:
@@ -51,6 +52,7 @@ class WholeSet:
             return
         was_small = not self._is_large
         tensors = [leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)]
+        self._device = tensors[0].device if tensors else None
         self._bytes += sum(tensor.numel() * tensor.itemsize for tensor in tensors)
         # Copies, because a model or a loader may write each batch into the same tensor.
         self._kept.append(map_tensors(batch, torch.clone if was_small else _copy_to_cpu))
@@ -83,7 +85,8 @@ class WholeSet:
         wanted = set(self._names).intersection(*world.gather(list(self._of_whole)))
         if world.size > 1 and wanted:
             kept = gather_in_order(world, map_tensors(kept, _copy_to_cpu))
-            kept = kept if self._is_large else to_device(kept, device)
+        if wanted and (world.size > 1 or self._is_large):
+            kept = to_device(kept, self._device or device)
         results = _results({name: self._of_whole[name] for name in sorted(wanted)}, kept)
         lacks = world.gather([name for name in self._names if results.get(name) is None])
         as_means = set().union(*lacks)
@@ -94,6 +97,8 @@ class WholeSet:
     def _add_to_means(self, functions: Mapping[str, BatchMetric], batches: list[Scored]) -> None:
         for name, function in functions.items():
             for prediction, target, count in batches:
+                if self._is_large and self._device:
+                    prediction, target = to_device((prediction, target), self._device)
                 self._means.add([self._term_of(name, function(prediction, target), count)])
 
     def _is_mean(self, name: str) -> bool:
@@ -144,7 +149,7 @@ def _row_for_each_position(batch: Scored) -> Scored:
 
 def _gives_same(function: BatchMetric, first: Tree, second: Tree) -> bool:
     try:
-        one, other = (torch.as_tensor(function(*pair)).double() for pair in (first, second))
+        one, other = (torch.as_tensor(function(*pair)).cpu().double() for pair in (first, second))
     except Exception:
         return False
     return one.shape == other.shape and torch.allclose(one, other, 1e-3, 1e-6, equal_nan=True)

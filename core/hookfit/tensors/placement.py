@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from hookfit.tensors.trees import map_tensors
+from hookfit.tensors.trees import map_tensors, to_device
 from hookfit.tensors.weights import is_sharded
 from hookfit.values.types import Tree
 
@@ -27,7 +27,7 @@ def bring_from_cpu(function: object, device: torch.device) -> None:
         for name, value in function.keywords.items():
             # An optimizer may hold a tensor that learns, and would not follow a copy.
             if isinstance(value, Tensor) and value.is_cpu and not value.requires_grad:
-                function.keywords[name] = value.to(device)
+                function.keywords[name] = to_device(value, device)
         for part in (function.func, *function.args, *function.keywords.values()):
             bring_from_cpu(part, device)
     elif isinstance(function, nn.Module) and device.type != "cpu":

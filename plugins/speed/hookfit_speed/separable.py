@@ -9,7 +9,8 @@ from functools import partial
 import torch
 
 from hookfit import Batch, State, to_device
-from hookfit.toolkit import Trial, checked_indices, is_out_of_memory
+from hookfit.toolkit import Trial, checked_indices, is_out_of_memory, without_cudnn
+from hookfit_speed.process_settings import use_precision
 
 _MOST_SAMPLES, _MOST_TRIALS = 32, 4
 
@@ -101,6 +102,8 @@ def _trial(state: State) -> Iterator[None]:
     kept = state.model, state.forward
     with Trial(*kept, device=state.device, copy_weights=False) as trial, torch.no_grad():
         trial.enter_context(checked_indices(state.device))
+        trial.enter_context(without_cudnn())  # TF32 would round each part in its own way.
+        trial.callback(use_precision("highest"))
         trial.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # Such as that one sample has no variance.
         trial.eval(state.model)  # No dropout. `forward` may still ask which loss is wanted.

@@ -110,6 +110,15 @@ def test_a_metric_function_gets_the_whole_set(function, first_bytes, monkeypatch
     assert found["score"] == pytest.approx(float(function(model(X).detach(), Y)))
 
 
+def test_a_metric_gets_a_large_set_on_the_device(device, monkeypatch):
+    monkeypatch.setattr(whole_set, "_FIRST_BYTES", 200)
+    model, scale = make_model(), torch.tensor([1.0, 2, 3], device=device)
+    expected = (model(X) * scale.cpu()).max().item()
+    given = {"top": lambda scores, target: (scores * scale).max()}
+    found = evaluate(model, cut(3, X, Y), metrics=given, device=device)
+    assert found["top"] == pytest.approx(expected)
+
+
 def test_a_metric_that_has_no_value_for_one_batch():
     state = fit(make_model(), make_batches(4), val=cut(1, X, Y), val_metrics={"area": area})
     assert state.history[-1]["val/area"] == pytest.approx(area(state.model(X).detach(), Y))

@@ -30,6 +30,7 @@ def masked(model, batch):
 
 FORWARDS = {
     "mask": masked,
+    "in place": lambda m, b: (losses(m, b) * b[2]).sum().div_(b[2].sum()),
     "clamped": lambda m, b: (losses(m, b) * b[2]).sum() / b[2].sum().clamp(min=1),
     "epsilon": lambda m, b: (losses(m, b) * b[2]).sum() / (b[2].sum() + 1e-9),
     "number": lambda m, b: (losses(m, b) * b[2]).sum() / max(b[2].sum().item(), 1),

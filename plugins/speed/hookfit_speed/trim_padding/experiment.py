@@ -288,7 +288,8 @@ class _Experiment:
 
     def _reading_metric(self, trimmed: Output) -> str | None:
         metrics = [self._state.arguments.get(name) for name in ("metrics", "val_metrics")]
-        with Trial(*metrics, device=self._state.device), torch.no_grad():
+        device = self._state.device
+        with Trial(*metrics, device=device), torch.no_grad(), checked_indices(device):
             return find_reading_metric(self._state, self._whole.output, trimmed)
 
     def _pass(self, stand_ins: dict[str, Callable[..., Any]]) -> _Pass:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hookfit import Batch, to_device
+from hookfit.toolkit import count_edits
 from hookfit_speed.trim_padding.padding import guides_of, is_index, is_table, named_tensors
 from hookfit_speed.wrapper import DataWrapper
 
@@ -22,9 +23,9 @@ class HostCopies:
         if tensor.is_cpu:
             return tensor
         version, copy = self._copies.get(tensor, (None, None))
-        if version != tensor._version:
+        if version != count_edits(tensor):
             copy = tensor.cpu()
-            self._copies[tensor] = tensor._version, copy
+            self._copies[tensor] = count_edits(tensor), copy
         return copy  # type: ignore[no-any-return]
 
     def moving(
@@ -51,5 +52,5 @@ class HostCopies:
         for name, tensor in named_tensors(moved, "batch"):
             is_read = name in guides or is_table(tensor) or is_index(tensor)
             if is_read and name in before and before[name].is_cpu:
-                self._copies[tensor] = tensor._version, before[name]
+                self._copies[tensor] = count_edits(tensor), before[name]
         return moved

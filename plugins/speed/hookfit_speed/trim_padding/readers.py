@@ -50,9 +50,8 @@ def _ignores_padding(state: State, metric: Any, whole: Output, trimmed: Output) 
     rivals = [trimmed.prediction]
     if prediction.shape != target.shape:
         # Noise is as wrong as an untrained model. A count of right answers shows only with these.
-        right = F.one_hot(target.clamp(0).long(), prediction.shape[class_dim]).movedim(
-            -1, class_dim
-        )
+        classes = prediction.shape[class_dim]
+        right = F.one_hot(target.clamp(0, classes - 1).long(), classes).movedim(-1, class_dim)
         rivals.append(torch.where(is_filled.unsqueeze(class_dim), 100.0 * right, prediction))
     expected = _numbers(metric(prediction, target))
     scores = (_numbers(metric(rival, target)) for rival in rivals)

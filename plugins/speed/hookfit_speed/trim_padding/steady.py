@@ -36,7 +36,7 @@ class WithoutDropout(TorchDispatchMode):
             chance = args[1] if len(args) > 1 else 0.5  # torch leaves out a default.
             return args[0].fill_(chance)  # Dropout goes on to divide its mask by this.
         if name == "native_dropout":
-            args[1] = 0.0
+            args[1:] = 0.0, False  # With only a rate of 0, CUDA still drops one value in 2**25.
         for index, argument in enumerate(operator._schema.arguments):
             if argument.name in _RATES and index < len(args):
                 args[index] = 0.0
