@@ -74,8 +74,8 @@ def separates(state: State, take: Callable[[slice], Batch], rows: slice) -> bool
     least_gap = 10 * tolerance
     if outputs[0].weight is None and outputs[0].reduction == "mean":
         # It was not seen to end in a mean. A root would show only by the square of the gap.
-        error = max(abs(whole - joined) / (abs(whole) or 1), 2 * torch.finfo(loss.dtype).eps)
-        least_gap = max(least_gap, math.sqrt(8 * samples * error))
+        mismatch = max(abs(whole - joined) / (abs(whole) or 1), 2 * torch.finfo(loss.dtype).eps)
+        least_gap = max(least_gap, math.sqrt(8 * samples * mismatch))
     return None if math.isclose(first, rest, rel_tol=least_gap) else True
 
 
