@@ -52,7 +52,7 @@ class Reductions(TorchFunctionMode):
         self._pauses: list[bool] = []  # For each open pause, whether it turned this off.
         self._totals: list[object] = []  # The sums that have been read as numbers.
         self._selected: set[int] = set()  # How many items each mask has chosen.
-        self._has_taken_rows = False  # As a loop over the samples does.
+        self._has_taken_rows = False  # Whether a tensor was indexed or unbound, as in a loop.
         self.is_weighted = False  # Whether the items may have been given weights.
 
     def of(self, value: object) -> Reduction | None:
@@ -221,7 +221,7 @@ def _has_weights(args: Sequence[Any]) -> bool:
 
 
 def _count(divisor: Number) -> Number:
-    """A total as a number of items. One below 0, as of advantages, is none."""
+    """A divisor as a count of items. A negative one, such as a sum of advantages, gives NaN."""
     count = to_number(divisor) if isinstance(divisor, Tensor) else divisor
     if isinstance(count, Tensor):
         return count.where(count >= 0, math.nan)

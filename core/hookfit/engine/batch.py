@@ -150,7 +150,7 @@ def _share(run: Run, state: State, window: Window, index: int, size: Size) -> Sh
 
 def _backward(run: Run, state: State, loss: Tensor, size: Size) -> None:
     weight = size.weight
-    # A count that was read from the loss on a device has been made safe there.
+    # If the count was read from the loss on a device, `Reductions` has already stopped its NaN.
     may_be_zero = not size.is_guess if type(weight) is Tensor else not weight
     if may_be_zero:
         is_wrapped = "run_forward" in run.dispatch.implemented

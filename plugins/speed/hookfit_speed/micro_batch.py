@@ -72,7 +72,7 @@ class MicroBatch:
         self._size_inside: int | None = None  # The size at which this step is cut inside the model.
         # What `separates` has found for each set of data, in a run and in each call of `evaluate`.
         self._separates: dict[str, bool] = {}
-        self._tried_in: list[int] = []  # The stretch of the run in which the Trues were found.
+        self._tried_in: list[int] = []  # The epoch and the bit length of the step at the trials.
         self._separates_in_call: WeakKeyDictionary[object, dict[str, bool]] = WeakKeyDictionary()
 
     @hookimpl
@@ -225,6 +225,6 @@ class MicroBatch:
         """Go on with the sizes that were found, unless the caller has now given another."""
         if saved["given"] == self._given_size:
             self.size, self.inference_size = saved["size"], saved["inference"]
-            # Older snapshots lack these.
+            # Snapshots of 0.2.0 and earlier lack these.
             self._separates = dict(saved.get("separates", {}))
             self._tried_in = list(saved.get("tried_in", []))
